@@ -1,0 +1,205 @@
+"""Advantage estimators. docs/algorithms.md gives the formulas."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from difflib import SequenceMatcher
+from typing import Literal
+
+import numpy as np
+
+from agent_r1.config.schema import AlgorithmConfig, GiGPOConfig
+from agent_r1.errors import RunError
+from agent_r1.registry import Registry
+
+GROUP_EPSILON = 1e-6
+WHITEN_EPSILON = 1e-8
+ROUNDING_NOISE = 1e-12
+
+
+@dataclass(frozen=True)
+class RewardedStep:
+    token_rewards: np.ndarray
+    """Per trained token: the step's score on the last one, less any KL penalty on each."""
+    values: np.ndarray | None = None
+    """From the critic: one value for the step, or one per trained token."""
+    anchor: str | None = None
+
+
+@dataclass(frozen=True)
+class RewardedTrajectory:
+    id: str
+    group: Hashable
+    steps: Sequence[RewardedStep]
+
+    @property
+    def step_rewards(self) -> np.ndarray:
+        return np.array([step.token_rewards.sum() for step in self.steps])
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An entry per step, trajectory after trajectory: a number for all of the step's tokens, or one for each."""
+
+    advantages: Sequence[float | np.ndarray] | np.ndarray
+    returns: Sequence[float | np.ndarray] | np.ndarray | None = None
+    """The critic's targets, shaped like the values."""
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+Batch = Sequence[RewardedTrajectory]
+EstimatorFunction = Callable[[Batch, AlgorithmConfig], Estimate]
+
+
+@dataclass(frozen=True)
+class Estimator:
+    estimate: EstimatorFunction
+    critic: Literal["step", "token"] | None
+    needs_group: bool
+
+
+ESTIMATORS: Registry[Estimator] = Registry("advantage estimator")
+
+
+def register_estimator(
+    name: str, *, critic: Literal["step", "token"] | None = None, needs_group: bool = False
+) -> Callable[[EstimatorFunction], EstimatorFunction]:
+    """Offer a function as `algorithm.adv_estimator=name`. `critic` asks for a value per step or per token."""
+
+    def decorate(function: EstimatorFunction) -> EstimatorFunction:
+        ESTIMATORS.add(name, Estimator(function, critic, needs_group))
+        return function
+
+    return decorate
+
+
+@register_estimator("grpo", needs_group=True)
+def grpo(batch: Batch, config: AlgorithmConfig) -> Estimate:
+    return Estimate(_compare_outcomes(batch, _standardize if config.norm_adv_by_std_in_grpo else _center))
+
+
+@register_estimator("rloo", needs_group=True)
+def rloo(batch: Batch, config: AlgorithmConfig) -> Estimate:
+    return Estimate(_compare_outcomes(batch, lambda group: _center(group) * len(group) / max(len(group) - 1, 1)))
+
+
+@register_estimator("reinforce")
+def reinforce(batch: Batch, config: AlgorithmConfig) -> Estimate:
+    return Estimate(_whiten(_rewards_to_go(batch, config.gamma)))
+
+
+@register_estimator("gigpo", needs_group=True)
+def gigpo(batch: Batch, config: AlgorithmConfig) -> Estimate:
+    compare = _standardize if config.gigpo.mode == "mean_std_norm" else _center
+    states = _step_groups(batch, config.gigpo)
+    step_term = _within_groups(_rewards_to_go(batch, config.gamma), states, compare)
+    return Estimate(
+        _compare_outcomes(batch, compare) + config.gigpo.step_advantage_w * step_term,
+        metrics={"gigpo/step_group_size": len(states) / len(set(states))},
+    )
+
+
+@register_estimator("gae", critic="step")
+def step_gae(batch: Batch, config: AlgorithmConfig) -> Estimate:
+    raw = np.concatenate([_gae(trajectory.step_rewards, _values([trajectory]), config) for trajectory in batch])
+    centered = _center(raw)
+    return Estimate(centered / (np.sqrt(_variance(centered)) + WHITEN_EPSILON), returns=raw + _values(batch))
+
+
+@register_estimator("token_gae", critic="token")
+def token_gae(batch: Batch, config: AlgorithmConfig) -> Estimate:
+    timelines = [np.concatenate([step.token_rewards for step in trajectory.steps]) for trajectory in batch]
+    raw = np.concatenate(
+        [_gae(rewards, _values([trajectory]), config) for rewards, trajectory in zip(timelines, batch, strict=True)]
+    )
+    ends = np.cumsum([len(step.token_rewards) for trajectory in batch for step in trajectory.steps])[:-1]
+    return Estimate(np.split(_whiten(raw), ends), returns=np.split(raw + _values(batch), ends))
+
+
+def is_uniform(scores: np.ndarray) -> bool:
+    """Equal but for rounding, as 0.1 + 0.2 and 0.3 are."""
+    return bool(np.ptp(scores) <= ROUNDING_NOISE * np.abs(scores).max())
+
+
+def _center(scores: np.ndarray) -> np.ndarray:
+    return np.zeros_like(scores) if is_uniform(scores) else scores - scores.mean()
+
+
+def _variance(centered: np.ndarray) -> float:
+    return float(np.square(centered).sum()) / max(len(centered) - 1, 1)
+
+
+def _standardize(scores: np.ndarray) -> np.ndarray:
+    centered = _center(scores)
+    return centered / (np.sqrt(_variance(centered)) + GROUP_EPSILON)
+
+
+def _whiten(scores: np.ndarray) -> np.ndarray:
+    centered = _center(scores)
+    return centered / np.sqrt(_variance(centered) + WHITEN_EPSILON)
+
+
+def _within_groups(
+    scores: np.ndarray, groups: Iterable[Hashable], compare: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    members = defaultdict(list)
+    for index, group in enumerate(groups):
+        members[group].append(index)
+    result = np.empty_like(scores)
+    for indices in members.values():
+        result[indices] = compare(scores[indices])
+    return result
+
+
+def _compare_outcomes(batch: Batch, compare: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """Each trajectory counts once in its group, however many steps it has; all its steps get the result."""
+    outcomes = np.array([trajectory.step_rewards.sum() for trajectory in batch], dtype=np.float64)
+    advantages = _within_groups(outcomes, (trajectory.group for trajectory in batch), compare)
+    return np.repeat(advantages, [len(trajectory.steps) for trajectory in batch])
+
+
+def _discounted_sums(terms: np.ndarray, discount: float) -> np.ndarray:
+    sums, running = np.empty(len(terms)), 0.0
+    for index in reversed(range(len(terms))):
+        sums[index] = running = terms[index] + discount * running
+    return sums
+
+
+def _rewards_to_go(batch: Batch, gamma: float) -> np.ndarray:
+    return np.concatenate([_discounted_sums(trajectory.step_rewards, gamma) for trajectory in batch])
+
+
+def _values(batch: Batch) -> np.ndarray:
+    return np.concatenate([np.asarray(step.values, np.float64) for trajectory in batch for step in trajectory.steps])
+
+
+def _gae(rewards: np.ndarray, values: np.ndarray, config: AlgorithmConfig) -> np.ndarray:
+    deltas = rewards + config.gamma * np.append(values[1:], 0.0) - values
+    return _discounted_sums(deltas, config.gamma * config.lam)
+
+
+def _step_groups(batch: Batch, config: GiGPOConfig) -> list[tuple[Hashable, str]]:
+    """Per step, its trajectory's group and the anchor that stands for its state."""
+    leaders: dict[Hashable, list[str]] = defaultdict(list)
+    leader_of: dict[tuple[Hashable, str | None], str] = {}
+    # Similar is not transitive, so clusters form in an order that does not depend on the batch's.
+    for trajectory in sorted(batch, key=lambda trajectory: trajectory.id):
+        for index, step in enumerate(trajectory.steps):
+            if step.anchor is None:
+                raise RunError(
+                    f"GiGPO needs an anchor on every step, but step {index} of {trajectory.id} has none. "
+                    "Set extra_fields['anchor_obs'] on the step to a description of the state before the action."
+                )
+            if (trajectory.group, step.anchor) not in leader_of:
+                leader_of[trajectory.group, step.anchor] = _join(leaders[trajectory.group], step.anchor, config)
+    return [(each.group, leader_of[each.group, step.anchor]) for each in batch for step in each.steps]
+
+
+def _join(leaders: list[str], anchor: str, config: GiGPOConfig) -> str:
+    if config.enable_similarity:
+        for leader in leaders:
+            matcher = SequenceMatcher(None, anchor, leader)
+            if all(ratio() >= config.similarity_thresh for ratio in (matcher.quick_ratio, matcher.ratio)):
+                return leader
+    leaders.append(anchor)
+    return anchor

@@ -1,0 +1,1 @@
+"""Back ends give the one training loop a sampler and learners."""

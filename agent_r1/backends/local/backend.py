@@ -1,0 +1,148 @@
+"""The local back end: one policy that both samples and learns, with a reference and a critic where needed."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from agent_r1.backends.local.architecture import enable_tree
+from agent_r1.backends.local.cpu_tuning import keep_freed_memory, speed_up_decoding
+from agent_r1.backends.local.engines import Engine, PlainEngine, TreeEngine
+from agent_r1.backends.local.kv_pool import bytes_per_token
+from agent_r1.backends.local.learner import LocalLearner
+from agent_r1.backends.local.models import choose_trainable, enable_gradient_checkpointing, load_model
+from agent_r1.backends.local.network import Network
+from agent_r1.backends.local.sampler import LocalSampler
+from agent_r1.config.schema import Config
+from agent_r1.errors import ConfigError
+from agent_r1.model.chat import ChatFormat
+from agent_r1.model.learner import Row
+
+POLICY_FOLDER = "huggingface"
+
+
+class LocalBackend:
+    def __init__(self, config: Config, chat: ChatFormat, with_critic: bool, notify: Callable[[str], None]) -> None:
+        self._config = config
+        self._chat = chat
+        self._notify = notify
+        self._max_length = config.data.max_prompt_length + config.data.max_response_length
+        torch.manual_seed(config.trainer.seed)
+        model = config.actor_rollout_ref.model
+        network = self._load_network(model.path, model.enable_gradient_checkpointing, "policy")
+        if config.trainer.device == "cpu":
+            keep_freed_memory()
+            speed_up_decoding(network.model)
+        self._adapter = choose_trainable(network.model, model)
+        self.policy = LocalLearner(network, config.actor_rollout_ref.actor.optim)
+        self.critic = self._load_critic() if with_critic else None
+        self._reference: Network | None = None
+        if config.needs_reference and self._adapter is None:
+            self._reference = self._load_network(model.path, False, None)
+            self._reference.model.requires_grad_(False)
+        self._executor = ThreadPoolExecutor(1, "sampler")
+        self.sampler = LocalSampler(self._make_engine(network), chat.eos_ids, self._decode_for_stop, self._executor)
+
+    def _load_network(self, path: str, checkpointing: bool, role: str | None) -> Network:
+        settings = self._config.actor_rollout_ref
+        model = load_model(path, self._config.trainer.device)
+        obstacle = enable_tree(model, self._max_length) if settings.model.use_prefix_tree else "use_prefix_tree is off"
+        if obstacle and role:
+            self._notify(f"The {role} takes plain rows, which is slower than a prefix tree, because {obstacle}.")
+        if checkpointing:
+            enable_gradient_checkpointing(model)
+        return Network(
+            model,
+            uses_tree=obstacle is None,
+            max_tokens=settings.actor.ppo_max_token_len_per_gpu,
+            temperature=settings.rollout.temperature,
+            dtype=getattr(torch, settings.model.dtype),
+        )
+
+    def _load_critic(self) -> LocalLearner:
+        model, critic = self._config.actor_rollout_ref.model, self._config.critic
+        checkpointing = critic.model.enable_gradient_checkpointing
+        checkpointing = model.enable_gradient_checkpointing if checkpointing is None else checkpointing
+        network = self._load_network(critic.model.path or model.path, checkpointing, "critic")
+        choose_trainable(network.model, model)
+        unused_head = network.model.get_output_embeddings()
+        if unused_head.weight is not network.model.get_input_embeddings().weight:
+            unused_head.requires_grad_(False)
+        network.value_head = torch.nn.Linear(unused_head.in_features, 1, device=network.device)
+        # From zero, so that the first advantages hold no noise from a random head.
+        for weight in network.value_head.parameters():
+            torch.nn.init.zeros_(weight)
+        return LocalLearner(network, critic.optim)
+
+    def _make_engine(self, network: Network) -> Engine:
+        if not network.uses_tree:
+            return PlainEngine(network)
+        token_bytes = bytes_per_token(network.model, network.dtype)
+        capacity = int(self._config.actor_rollout_ref.rollout.cache_gb * 1e9 / token_bytes)
+        longest = min(self._max_length, self._chat.context_length or self._max_length)
+        if capacity < longest:
+            raise ConfigError(
+                f"The sampler's cache holds {capacity} tokens, but one prompt and reply may have {longest}. "
+                f"Raise actor_rollout_ref.rollout.cache_gb above {longest * token_bytes / 1e9:.2g}."
+            )
+        return TreeEngine(network, capacity)
+
+    def _decode_for_stop(self, ids: list[int]) -> str:
+        return self._chat.decode(ids, keep_special=True)
+
+    def reference_logprobs(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        if self._reference is not None:
+            return self._reference.score(rows)
+        assert self._adapter is not None
+        with self._adapter.disable_adapter():
+            return self.policy.score(rows)
+
+    def release_sampler(self) -> None:
+        self.sampler.drop_cache()
+
+    def sync(self) -> None:
+        self.sampler.drop_cache()
+
+    def take_metrics(self) -> dict[str, float]:
+        counters: dict[str, Any] = {"sampler": self.sampler.engine, "reference": self._reference}
+        counters |= {role: learner.network for role, learner in self._learners().items()}
+        metrics = {}
+        for name, counter in counters.items():
+            if counter is not None:
+                metrics[f"tokens/{name}"], counter.tokens_computed = counter.tokens_computed, 0
+        return metrics
+
+    def _learners(self) -> dict[str, LocalLearner]:
+        return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
+
+    def save(self, folder: Path) -> None:
+        (self._adapter or self.policy.network.model).save_pretrained(folder / POLICY_FOLDER)
+        self._chat.tokenizer.save_pretrained(folder / POLICY_FOLDER)
+        for role, learner in self._learners().items():
+            save_file(learner.optimizer_tensors(), folder / f"{role}_optimizer.safetensors")
+        if self.critic:
+            weights = {name: weight.detach() for name, weight in self.critic.network.trainable().items()}
+            save_file(weights, folder / "critic.safetensors")
+
+    def load(self, folder: Path) -> None:
+        if self._adapter is not None:
+            from peft import set_peft_model_state_dict
+
+            set_peft_model_state_dict(self._adapter, load_file(folder / POLICY_FOLDER / "adapter_model.safetensors"))
+        else:
+            # Through transformers, since it may store weights under other names and in several files.
+            self.policy.network.model.load_state_dict(load_model(str(folder / POLICY_FOLDER), "cpu").state_dict())
+        if self.critic:
+            saved = load_file(folder / "critic.safetensors")
+            for name, weight in self.critic.network.trainable().items():
+                weight.detach().copy_(saved[name])
+        for role, learner in self._learners().items():
+            learner.load_optimizer_tensors(load_file(folder / f"{role}_optimizer.safetensors"))
+        self.sync()
+
+    def close(self) -> None:
+        self._executor.shutdown()

@@ -1,0 +1,80 @@
+"""Log-probs and entropy from hidden states, without ever holding all the logits."""
+
+from typing import Any
+
+import torch
+
+LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
+
+
+def logprobs_and_entropy(
+    hidden: torch.Tensor, head: torch.nn.Linear, sources: torch.Tensor, tokens: torch.Tensor, temperature: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each i, the log-prob of `tokens[i]` and the entropy, as `hidden[sources[i]]` predicts them."""
+    weight, bias = head.weight, head.bias
+    if torch.is_autocast_enabled(hidden.device.type):
+        dtype = torch.get_autocast_dtype(hidden.device.type)
+        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    logprobs, entropy = _ChunkedHead.apply(hidden, weight, bias, sources, tokens, temperature)
+    return logprobs, entropy.index_select(0, sources)
+
+
+def _chunks(hidden: torch.Tensor, weight: torch.Tensor, sources: torch.Tensor) -> list[tuple[slice, torch.Tensor]]:
+    """Slices of the hidden states, each with the targets that it predicts."""
+    size = max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(weight))
+    return [
+        (slice(start, start + size), ((sources >= start) & (sources < start + size)).nonzero()[:, 0])
+        for start in range(0, len(hidden), size)
+    ]
+
+
+def _log_softmax(
+    hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, temperature: float
+) -> torch.Tensor:
+    logits = torch.nn.functional.linear(hidden, weight, bias).float()
+    return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
+
+
+class _ChunkedHead(torch.autograd.Function):
+    """Recomputes each chunk's logits in the backward pass, and adds its weight gradient in place."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        sources: torch.Tensor,
+        tokens: torch.Tensor,
+        temperature: float,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        logprobs = hidden.new_empty(len(tokens), dtype=torch.float32)
+        entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for chunk, targets in _chunks(hidden, weight, sources):
+            log_p = _log_softmax(hidden[chunk], weight, bias, temperature)
+            logprobs[targets] = log_p[sources[targets] - chunk.start, tokens[targets]]
+            entropy[chunk] = -log_p.exp().mul_(log_p).sum(-1)
+        ctx.save_for_backward(hidden, weight, bias, sources, tokens, entropy)
+        ctx.temperature = temperature
+        return logprobs, entropy
+
+    @staticmethod
+    def backward(ctx: Any, grad_logprobs: torch.Tensor, grad_entropy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        hidden, weight, bias, sources, tokens, entropy = ctx.saved_tensors
+        grad_logprobs, grad_entropy = grad_logprobs / ctx.temperature, grad_entropy / ctx.temperature
+        # d/dlogits = grad_logprob * (onehot - p) - grad_entropy * p * (log p + entropy)
+        offset = (grad_entropy * entropy).index_add_(0, sources, grad_logprobs)
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
+        for chunk, targets in _chunks(hidden, weight, sources):
+            log_p = _log_softmax(hidden[chunk], weight, bias, ctx.temperature)
+            grad = log_p.exp().mul_(log_p.mul_(-grad_entropy[chunk, None]).sub_(offset[chunk, None]))
+            grad.index_put_((sources[targets] - chunk.start, tokens[targets]), grad_logprobs[targets], accumulate=True)
+            grad = grad.to(weight.dtype)
+            grad_hidden[chunk] = grad @ weight
+            if grad_weight is not None:
+                grad_weight.addmm_(grad.T, hidden[chunk])
+            if grad_bias is not None:
+                grad_bias += grad.sum(0)
+        return grad_hidden, grad_weight, grad_bias, None, None, None

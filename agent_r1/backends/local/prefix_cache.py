@@ -1,0 +1,52 @@
+"""Which token prefixes are computed, and in which slots: a trie with a fixed number of nodes."""
+
+from collections import OrderedDict
+
+
+class Node:
+    __slots__ = ("children", "parent", "slot", "token", "users")
+
+    def __init__(self, parent: "Node | None", token: int, slot: int) -> None:
+        self.parent = parent
+        self.token = token
+        self.slot = slot
+        self.children: dict[int, Node] = {}
+        self.users = 0
+
+
+class PrefixCache:
+    """Nodes that a request holds stay. The others are reused when slots run out, least recently used first."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.root = Node(None, -1, -1)
+        self._size = 0
+        self._idle: OrderedDict[Node, None] = OrderedDict()
+
+    @property
+    def held(self) -> int:
+        return self._size - len(self._idle)
+
+    def hold(self, node: Node) -> None:
+        node.users += 1
+        self._idle.pop(node, None)
+
+    def add(self, parent: Node, token: int) -> Node:
+        if self._size < self.capacity:
+            slot = self._size
+            self._size += 1
+        else:
+            oldest, _ = self._idle.popitem(last=False)
+            assert oldest.parent is not None
+            del oldest.parent.children[oldest.token]
+            slot = oldest.slot
+        node = parent.children[token] = Node(parent, token, slot)
+        return node
+
+    def release(self, node: Node) -> None:
+        """Let go of the path from the root to `node`. Children turn idle before their parents, so leaves go first."""
+        while node.parent is not None:
+            node.users -= 1
+            if node.users == 0:
+                self._idle[node] = None
+            node = node.parent

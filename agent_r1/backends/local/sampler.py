@@ -1,0 +1,85 @@
+"""The async face of an engine: requests join and leave between its steps."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Collection
+from concurrent.futures import Executor
+
+from agent_r1.backends.local.engines import Engine
+from agent_r1.backends.local.request import Request
+from agent_r1.errors import RunError
+from agent_r1.model.sampler import Sample, SamplingParams
+
+
+class LocalSampler:
+    """Steps run on `executor`, so that the event loop stays free for environments."""
+
+    def __init__(
+        self, engine: Engine, eos_ids: Collection[int], decode: Callable[[list[int]], str], executor: Executor
+    ) -> None:
+        self.engine = engine
+        self._eos_ids = eos_ids
+        self._decode = decode
+        self._executor = executor
+        self._waiting: deque[tuple[Request, asyncio.Future[Sample]]] = deque()
+        self._active: dict[Request, asyncio.Future[Sample]] = {}
+        self._driver: asyncio.Task[None] | None = None
+
+    async def sample(self, prompt_ids: list[int], params: SamplingParams) -> Sample:
+        request = Request(list(prompt_ids), params, self._eos_ids, self._decode)
+        if not prompt_ids:
+            raise ValueError("The prompt is empty: the model needs at least one token.")
+        if request.max_length > self.engine.capacity:
+            raise RunError(
+                f"A prompt and reply of {request.max_length} tokens do not fit the sampler's cache of "
+                f"{self.engine.capacity}. Raise actor_rollout_ref.rollout.cache_gb."
+            )
+        result: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
+        self._waiting.append((request, result))
+        if self._driver is None or self._driver.done():
+            self._driver = asyncio.create_task(self._drive())
+        return await result
+
+    def drop_cache(self) -> None:
+        """Call between rollouts, while their event loop is not running."""
+        self._executor.submit(self.engine.clear).result()
+        for result in [*self._active.values(), *(result for _, result in self._waiting)]:
+            result.cancel()
+        self._active.clear()
+        self._waiting.clear()
+
+    async def _drive(self) -> None:
+        while self._waiting or self._active:
+            self._admit()
+            try:
+                await asyncio.get_running_loop().run_in_executor(self._executor, self.engine.step)
+            except Exception as error:
+                self._fail_active(error)
+            self._retire()
+            # Lets the flows that just got a reply send their next request in time for the coming step.
+            await asyncio.sleep(0)
+
+    def _admit(self) -> None:
+        while self._waiting:
+            request, result = self._waiting[0]
+            if not result.cancelled():
+                if not self.engine.admit(request):
+                    return
+                self._active[request] = result
+            self._waiting.popleft()
+
+    def _retire(self) -> None:
+        for request, result in list(self._active.items()):
+            if request.finish_reason and not result.cancelled():
+                result.set_result(request.result())
+            if result.done():
+                self.engine.remove(request)
+                del self._active[request]
+
+    def _fail_active(self, error: Exception) -> None:
+        # The failed step may have claimed slots that it never wrote.
+        self.engine.clear()
+        for result in self._active.values():
+            if not result.done():
+                result.set_exception(error)
+        self._active.clear()

@@ -1,0 +1,102 @@
+"""Packing rows into prefix trees."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from agent_r1.backends.local.attention import additive_mask
+
+MIN_BLOCK_QUERIES = 128
+BLOCKS_PER_DEPTH = 4
+
+
+@dataclass(frozen=True)
+class PrefixTree:
+    """Nodes in depth-first order: node i is an ancestor of node j, or j itself, when i <= j < subtree_ends[i]."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    subtree_ends: np.ndarray
+    paths: dict[int, np.ndarray]
+    """The nodes of each sequence in this tree, by the sequence's index in the batch."""
+
+
+def pack(sequences: Sequence[np.ndarray], max_tokens: int) -> Iterator[PrefixTree]:
+    """Trees of at most `max_tokens` nodes. A sequence longer than that gets a tree of its own length."""
+    # Sorted, a sequence shares its longest prefix with its neighbour, and the order is a depth-first walk.
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
+    members: list[int] = []
+    size = 0
+    for chain in _chains(sequences, order):
+        leaf = sequences[chain[-1]]
+        added = len(leaf) - (_shared_length(sequences[members[-1]], leaf) if members else 0)
+        if members and size + added > max_tokens:
+            yield _build(sequences, members)
+            members, size, added = [], 0, len(leaf)
+        members += chain
+        size += added
+    if members:
+        yield _build(sequences, members)
+
+
+def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _chains(sequences: Sequence[np.ndarray], order: list[int]) -> Iterator[list[int]]:
+    """Runs in which each sequence extends the one before. They cost only their last member, so are never split."""
+    chain: list[int] = []
+    for index in order:
+        if chain and _shared_length(sequences[chain[-1]], sequences[index]) < len(sequences[chain[-1]]):
+            yield chain
+            chain = []
+        chain.append(index)
+    if chain:
+        yield chain
+
+
+def _build(sequences: Sequence[np.ndarray], members: list[int]) -> PrefixTree:
+    tokens, positions, paths = [], [], {}
+    previous = path = np.empty(0, dtype=np.int64)
+    size = 0
+    for index in members:
+        sequence = sequences[index]
+        shared = _shared_length(previous, sequence)
+        tokens.append(sequence[shared:])
+        positions.append(np.arange(shared, len(sequence)))
+        path = paths[index] = np.concatenate([path[:shared], size + np.arange(len(sequence) - shared)])
+        size += len(sequence) - shared
+        previous = sequence
+    subtree_ends = np.empty(size, dtype=np.int64)
+    for path in paths.values():
+        subtree_ends[path] = path[-1] + 1
+    return PrefixTree(np.concatenate(tokens), np.concatenate(positions), subtree_ends, paths)
+
+
+class TreeVisibility:
+    """Each node sees its ancestors and itself."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        # Every block copies its ancestors' keys, so deep trees take larger blocks to keep those copies few.
+        block_size = max(MIN_BLOCK_QUERIES, int(tree.positions.max()) // BLOCKS_PER_DEPTH)
+        masks, keys = [], []
+        for start in range(0, len(tree.tokens), block_size):
+            queries = np.arange(start, min(start + block_size, len(tree.tokens)))[:, None]
+            seen = np.flatnonzero(tree.subtree_ends[: queries[-1, 0] + 1] > start)
+            masks.append(additive_mask((seen <= queries) & (queries < tree.subtree_ends[seen]), device))
+            keys.append(seen)
+        self.masks: Sequence[torch.Tensor] = masks
+        self._keys = torch.from_numpy(np.concatenate(keys)).to(device)
+        self._sizes = [len(block) for block in keys]
+
+    def blocks(
+        self, layer: int, key: torch.Tensor, value: torch.Tensor
+    ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
+        return self._gather(key), self._gather(value)
+
+    def _gather(self, states: torch.Tensor) -> Sequence[torch.Tensor]:
+        return states.transpose(0, 1).index_select(0, self._keys).transpose(0, 1).split(self._sizes, dim=1)

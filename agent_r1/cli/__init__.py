@@ -1,0 +1,18 @@
+"""The agent-r1 command."""
+
+import argparse
+import importlib
+
+VERBS = {
+    "train": "train a model, or resume its run",
+    "export": "write a checkpoint as a plain transformers model, with any LoRA adapter merged in",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="agent-r1", description="Reinforcement learning for LLM agents.")
+    verbs = parser.add_subparsers(dest="verb", required=True)
+    for verb, summary in VERBS.items():
+        verbs.add_parser(verb, help=summary, add_help=False)
+    args, rest = parser.parse_known_args(argv)
+    return importlib.import_module(f"agent_r1.cli.{args.verb}").main(rest)

@@ -1,0 +1,43 @@
+"""agent-r1 export"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+from agent_r1.errors import AgentR1Error, RunError
+from agent_r1.runs.files import atomic
+from agent_r1.runs.folder import RunFolder
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="agent-r1 export", description="Write a plain transformers model folder.")
+    parser.add_argument("source", type=Path, help="a run folder (for its newest checkpoint), or a checkpoint")
+    parser.add_argument("output", type=Path, help="a folder that does not exist yet")
+    args = parser.parse_args(argv)
+    try:
+        _export(_policy_folder(args.source), args.output)
+    except (AgentR1Error, OSError) as error:
+        parser.exit(1, f"Error: {error}\n")
+    print(f"The model is in {args.output}")
+    return 0
+
+
+def _policy_folder(source: Path) -> Path:
+    run = RunFolder(source)
+    checkpoint = run.checkpoint(steps[-1]) if (steps := run.checkpoint_steps()) else source
+    for folder in (checkpoint / "huggingface", checkpoint):
+        if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
+            return folder
+    raise RunError(f"{source} holds no checkpoint. Give a run folder, or one of its checkpoints/step_<n>.")
+
+
+def _export(policy: Path, output: Path) -> None:
+    if output.exists():
+        raise RunError(f"{output} already exists. Choose a new folder.")
+    with atomic(output) as partial:
+        if (policy / "adapter_config.json").is_file():
+            from agent_r1.backends.local.models import merge_adapter
+
+            merge_adapter(policy, partial)
+        else:
+            shutil.copytree(policy, partial)

@@ -1,0 +1,28 @@
+"""Calling users' functions from the event loop, be they async or blocking."""
+
+import asyncio
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(*args, **kwargs)
+    outcome: Future[Any] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            outcome.set_result(function(*args, **kwargs))
+        except Exception as error:
+            outcome.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
+        except SystemExit as error:
+            outcome.set_exception(RuntimeError(f"The function called exit({error.code!r})."))
+
+    # Not a pool: a call that hangs past its time-out must neither use up a worker nor keep the process from ending.
+    threading.Thread(target=work, daemon=True).start()
+    result = await asyncio.wrap_future(outcome)
+    return await result if inspect.isawaitable(result) else result

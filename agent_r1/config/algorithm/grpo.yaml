@@ -1,0 +1,11 @@
+# @package _global_
+algorithm:
+  name: grpo
+  adv_estimator: grpo
+actor_rollout_ref:
+  actor:
+    policy_loss:
+      loss_mode: vanilla
+    use_kl_loss: true
+  rollout:
+    n: 8

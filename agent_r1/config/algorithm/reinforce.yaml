@@ -1,0 +1,11 @@
+# @package _global_
+algorithm:
+  name: reinforce
+  adv_estimator: reinforce
+  use_kl_in_reward: true
+actor_rollout_ref:
+  actor:
+    policy_loss:
+      loss_mode: reinforce
+  rollout:
+    n: 8

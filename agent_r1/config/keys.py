@@ -1,0 +1,75 @@
+"""Settings as flat dotted keys: which exist, which are other names for one, and which only a cluster uses."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any
+
+from agent_r1.config.schema import Config
+from agent_r1.errors import ConfigError
+
+ALIASES = {
+    "actor_rollout_ref.rollout.prompt_length": "data.max_prompt_length",
+    "actor_rollout_ref.rollout.response_length": "data.max_response_length",
+    "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
+    "trainer.max_critic_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
+}
+OPEN_SECTIONS = ("verl.", "actor_rollout_ref.rollout.agent.flow_args.")
+IGNORED_BY_LOCAL = (
+    "verl.*",
+    "*.fsdp_config.*",
+    "*_micro_batch_size_per_gpu",
+    "*.use_remove_padding",
+    "*.rollout.name",
+    "*.rollout.tensor_model_parallel_size",
+    "*.rollout.gpu_memory_utilization",
+    "*.rollout.trace.*",
+    "*.agent.num_workers",
+    "data.return_raw_chat",
+    "trainer.validation_data_dir",
+)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
+    return flat
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, leaf = key.split(".")
+        node = tree
+        for section in sections:
+            if not isinstance(node.get(section), dict):
+                node[section] = {}
+            node = node[section]
+        node[leaf] = value
+    return tree
+
+
+def canonical(flat: Mapping[str, Any], recipe_keys: set[str], source: str) -> dict[str, Any]:
+    """Replace aliases, and refuse a key that does not exist."""
+    known = flatten(Config().model_dump()).keys() | recipe_keys
+    result: dict[str, Any] = {}
+    for typed, value in flat.items():
+        key = ALIASES.get(typed, typed)
+        if key not in known and not key.startswith(OPEN_SECTIONS):
+            raise ConfigError(f"Unknown key '{typed}' in {source}. Did you mean '{_nearest(typed, known)}'?")
+        if result.setdefault(key, value) != value:
+            other = next(alias for alias, target in ALIASES.items() if target == key)
+            raise ConfigError(f"'{other}' is another name for '{key}', but {source} gives them different values.")
+    return result
+
+
+def _nearest(key: str, known: set[str]) -> str:
+    same_ending = sorted(candidate for candidate in known if candidate.endswith(f".{key}"))
+    return same_ending[0] if same_ending else get_close_matches(key, [*known, *ALIASES], n=1, cutoff=0)[0]
+
+
+def ignored_by_local(config: Config) -> list[str]:
+    """The keys that were set, and that the local back end has no use for."""
+    given = flatten(config.model_dump(exclude_unset=True))
+    return [key for key in given if any(fnmatchcase(key, pattern) for pattern in IGNORED_BY_LOCAL)]

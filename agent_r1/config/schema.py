@@ -1,0 +1,230 @@
+"""Every setting, with its type, range and default. docs/configuration.md says what each does."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import PositiveInt as Count
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Limit = Annotated[int, Field(ge=-1)]
+"""-1 (or 0) means never, or no limit."""
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+KLType = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3"]
+AggMode = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, validate_default=True)
+
+
+class KLControlConfig(Section):
+    kl_coef: NonNegativeFloat = 0.001
+
+
+class GiGPOConfig(Section):
+    step_advantage_w: NonNegativeFloat = 1.0
+    mode: Literal["mean_std_norm", "mean_norm"] = "mean_std_norm"
+    enable_similarity: bool = False
+    similarity_thresh: Annotated[float, Field(gt=0, lt=1)] = 0.95
+
+
+class AlgorithmConfig(Section):
+    name: str = "grpo"
+    adv_estimator: str = "grpo"
+    gamma: Share = 1.0
+    lam: Share = 1.0
+    norm_adv_by_std_in_grpo: bool = True
+    use_kl_in_reward: bool = False
+    kl_penalty: KLType = "kl"
+    kl_ctrl: KLControlConfig = KLControlConfig()
+    gigpo: GiGPOConfig = GiGPOConfig()
+
+
+class DataConfig(Section):
+    train_files: Names = []
+    val_files: Names = []
+    train_batch_size: Count = 16
+    val_max_samples: Limit = -1
+    shuffle: bool = True
+    max_prompt_length: Count = 512
+    max_response_length: Count = 512
+    filter_overlong_prompts: bool = False
+    truncation: Literal["error"] = "error"
+    raw_columns: Names = []
+    prepare_row: str | None = None
+    default_rows: str | None = None
+    return_raw_chat: bool = True
+
+
+class ModelConfig(Section):
+    path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    lora_rank: NonNegativeInt = 0
+    lora_alpha: PositiveFloat = 32
+    target_modules: str | list[str] = "all-linear"
+    train_only: Names = []
+    enable_gradient_checkpointing: bool = False
+    use_prefix_tree: bool = True
+    use_remove_padding: bool = True
+
+
+class OptimConfig(Section):
+    lr: NonNegativeFloat = 1e-6
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    weight_decay: NonNegativeFloat = 0.01
+    clip_grad: PositiveFloat = 1.0
+    lr_warmup_steps: NonNegativeInt = 0
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
+    min_lr_ratio: Share = 0.0
+
+
+class CriticOptimConfig(OptimConfig):
+    lr: NonNegativeFloat = 1e-5
+
+
+class FSDPConfig(Section):
+    param_offload: bool = False
+    optimizer_offload: bool = False
+
+
+class PolicyLossConfig(Section):
+    loss_mode: str = "vanilla"
+
+
+class ActorConfig(Section):
+    optim: OptimConfig = OptimConfig()
+    policy_loss: PolicyLossConfig = PolicyLossConfig()
+    loss_agg_mode: AggMode = "token-mean"
+    loss_scale_factor: PositiveFloat | None = None
+    clip_ratio_low: NonNegativeFloat | None = None
+    clip_ratio_high: NonNegativeFloat | None = None
+    clip_ratio_c: Annotated[float, Field(gt=1)] = 3.0
+    entropy_coeff: NonNegativeFloat = 0.0
+    entropy_target: PositiveFloat | None = None
+    use_kl_loss: bool = False
+    kl_loss_coef: NonNegativeFloat = 0.001
+    kl_loss_type: KLType = "low_var_kl"
+    ppo_epochs: Count = 1
+    ppo_mini_batch_size: Count | None = None
+    ppo_max_token_len_per_gpu: Count = 1024
+    ppo_micro_batch_size_per_gpu: Count | None = None
+    fsdp_config: FSDPConfig = FSDPConfig()
+
+
+class AgentConfig(Section):
+    default_agent_flow: str = "single_step_agent"
+    agent_flow_config_path: str | None = None
+    flow_args: dict[str, Any] = {}
+    max_steps: Count = 10
+    max_concurrency: Count = 512
+    episode_timeout: PositiveFloat | None = None
+    num_workers: Count = 8
+
+
+class ValidationSamplingConfig(Section):
+    n: Count = 1
+    temperature: NonNegativeFloat = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Limit = -1
+
+
+class TraceConfig(Section):
+    backend: str | None = None
+    token2text: bool = False
+    max_samples_per_step_per_worker: int | None = None
+
+
+class RolloutConfig(Section):
+    n: Count = 8
+    temperature: PositiveFloat = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Limit = -1
+    stop: Names = []
+    cache_gb: PositiveFloat = 1.0
+    val_kwargs: ValidationSamplingConfig = ValidationSamplingConfig()
+    agent: AgentConfig = AgentConfig()
+    name: str = "vllm"
+    tensor_model_parallel_size: Count = 1
+    gpu_memory_utilization: Share = 0.5
+    log_prob_micro_batch_size_per_gpu: Count | None = None
+    trace: TraceConfig = TraceConfig()
+
+
+class ReferenceConfig(Section):
+    log_prob_micro_batch_size_per_gpu: Count | None = None
+    fsdp_config: FSDPConfig = FSDPConfig()
+
+
+class ActorRolloutRefConfig(Section):
+    model: ModelConfig = ModelConfig()
+    actor: ActorConfig = ActorConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    ref: ReferenceConfig = ReferenceConfig()
+
+
+class CriticModelConfig(Section):
+    path: str | None = None
+    enable_gradient_checkpointing: bool | None = None
+    use_remove_padding: bool = True
+    fsdp_config: FSDPConfig = FSDPConfig()
+
+
+class CriticConfig(Section):
+    enable: bool | None = None
+    model: CriticModelConfig = CriticModelConfig()
+    optim: CriticOptimConfig = CriticOptimConfig()
+    cliprange_value: PositiveFloat = 0.5
+    ppo_micro_batch_size_per_gpu: Count | None = None
+
+
+class RewardModelConfig(Section):
+    enable: Literal[False] = False
+
+
+class RewardFunctionConfig(Section):
+    path: str | None = None
+    name: str = "compute_score"
+
+
+class TrainerConfig(Section):
+    project_name: str | None = None
+    experiment_name: str | None = None
+    default_local_dir: str | None = None
+    device: Literal["cpu", "cuda"] = "cpu"
+    seed: NonNegativeInt = 0
+    total_epochs: Count = 1
+    total_training_steps: Count | None = None
+    critic_warmup: NonNegativeInt = 0
+    val_before_train: bool = True
+    val_only: bool = False
+    test_freq: Limit = 25
+    save_freq: Limit = 25
+    max_actor_ckpt_to_keep: Limit | None = 2
+    resume_mode: Literal["auto", "disable"] = "auto"
+    max_failed_share: Share = 0.25
+    logger: Annotated[list[Literal["console"]], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = [
+        "console"
+    ]
+    n_gpus_per_node: NonNegativeInt = 1
+    nnodes: Count = 1
+    validation_data_dir: str | None = None
+
+
+class Config(Section):
+    recipe: dict[str, Any] = {}
+    """The recipe's `name`, and the settings that its base.yaml declares."""
+    profile: str = "cpu"
+    backend: Literal["local"] = "local"
+    imports: Names = []
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    data: DataConfig = DataConfig()
+    actor_rollout_ref: ActorRolloutRefConfig = ActorRolloutRefConfig()
+    critic: CriticConfig = CriticConfig()
+    reward_model: RewardModelConfig = RewardModelConfig()
+    custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    verl: dict[str, Any] = {}
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.algorithm.use_kl_in_reward or self.actor_rollout_ref.actor.use_kl_loss

@@ -1,0 +1,62 @@
+"""What an environment is."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from typing import Any
+
+from agent_r1.registry import Registry
+from agent_r1.trajectory import Message
+
+
+@dataclass(frozen=True)
+class Observation:
+    """The whole next prompt, as exactly one of `text` (a user message), `messages` and `token_ids`."""
+
+    text: str | None = None
+    messages: list[Message] | None = None
+    token_ids: list[int] | None = None
+    anchor: str | None = None
+    """The state, for GiGPO. By default the text, the last message or the ids."""
+
+    def __post_init__(self) -> None:
+        if sum(form is not None for form in (self.text, self.messages, self.token_ids)) != 1:
+            raise ValueError("An Observation takes exactly one of text, messages and token_ids.")
+
+
+@dataclass(frozen=True)
+class Action:
+    text: str
+    token_ids: list[int]
+    truncated: bool = False
+    """The reply was cut off at the length limit."""
+
+
+Transition = tuple[Observation | None, float | None, bool, dict[str, Any]]
+"""The next observation (unused once done), the reward (None runs the reward function on the reply), done, and info.
+
+Numbers in info become the episode's metrics, the latest winning. `acc` says whether the episode succeeded, and
+`termination` replaces the reason `env_done`.
+"""
+
+
+class AgentEnv(ABC):
+    """One instance per episode. Each method may be async; a blocking one runs in a thread."""
+
+    tool_schemas: list[dict[str, Any]] | None = None
+    rng: random.Random
+    """Set before `reset`, and seeded per episode: randomness drawn from it repeats when a run is resumed."""
+
+    @abstractmethod
+    def reset(self, **row: Any) -> Observation | Awaitable[Observation]: ...
+
+    @abstractmethod
+    def step(self, action: Action) -> Transition | Awaitable[Transition]: ...
+
+    async def close(self) -> None:  # noqa: B027
+        """Called when the episode ends, for whatever reason."""
+
+
+ENVS: Registry[type[AgentEnv]] = Registry("environment")
+register_env = ENVS.register

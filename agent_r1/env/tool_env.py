@@ -1,0 +1,113 @@
+"""The environment in which a model calls tools until it answers."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from jsonschema import Draft202012Validator
+from jsonschema.exceptions import best_match
+
+from agent_r1.env.base import Action, AgentEnv, Observation, Transition, register_env
+from agent_r1.env.tools import BaseTool, ToolError, ToolSpec, make_tool
+from agent_r1.errors import ConfigError
+from agent_r1.model import hermes
+from agent_r1.trajectory import Message, Termination
+
+Outcome = tuple[str, float]
+MAX_COMPLAINT_CHARACTERS = 300
+
+
+@register_env("tool")
+class ToolEnv(AgentEnv):
+    """Results come back as one user message. A reply without a call ends the episode, and is the only one scored."""
+
+    def __init__(
+        self,
+        tools: Sequence[ToolSpec],
+        tools_kwargs: dict[str, Any] | None = None,
+        tool_format: Literal["hermes"] = "hermes",
+        tool_timeout: float = 30.0,
+        on_timeout: Literal["fail", "observe"] = "fail",
+        max_parallel_calls: int = 8,
+        history_window: int | None = None,
+    ) -> None:
+        if tool_format != "hermes" or on_timeout not in ("fail", "observe"):
+            raise ConfigError("tool_format must be 'hermes', and on_timeout 'fail' or 'observe'.")
+        if tool_timeout <= 0 or max_parallel_calls < 1 or (history_window is not None and history_window < 1):
+            raise ConfigError("tool_timeout, max_parallel_calls and history_window must be positive.")
+        specs = [tools] if isinstance(tools, str) else tools
+        self._tools = {tool.name: tool for tool in map(make_tool, specs)}
+        if len(self._tools) < len(specs):
+            raise ConfigError(f"Two of the tools {list(specs)} have the same name. Rename one.")
+        self.tool_schemas = [tool.schema for tool in self._tools.values()]
+        self._tools_kwargs = tools_kwargs or {}
+        self._timeout = tool_timeout
+        self._on_timeout = on_timeout
+        self._max_calls = max_parallel_calls
+        self._window = history_window
+
+    async def reset(self, **row: Any) -> Observation:
+        self._row = row
+        self._turns: list[Message] = []
+        self._metrics: dict[str, Any] = dict.fromkeys(
+            ("tool_calls", "malformed_tool_calls", "tool_errors", "tool_timeouts"), 0
+        )
+        return Observation(messages=row["raw_prompt"])
+
+    async def step(self, action: Action) -> Transition:
+        calls = hermes.parse_calls(action.text)
+        if action.truncated:
+            # A call that the length limit cut off is not the model's syntax error, and not an answer either.
+            return None, 0.0 if calls else None, True, {**self._metrics, "termination": Termination.RESPONSE_TOO_LONG}
+        if not calls:
+            return None, None, True, dict(self._metrics)
+        outcomes = await self._run_all(calls)
+        results = hermes.format_results([text for text, _ in outcomes])
+        self._turns += [{"role": "assistant", "content": action.text}, {"role": "user", "content": results}]
+        shown = self._turns[-2 * self._window :] if self._window else self._turns
+        observation = Observation(messages=[*self._row["raw_prompt"], *shown])
+        return observation, sum(reward for _, reward in outcomes), False, dict(self._metrics)
+
+    async def _run_all(self, calls: list[hermes.ToolCall | hermes.MalformedCall]) -> list[Outcome]:
+        self._metrics["tool_calls"] += len(calls)
+        running = [asyncio.ensure_future(self._run(call)) for call in calls[: self._max_calls]]
+        try:
+            outcomes = list(await asyncio.gather(*running))
+        finally:
+            for task in running:
+                task.cancel()
+        if len(calls) > self._max_calls:
+            outcomes.append(self._malformed(f"only the first {self._max_calls} calls of a reply are run"))
+        return outcomes
+
+    async def _run(self, call: hermes.ToolCall | hermes.MalformedCall) -> Outcome:
+        if isinstance(call, hermes.MalformedCall):
+            return self._malformed(f"{call.problem}; write {hermes.EXAMPLE}")
+        tool = self._tools.get(call.name)
+        if tool is None:
+            return self._malformed(f"there is no tool {call.name!r:.60}; the tools are {', '.join(self._tools)}")
+        if problem := best_match(Draft202012Validator(tool.parameters).iter_errors(call.arguments)):
+            return self._malformed(f"wrong arguments for {tool.name}: {problem.message}")
+        return await self._execute(tool, call.arguments)
+
+    async def _execute(self, tool: BaseTool, arguments: dict[str, Any]) -> Outcome:
+        try:
+            async with asyncio.timeout(self._timeout) as deadline:
+                response, reward, info = await tool.execute(arguments, **{"row": self._row, **self._tools_kwargs})
+        except ToolError as error:
+            self._metrics["tool_errors"] += 1
+            return f"Error: {error}", 0.0
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            message = f"the tool {tool.name} gave no answer within {self._timeout:g} s"
+            if self._on_timeout == "fail":
+                raise TimeoutError(f"{message}. Raise tool_timeout, or set on_timeout=observe.") from None
+            self._metrics["tool_timeouts"] += 1
+            return f"Error: {message}.", 0.0
+        self._metrics.update(info)
+        return response.text, 0.0 if reward is None else reward
+
+    def _malformed(self, problem: str) -> Outcome:
+        self._metrics["malformed_tool_calls"] += 1
+        return f"Error: {problem[:MAX_COMPLAINT_CHARACTERS]}.", 0.0

@@ -1,0 +1,81 @@
+"""A flow: given a task and a model handle, it produces the steps of an episode."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from agent_r1.config.schema import Config
+from agent_r1.registry import Registry
+from agent_r1.trajectory import Message, Termination
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+class PromptTooLongError(Exception):
+    """The prompt exceeds data.max_prompt_length or the model's context. It ends the episode; it does not fail it."""
+
+
+@dataclass
+class AgentFlowStep:
+    prompt_ids: list[int]
+    response_ids: list[int]
+    response_mask: list[int] | None = None
+    response_logprobs: list[float] | None = None
+    reward_score: float | None = None
+    """None runs the reward function on this step's reply."""
+    extra_fields: dict[str, Any] = field(default_factory=dict)
+    """`anchor_obs` is the state for GiGPO; the numbers in `reward_extra_info` become metrics."""
+    text: str = ""
+    truncated: bool = False
+
+
+@dataclass
+class AgentFlowOutput:
+    steps: list[AgentFlowStep]
+    metrics: dict[str, Any] = field(default_factory=dict)
+    termination: Termination | None = None
+    """By default `stop`, or `response_too_long` when the last reply was cut off."""
+
+
+class ModelHandle(Protocol):
+    async def generate(
+        self, prompt: Prompt, sampling_params: Mapping[str, Any], tools: list[dict[str, Any]] | None
+    ) -> AgentFlowStep: ...
+
+
+class AgentFlowBase(ABC):
+    """One instance per episode, built with `agent.flow_args`. The attributes below are set before `run`."""
+
+    config: Config
+    tokenizer: Any
+    rng: random.Random
+    _model: ModelHandle
+
+    @abstractmethod
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentFlowOutput:
+        """`row` holds the task's columns, its messages as `raw_prompt`, and `is_validation`."""
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: Mapping[str, Any] | None = None,
+        tools: list[dict[str, Any]] | None = None,
+    ) -> AgentFlowStep:
+        """Call the model with a user message, messages or ids. `sampling_params` may change `max_tokens` and `stop`."""
+        return await self._model.generate(prompt, sampling_params or {}, tools)
+
+
+FLOWS: Registry[type[AgentFlowBase]] = Registry("agent flow")
+register_flow = FLOWS.register
+
+
+@register_flow("single_step_agent")
+class SingleStepAgentFlow(AgentFlowBase):
+    """One reply to the task's prompt, scored by the reward function."""
+
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentFlowOutput:
+        step = await self.generate(row["raw_prompt"], sampling_params)
+        step.extra_fields["anchor_obs"] = "start"
+        return AgentFlowOutput([step])

@@ -1,0 +1,62 @@
+"""The flow that plays an environment."""
+
+from typing import Any
+
+from agent_r1.concurrency import call
+from agent_r1.env import tool_env  # noqa: F401  (registers the environment "tool")
+from agent_r1.env.base import ENVS, Action, AgentEnv, Observation
+from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, Prompt, PromptTooLongError, register_flow
+from agent_r1.trajectory import Termination
+
+
+@register_flow("agent_env_loop")
+class AgentEnvLoop(AgentFlowBase):
+    """Reset, then generate and step until done. A row's `env_kwargs` override the environment's arguments."""
+
+    def __init__(self, env_type: str | type[AgentEnv], max_steps: int | None = None, **env_args: Any) -> None:
+        self._env_class = ENVS.resolve(env_type) if isinstance(env_type, str) else env_type
+        self._max_steps = max_steps
+        self._env_args = env_args
+
+    def make_env(self, **row: Any) -> AgentEnv:
+        args = {**self._env_args, **(row.get("env_kwargs") or {})}
+        env_class = ENVS.resolve(args.pop("env_type")) if "env_type" in args else self._env_class
+        return env_class(**args)
+
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentFlowOutput:
+        env = self.make_env(**row)
+        env.rng = self.rng
+        output = AgentFlowOutput([])
+        try:
+            output.termination = await self._play(env, await call(env.reset, **row), sampling_params, output)
+        except PromptTooLongError:
+            if not output.steps:
+                raise
+            output.termination = Termination.PROMPT_TOO_LONG
+        finally:
+            await call(env.close)
+        return output
+
+    async def _play(
+        self, env: AgentEnv, observation: Observation, sampling_params: dict[str, Any], output: AgentFlowOutput
+    ) -> Termination:
+        for _ in range(self._max_steps or self.config.actor_rollout_ref.rollout.agent.max_steps):
+            prompt, anchor = _read(observation)
+            step = await self.generate(prompt, sampling_params, env.tool_schemas)
+            step.extra_fields["anchor_obs"] = anchor
+            action = Action(step.text, list(step.response_ids), step.truncated)
+            observation, step.reward_score, done, info = await call(env.step, action)
+            output.steps.append(step)
+            output.metrics.update(info)
+            if done:
+                return Termination(info.get("termination", Termination.ENV_DONE))
+        return Termination.MAX_STEPS
+
+
+def _read(observation: Observation) -> tuple[Prompt, str]:
+    """The prompt and the anchor."""
+    if not isinstance(observation, Observation):
+        raise TypeError(f"An environment must give an Observation until it is done, but gave {observation!r:.80}.")
+    prompt: Prompt = observation.messages or observation.token_ids or observation.text or ""
+    state = observation.messages[-1]["content"] if observation.messages else prompt
+    return prompt, str(state) if observation.anchor is None else observation.anchor

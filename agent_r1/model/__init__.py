@@ -1,0 +1,1 @@
+"""What the loop asks of a model, whichever back end serves it."""

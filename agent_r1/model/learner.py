@@ -1,0 +1,82 @@
+"""The learner protocol, and the rows that it is given."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from agent_r1.model.sampler import Sampler
+
+
+@dataclass
+class Row:
+    """One step as a model sees it. `targets` indexes the tokens that are scored; each field has a value per target."""
+
+    tokens: np.ndarray
+    targets: np.ndarray
+    fields: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """The targets of some whole rows, end to end. `row_index` says which row each belongs to."""
+
+    outputs: dict[str, torch.Tensor]
+    """From the model, with gradient: `logprobs` and `entropy`, or `values`."""
+    fields: dict[str, torch.Tensor]
+    row_index: torch.Tensor
+    row_lengths: torch.Tensor
+
+
+Loss = Callable[[TokenBatch], tuple[torch.Tensor, dict[str, torch.Tensor]]]
+"""A micro-batch's share of the loss and of each metric: the shares add up to the mini-batch's values."""
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    """With a gradient norm that is not finite, the weights were left as they were."""
+
+    loss: float
+    grad_norm: float
+    metrics: dict[str, float]
+
+
+class Learner(Protocol):
+    """A policy or a critic."""
+
+    def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        """Per target, a policy's log-prob or a critic's value."""
+
+    def update(self, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
+        """One optimizer step on the loss summed over all rows."""
+
+
+class Backend(Protocol):
+    @property
+    def sampler(self) -> Sampler: ...
+
+    @property
+    def policy(self) -> Learner: ...
+
+    @property
+    def critic(self) -> Learner | None: ...
+
+    def reference_logprobs(self, rows: Sequence[Row]) -> list[np.ndarray]: ...
+
+    def release_sampler(self) -> None:
+        """Sampling is over for now: its memory may go to the learner."""
+
+    def sync(self) -> None:
+        """Make the sampler use the policy's current weights."""
+
+    def take_metrics(self) -> dict[str, float]:
+        """Counts of the work done since the last call."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+    def close(self) -> None: ...

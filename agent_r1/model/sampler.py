@@ -1,0 +1,38 @@
+"""The sampler protocol: ids in, ids and log-probs out."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Temperature 0 is greedy; top_p 1 and top_k -1 (or 0) are off."""
+
+    max_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    stop: tuple[str, ...] = ()
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.max_tokens < 1 or not self.temperature >= 0 or not 0 < self.top_p <= 1 or "" in self.stop:
+            raise ValueError(f"Need max_tokens >= 1, temperature >= 0, 0 < top_p <= 1, no empty stop string: {self}")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A reply, with the token that ended it.
+
+    Log-probs are taken after temperature and before top-p and top-k, as the learner takes them.
+    """
+
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason
+
+
+class Sampler(Protocol):
+    async def sample(self, prompt_ids: list[int], params: SamplingParams) -> Sample: ...

@@ -1,0 +1,81 @@
+"""Finding users' code: by a registered name, or by `module:object` or `file.py:object`."""
+
+import importlib
+import importlib.util
+import sys
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Generic, TypeVar
+
+from agent_r1.errors import ConfigError, suggest
+
+T = TypeVar("T")
+
+
+def load_module(name: str) -> ModuleType:
+    """Import a dotted module name or the path of a Python file."""
+    if name.endswith(".py"):
+        return _load_file(Path(name).expanduser().resolve())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"Cannot import '{name}': {error}. Install it, or give the path of a .py file.") from error
+
+
+def _load_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise ConfigError(f"{path} does not exist. Give the path of a Python file.")
+    name = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec is not None and spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def load_object(reference: str) -> Any:
+    module_name, _, name = reference.rpartition(":" if ":" in reference else ".")
+    if not module_name:
+        raise ConfigError(f"'{reference}' does not name an object. Write module:name or file.py:name.")
+    module = load_module(module_name)
+    if not hasattr(module, name):
+        public = [candidate for candidate in vars(module) if not candidate.startswith("_")]
+        raise ConfigError(f"{module_name} defines no '{name}'. {suggest(name, public)}")
+    return getattr(module, name)
+
+
+class Registry(Generic[T]):
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._entries: dict[str, T] = {}
+
+    def add(self, name: str, entry: T) -> None:
+        if name in self._entries:
+            raise ConfigError(f"The {self._kind} '{name}' is already registered. Choose another name.")
+        self._entries[name] = entry
+
+    def register(self, name: str) -> Callable[[Any], Any]:
+        def decorate(entry: Any) -> Any:
+            self.add(name, entry)
+            return entry
+
+        return decorate
+
+    def get(self, name: str) -> T:
+        if name not in self._entries:
+            raise ConfigError(
+                f"Unknown {self._kind} '{name}'. {suggest(name, self._entries)} "
+                "To use your own, list the file that registers it under `imports`."
+            )
+        return self._entries[name]
+
+    def resolve(self, name: str) -> T:
+        """The entry of that name, or the object that a `module:object` reference points to."""
+        return load_object(name) if ":" in name else self.get(name)

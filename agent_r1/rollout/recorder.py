@@ -1,0 +1,131 @@
+"""One episode's handle on the model. It records each call, so that only sampled tokens can be trained on."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from numbers import Integral
+from typing import Any
+
+from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
+from agent_r1.model.chat import ChatFormat, Prefix, Tools
+from agent_r1.model.sampler import Sample, Sampler, SamplingParams
+from agent_r1.trajectory import Step
+
+ADJUSTABLE = ("max_tokens", "stop")
+
+
+@dataclass(frozen=True)
+class Call:
+    prompt_ids: list[int]
+    sample: Sample
+    step: AgentFlowStep
+    """The flow's copy, which it may have changed."""
+
+
+class Recorder:
+    def __init__(
+        self, sampler: Sampler, chat: ChatFormat, params: SamplingParams, max_prompt_length: int, seed: str
+    ) -> None:
+        self._sampler = sampler
+        self._chat = chat
+        self._params = params
+        self._max_prompt_length = chat.prompt_limit(max_prompt_length)
+        self._seeds = random.Random(seed)
+        self._turns: list[Prefix] = []
+        self.calls: list[Call] = []
+        self._used: set[int] = set()
+
+    @property
+    def sampling_params(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self._params).items() if name != "seed"}
+
+    @property
+    def unused_calls(self) -> int:
+        return len(self.calls) - len(self._used)
+
+    async def generate(self, prompt: Prompt, sampling_params: Mapping[str, Any], tools: Tools | None) -> AgentFlowStep:
+        text, prompt_ids = self._encode(prompt, tools)
+        if len(prompt_ids) > self._max_prompt_length:
+            raise PromptTooLongError(
+                f"The prompt has {len(prompt_ids)} tokens, over the limit of {self._max_prompt_length}. "
+                "Raise data.max_prompt_length, if the model's context allows."
+            )
+        sample = await self._sampler.sample(prompt_ids, self._params_for(len(prompt_ids), sampling_params))
+        step = AgentFlowStep(
+            list(prompt_ids),
+            list(sample.token_ids),
+            response_logprobs=list(sample.logprobs),
+            text=self._chat.reply_text(sample.token_ids),
+            truncated=sample.finish_reason == "length",
+        )
+        self.calls.append(Call(prompt_ids, sample, step))
+        if text is not None:
+            self._turns.append(Prefix(text + step.text, prompt_ids + self._chat.without_eos(sample.token_ids)))
+        return step
+
+    def _encode(self, prompt: Any, tools: Tools | None) -> tuple[str | None, list[int]]:
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if len(prompt) == 0 or isinstance(prompt[0], Integral):
+            return None, [int(token) for token in prompt]
+        text = self._chat.render(prompt, tools)
+        return text, self._chat.encode(text, self._turns)
+
+    def _params_for(self, prompt_length: int, requested: Mapping[str, Any]) -> SamplingParams:
+        for name, value in requested.items():
+            if name not in ADJUSTABLE and getattr(self._params, name, None) != value:
+                raise ValueError(
+                    f"A flow cannot set {name}={value!r}: the run's settings decide sampling, or training would be "
+                    f"off-policy. A flow may change {' and '.join(ADJUSTABLE)}."
+                )
+        max_tokens = min(requested.get("max_tokens", self._params.max_tokens), self._params.max_tokens)
+        if self._chat.context_length:
+            max_tokens = min(max_tokens, self._chat.context_length - prompt_length)
+        stop = requested.get("stop", self._params.stop) or ()
+        stop = (stop,) if isinstance(stop, str) else tuple(stop)
+        return replace(self._params, max_tokens=max_tokens, stop=stop, seed=self._seeds.getrandbits(63))
+
+    def verified(self, step: AgentFlowStep) -> Step:
+        """The step with the sampler's log-probs, if each trained token was sampled after the tokens before it."""
+        prompt, response = list(step.prompt_ids), list(step.response_ids)
+        mask = None if step.response_mask is None else [int(flag) for flag in step.response_mask]
+        if mask is not None and len(mask) != len(response):
+            raise ValueError(f"A step has {len(response)} response ids, but a response_mask of {len(mask)}.")
+        logprobs = self._exact_call(prompt, response) or self._covering_calls(prompt, response, mask)
+        anchor = step.extra_fields.get("anchor_obs")
+        return Step(
+            prompt_ids=prompt,
+            response_ids=response,
+            logprobs=logprobs,
+            response_mask=mask,
+            anchor=None if anchor is None else str(anchor),
+            truncated=step.truncated,
+        )
+
+    def _exact_call(self, prompt: list[int], response: list[int]) -> list[float] | None:
+        for index, call in enumerate(self.calls):
+            if index not in self._used and call.sample.token_ids == response and call.prompt_ids == prompt:
+                self._used.add(index)
+                return call.sample.logprobs
+        return None
+
+    def _covering_calls(self, prompt: list[int], response: list[int], mask: list[int] | None) -> list[float]:
+        """For a step that holds part of a reply, or several replies with masked tokens between them."""
+        tokens = prompt + response
+        sampled: dict[int, float] = {}
+        for index, call in enumerate(self.calls):
+            start = len(call.prompt_ids)
+            if index in self._used or start < len(prompt) or start in sampled or tokens[:start] != call.prompt_ids:
+                continue
+            for offset, (ours, theirs) in enumerate(zip(call.sample.token_ids, tokens[start:], strict=False)):
+                if ours != theirs:
+                    break
+                sampled[start + offset] = call.sample.logprobs[offset]
+                self._used.add(index)
+        for index in range(len(response)):
+            if len(prompt) + index not in sampled and (mask is None or mask[index]):
+                raise ValueError(
+                    f"Token {index} of a step's response was not sampled after that prompt, or is in two steps. "
+                    "Return the ids that generate() gave, each once, and mask any other tokens with response_mask."
+                )
+        return [sampled.get(position, 0.0) for position in range(len(prompt), len(tokens))]

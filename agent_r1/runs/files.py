@@ -1,0 +1,59 @@
+"""Writing so that a crash leaves the old content or the new, never a part."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def atomic(target: Path) -> Iterator[Path]:
+    """Give a path at which to make a file or a folder, which then takes the name `target`."""
+    partial = _partial_name(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    _delete(partial)
+    try:
+        yield partial
+        for path in [*partial.rglob("*"), partial]:
+            _flush(path)
+        os.replace(partial, target)
+        _flush(target.parent)
+    finally:
+        _delete(partial)
+
+
+def write_text(target: Path, text: str) -> None:
+    with atomic(target) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def remove(target: Path) -> None:
+    """Renamed first, so that a half-deleted folder never carries a real name."""
+    _delete(target.replace(_partial_name(target)))
+
+
+def remove_leftovers(folder: Path) -> None:
+    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        _delete(path)
+
+
+def _partial_name(target: Path) -> Path:
+    return target.with_name(f".{target.name}{PARTIAL_SUFFIX}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,148 @@
+"""The run folder. docs/runs.md gives its format."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from agent_r1.config.keys import flatten
+from agent_r1.config.load import to_yaml
+from agent_r1.config.recipe import read_yaml
+from agent_r1.config.schema import Config
+from agent_r1.errors import RunError
+from agent_r1.runs import files
+from agent_r1.runs.naming import identity
+
+FORMAT_VERSION = 1
+CONTENTS = ("checkpoints", "rollouts", "metrics.jsonl", "errors.jsonl", "config.yaml")
+START_OVER = "To start over, add trainer.resume_mode=disable or choose another trainer.default_local_dir."
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system holds the lock for the process, so not even kill -9 leaves a stale one."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise RunError(
+                f"Another run is using {self.path}. Stop it, or choose another trainer.default_local_dir."
+            ) from None
+        except OSError as error:
+            raise RunError(
+                f"Cannot write to {self.path}: {error}. Choose another trainer.default_local_dir."
+            ) from error
+        with lock:
+            yield
+
+    def step_to_resume(self, config: Config) -> int:
+        """The step of the newest checkpoint, or 0. Changes nothing."""
+        description = self._read_description()
+        steps = self.checkpoint_steps()
+        if not steps or config.trainer.resume_mode == "disable":
+            return 0
+        for key, value in identity(config).items():
+            if (stored := description["identity"].get(key, value)) != value:
+                raise RunError(f"{self.path} holds a run with {key}={stored}, not {value}. {START_OVER}")
+        return steps[-1]
+
+    def _read_description(self) -> dict[str, Any]:
+        if not (self.path / "run.json").exists():
+            if foreign := [name for name in CONTENTS if (self.path / name).exists()]:
+                raise RunError(
+                    f"{self.path} holds {foreign[0]} but is not a run folder (it has no run.json). "
+                    "Choose another trainer.default_local_dir."
+                )
+            return {}
+        description = json.loads((self.path / "run.json").read_text(encoding="utf-8"))
+        if description["format_version"] > FORMAT_VERSION:
+            raise RunError(f"{self.path} was written by a newer agent_r1. Upgrade to open it.")
+        return description
+
+    def changed_settings(self, config: Config) -> list[str]:
+        stored, current = flatten(read_yaml(self.path / "config.yaml")), flatten(config.model_dump(mode="json"))
+        return [
+            f"{key}={value} (was {stored[key]})" for key, value in current.items() if stored.get(key, value) != value
+        ]
+
+    def archive(self) -> Path | None:
+        """Move an earlier run out of the way, into previous/<n>."""
+        if not any((self.path / name).exists() for name in CONTENTS[:-1]):
+            return None
+        target = self.unused_subfolder("previous")
+        files.write_text(target / "run.json", (self.path / "run.json").read_text(encoding="utf-8"))
+        for name in CONTENTS:
+            if (self.path / name).exists():
+                (self.path / name).rename(target / name)
+        return target
+
+    def unused_subfolder(self, parent: str) -> Path:
+        return next(path for number in count(1) if not (path := self.path / parent / str(number)).exists())
+
+    def begin(self, config: Config, step: int) -> None:
+        """Record the settings, and forget what was logged after `step`: those iterations are about to be run again."""
+        files.write_text(
+            self.path / "run.json", json.dumps({"format_version": FORMAT_VERSION, "identity": identity(config)})
+        )
+        files.write_text(self.path / "config.yaml", to_yaml(config))
+        for folder in (self.path / "checkpoints", self.path / "rollouts"):
+            files.remove_leftovers(folder)
+        for path in self.path.glob("rollouts/*_*.parquet"):
+            if (number := path.stem.rpartition("_")[2]).isdigit() and int(number) > step:
+                path.unlink()
+        for name in ("metrics.jsonl", "errors.jsonl"):
+            if (self.path / name).exists():
+                self._rewrite(name, [line for line in self._read(name) if line["step"] <= step])
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return self._read("metrics.jsonl")
+
+    def amend_metrics(self, step: int, more: dict[str, float]) -> None:
+        self._rewrite("metrics.jsonl", [line | more if line["step"] == step else line for line in self.metrics()])
+
+    def append(self, name: str, lines: list[dict[str, Any]]) -> None:
+        with (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(_to_jsonl(lines))
+
+    def _read(self, name: str) -> list[dict[str, Any]]:
+        text = (self.path / name).read_text(encoding="utf-8") if (self.path / name).exists() else ""
+        # What follows the last newline is a line that a crash cut short.
+        return [json.loads(line) for line in text.split("\n")[:-1]]
+
+    def _rewrite(self, name: str, lines: list[dict[str, Any]]) -> None:
+        files.write_text(self.path / name, _to_jsonl(lines))
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step_{step}"
+
+    def checkpoint_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.path.glob("checkpoints/step_*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def save_checkpoint(self, step: int, write: Callable[[Path], None], keep: int | None) -> None:
+        try:
+            with files.atomic(self.checkpoint(step)) as partial:
+                partial.mkdir()
+                write(partial)
+        except (OSError, SafetensorError) as error:
+            raise RunError(
+                f"Cannot write the checkpoint of step {step} in {self.path}: {error}. Earlier checkpoints are intact. "
+                "Free some disk space, and run the same command again to resume."
+            ) from error
+        if keep and keep > 0:
+            for old in self.checkpoint_steps()[:-keep]:
+                files.remove(self.checkpoint(old))
+
+
+def _to_jsonl(lines: list[dict[str, Any]]) -> str:
+    return "".join(json.dumps(line) + "\n" for line in lines)

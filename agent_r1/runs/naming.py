@@ -1,0 +1,44 @@
+"""Where a run goes, and what must stay the same for it to be resumed."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from agent_r1.config.schema import Config
+
+
+def identity(config: Config) -> dict[str, Any]:
+    """The settings without which a checkpoint means something else."""
+    model = config.actor_rollout_ref.model
+    trained = ("lora_alpha", "target_modules") if model.lora_rank else ("train_only",)
+    return {
+        "recipe.name": config.recipe.get("name"),
+        "recipe.mode": config.recipe.get("mode"),
+        "algorithm.name": config.algorithm.name,
+        "algorithm.adv_estimator": config.algorithm.adv_estimator,
+        "actor_rollout_ref.actor.policy_loss.loss_mode": config.actor_rollout_ref.actor.policy_loss.loss_mode,
+        "actor_rollout_ref.model.path": _absolute(model.path),
+        **{f"actor_rollout_ref.model.{key}": getattr(model, key) for key in ("lora_rank", *trained)},
+        "critic.model.path": config.critic.model.path and _absolute(config.critic.model.path),
+    }
+
+
+def run_directory(config: Config) -> Path:
+    trainer = config.trainer
+    if trainer.default_local_dir:
+        return Path(trainer.default_local_dir).expanduser().resolve()
+    data = [[_absolute(file) for file in files] for files in (config.data.train_files, config.data.val_files)]
+    flow = config.actor_rollout_ref.rollout.agent.default_agent_flow
+    distinguishing = json.dumps([identity(config), config.recipe, data, flow, trainer.seed], sort_keys=True)
+    model_name = Path(config.actor_rollout_ref.model.path).name
+    parts = [config.recipe.get("name"), config.recipe.get("mode"), config.algorithm.name, model_name]
+    name = "-".join([*filter(None, parts), hashlib.sha256(distinguishing.encode()).hexdigest()[:6]])
+    names = [trainer.project_name, trainer.experiment_name, name]
+    return Path("runs", *(re.sub(r"[^\w.-]|^\.", "_", part) for part in names if part)).resolve()
+
+
+def _absolute(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name

@@ -1,0 +1,62 @@
+"""Episodes as a parquet file, with a row per step."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from agent_r1.model.chat import ChatFormat
+from agent_r1.runs.files import atomic
+from agent_r1.trajectory import Episode
+
+ROWS_PER_GROUP = 1024
+SCHEMA = pa.schema(
+    {
+        "task_id": pa.string(),
+        "episode_id": pa.string(),
+        "trajectory_id": pa.string(),
+        "trajectory_name": pa.string(),
+        "step_index": pa.int32(),
+        "prompt_ids": pa.list_(pa.int32()),
+        "response_ids": pa.list_(pa.int32()),
+        "response_mask": pa.list_(pa.int8()),
+        "logprobs": pa.list_(pa.float32()),
+        "prompt_text": pa.string(),
+        "response_text": pa.string(),
+        "reward": pa.float64(),
+        "advantage": pa.float64(),
+        "value": pa.float64(),
+        "anchor": pa.string(),
+        "termination": pa.string(),
+        "is_correct": pa.bool_(),
+    }
+)
+
+
+def write_rollouts(path: Path, episodes: Sequence[Episode], chat: ChatFormat) -> None:
+    rows = _rows(episodes, chat)
+    with atomic(path) as partial, pq.ParquetWriter(partial, SCHEMA, compression="zstd") as writer:
+        while group := list(islice(rows, ROWS_PER_GROUP)):
+            writer.write_table(pa.Table.from_pylist(group, SCHEMA))
+
+
+def _rows(episodes: Sequence[Episode], chat: ChatFormat) -> Iterator[dict[str, Any]]:
+    prompt_text = lru_cache(64)(lambda ids: chat.decode(list(ids), keep_special=True))
+    for episode in episodes:
+        for number, trajectory in enumerate(episode.trajectories):
+            for index, step in enumerate(trajectory.steps):
+                yield vars(step) | {
+                    "task_id": episode.task.id,
+                    "episode_id": episode.id,
+                    "trajectory_id": f"{episode.id}:{number}",
+                    "trajectory_name": trajectory.name,
+                    "step_index": index,
+                    "prompt_text": prompt_text(tuple(step.prompt_ids)),
+                    "response_text": chat.reply_text(step.response_ids),
+                    "termination": episode.termination.value,
+                    "is_correct": episode.is_correct,
+                }

@@ -1,0 +1,124 @@
+"""What a person watching a run sees."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+from agent_r1.model.chat import ChatFormat
+from agent_r1.trajectory import Episode
+
+SAMPLE_EVERY = 10
+REPEAT_WARNING_AFTER = 20
+NO_SIGNAL_SHARE = 0.9
+CUT_OFF_SHARE = 0.5
+EXCERPT_CHARACTERS = 200
+
+
+def accuracies(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Validation accuracy by data source."""
+    return {key[len("val-core/") :].rpartition("/acc/")[0]: metrics[key] for key in metrics if "val-core/" in key}
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._console = Console(highlight=False, soft_wrap=True)
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TextColumn("{task.fields[phase]}"),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,
+            disable=not self._console.is_terminal,
+        )
+        self._bar = self._progress.add_task("", phase="")
+        self._warned_at: dict[str, int] = {}
+        self._first_step = self._total_steps = 0
+        self._started = time.monotonic()
+
+    def say(self, message: str, style: str = "") -> None:
+        # As Text, and without control characters: a model's reply must not be read as markup or escape codes.
+        printable = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in message)
+        self._console.print(Text(printable, style))
+
+    def warn(self, message: str) -> None:
+        self.say(f"Warning: {message}", "yellow")
+
+    @contextmanager
+    def progress(self, step: int, total_steps: int) -> Iterator[None]:
+        self._first_step, self._total_steps = step, total_steps
+        self._progress.update(self._bar, description=f"step {step}/{total_steps}", completed=step, total=total_steps)
+        with self._progress:
+            yield
+
+    def phase(self, text: str) -> None:
+        self._progress.update(self._bar, phase=text)
+
+    def start_clock(self) -> None:
+        self._started = time.monotonic()
+
+    def iteration(self, step: int, metrics: Mapping[str, float], episodes: Sequence[Episode], chat: ChatFormat) -> None:
+        pace = (time.monotonic() - self._started) / (step - self._first_step)
+        left = timedelta(seconds=round(pace * (self._total_steps - step)))
+        position = f"step {step:>{len(str(self._total_steps))}}/{self._total_steps}"
+        self._progress.update(self._bar, completed=step, description=f"{position}, {left} left")
+        self.say(
+            f"{position}  reward {metrics['reward/mean']:.3f}  accuracy {metrics['reward/acc']:6.1%}  "
+            f"entropy {metrics['actor/entropy']:.3f}  {metrics['timing_s/step']:.1f} s  {left} left"
+        )
+        if step == self._first_step + 1 or step % SAMPLE_EVERY == 0:
+            self._sample(next(episode for episode in episodes if not episode.error), chat)
+        for name, message in _warnings(metrics).items():
+            if step - self._warned_at.get(name, -REPEAT_WARNING_AFTER) >= REPEAT_WARNING_AFTER:
+                self._warned_at[name] = step
+                self.warn(message)
+
+    def _sample(self, episode: Episode, chat: ChatFormat) -> None:
+        replies = " | ".join(chat.reply_text(step.response_ids) for step in episode.steps)
+        question = _excerpt(str(episode.task.messages[-1]["content"]))
+        self.say(f"    {question}  ->  {_excerpt(replies)}  (reward {episode.reward:.2g})", "dim")
+
+    def failures(self, episodes: Sequence[Episode]) -> None:
+        failed = [episode for episode in episodes if episode.error]
+        for cause, times in Counter(episode.error for episode in failed).most_common(3):
+            task = next(episode.task.id for episode in failed if episode.error == cause)
+            self.warn(f"{times} of {len(episodes)} episodes failed and are left out (task {task}): {cause}")
+
+    def validation(self, step: int, metrics: Mapping[str, float]) -> None:
+        for source, accuracy in accuracies(metrics).items():
+            self.say(f"validation at step {step}: accuracy {accuracy:.1%} on {source}", "bold cyan")
+
+    def summary(self, history: Sequence[Mapping[str, float]]) -> None:
+        before = accuracies(history[0]) if history[0]["step"] == 0 else {}
+        for source, after in accuracies(history[-1]).items():
+            start = f"{before[source]:.1%} before, " if source in before else ""
+            self.say(f"Accuracy on {source}: {start}{after:.1%} after training.", "bold green")
+
+
+def _warnings(metrics: Mapping[str, float]) -> dict[str, str]:
+    warnings = {}
+    if (share := metrics["rollout/no_signal_groups"]) >= NO_SIGNAL_SHARE:
+        warnings["signal"] = (
+            f"{share:.0%} of the groups carry no signal: their rollouts all got the same reward. Check the reward, or "
+            "explore more (actor_rollout_ref.rollout.n, rollout.temperature, actor.entropy_coeff)."
+        )
+    if (share := metrics.get("termination/response_too_long", 0)) > CUT_OFF_SHARE:
+        warnings["length"] = (
+            f"{share:.0%} of the episodes end in a reply that is cut off. Raise data.max_response_length."
+        )
+    if metrics.get("episode/unused_calls"):
+        warnings["unused"] = "The flow made model calls that it did not return as steps. Those are not trained."
+    return warnings
+
+
+def _excerpt(text: str) -> str:
+    text = " ".join(text.split())
+    half = EXCERPT_CHARACTERS // 2
+    return text if len(text) <= EXCERPT_CHARACTERS else f"{text[:half]} ... {text[-half:]}"

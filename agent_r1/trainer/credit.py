@@ -1,0 +1,127 @@
+"""From scored episodes to rows that carry their advantages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from agent_r1.algorithms.advantages import ESTIMATORS, RewardedStep, RewardedTrajectory
+from agent_r1.algorithms.kl import kl_estimate
+from agent_r1.config.schema import Config
+from agent_r1.errors import RunError
+from agent_r1.model.learner import Backend, Row
+from agent_r1.trajectory import Episode, Step
+
+
+@dataclass
+class TrainingStep:
+    """A step that has tokens to train, with its rows for the policy and the critic."""
+
+    step: Step
+    task_id: str
+    trajectory_id: str
+    trajectory_name: str
+    row: Row
+    token_rewards: np.ndarray
+    critic_row: Row | None = None
+
+
+def training_steps(episodes: Sequence[Episode]) -> list[TrainingStep]:
+    items: list[TrainingStep] = []
+    for episode in episodes:
+        for number, trajectory in enumerate(episode.trajectories):
+            first, unplaced = len(items), 0.0
+            for step in trajectory.steps:
+                trained = np.flatnonzero(step.response_mask or [1] * len(step.response_ids))
+                if len(trained):
+                    row = Row(
+                        np.array(step.prompt_ids + step.response_ids, np.int32), trained + len(step.prompt_ids), {}
+                    )
+                    names = episode.task.id, f"{episode.id}:{number}", trajectory.name
+                    items.append(TrainingStep(step, *names, row, np.zeros(len(trained))))
+                # A wholly masked step still earns its reward: it goes to the nearest trained step before it, or after.
+                unplaced += step.reward
+                if len(items) > first:
+                    items[-1].token_rewards[-1] += unplaced
+                    unplaced = 0.0
+    return items
+
+
+def assign_credit(
+    items: list[TrainingStep], backend: Backend, config: Config, several_updates: bool
+) -> dict[str, float]:
+    """Fill in each row's fields, and return metrics."""
+    rows = [item.row for item in items]
+    metrics = {}
+    if several_updates or config.algorithm.use_kl_in_reward:
+        _set_field(rows, "old_logprobs", backend.policy.score(rows))
+    if config.needs_reference:
+        _set_field(rows, "ref_logprobs", backend.reference_logprobs(rows))
+    if config.algorithm.use_kl_in_reward:
+        metrics["actor/reward_kl"] = _charge_kl(items, config)
+
+    name = config.algorithm.adv_estimator
+    estimator = ESTIMATORS.get(name)
+    critic_rows = []
+    if backend.critic is not None:
+        for item in items:
+            item.critic_row = Row(item.row.tokens, item.row.targets[: 1 if estimator.critic == "step" else None], {})
+            critic_rows.append(item.critic_row)
+        _set_field(critic_rows, "old_values", backend.critic.score(critic_rows))
+
+    estimate = estimator.estimate(_trajectories(items), config.algorithm)
+    _set_field(rows, "advantages", _per_target(estimate.advantages, rows, f"The advantages of {name}"))
+    for item in items:
+        item.step.advantage = float(item.row.fields["advantages"].mean())
+        item.step.value = float(item.critic_row.fields["old_values"].mean()) if item.critic_row else None
+    if critic_rows:
+        _set_field(critic_rows, "returns", _per_target(estimate.returns, critic_rows, f"The returns of {name}"))
+        metrics |= _critic_fit(critic_rows)
+    return metrics | estimate.metrics
+
+
+def _set_field(rows: list[Row], name: str, values: Sequence[np.ndarray]) -> None:
+    for row, value in zip(rows, values, strict=True):
+        row.fields[name] = value
+
+
+def _charge_kl(items: list[TrainingStep], config: Config) -> float:
+    estimates = []
+    for item in items:
+        old, reference = (torch.from_numpy(item.row.fields[name]) for name in ("old_logprobs", "ref_logprobs"))
+        estimates.append(kl_estimate(old, reference, config.algorithm.kl_penalty).numpy())
+        item.token_rewards -= config.algorithm.kl_ctrl.kl_coef * estimates[-1]
+    return float(np.concatenate(estimates).mean())
+
+
+def _trajectories(items: list[TrainingStep]) -> list[RewardedTrajectory]:
+    return [
+        RewardedTrajectory(trajectory_id, (task_id, name), [_rewarded(item) for item in members])
+        for (trajectory_id, task_id, name), members in groupby(
+            items, lambda item: (item.trajectory_id, item.task_id, item.trajectory_name)
+        )
+    ]
+
+
+def _rewarded(item: TrainingStep) -> RewardedStep:
+    values = item.critic_row.fields["old_values"] if item.critic_row else None
+    return RewardedStep(item.token_rewards, values, item.step.anchor)
+
+
+def _per_target(
+    entries: Sequence[float | np.ndarray] | np.ndarray | None, rows: list[Row], what: str
+) -> list[np.ndarray]:
+    if entries is None or len(entries) != len(rows):
+        raise RunError(f"{what} must have one entry for each of the {len(rows)} steps.")
+    try:
+        return [np.full(len(row.targets), entry, np.float64) for entry, row in zip(entries, rows, strict=True)]
+    except ValueError as error:
+        raise RunError(f"{what} must hold, per step, a number or one for each trained token: {error}") from error
+
+
+def _critic_fit(rows: list[Row]) -> dict[str, float]:
+    values, returns = (np.concatenate([row.fields[name] for row in rows]) for name in ("old_values", "returns"))
+    explained = 1 - np.var(returns - values) / returns.var() if returns.var() > 1e-12 else 0.0
+    return {"critic/value_mean": float(values.mean()), "critic/explained_variance": float(explained)}

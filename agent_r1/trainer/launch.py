@@ -1,0 +1,101 @@
+"""Setting up a run, cheapest checks first."""
+
+import asyncio
+from contextlib import closing
+from pathlib import Path
+
+from transformers.utils.logging import disable_progress_bar
+
+from agent_r1.algorithms.advantages import ESTIMATORS
+from agent_r1.backends.local.backend import POLICY_FOLDER, LocalBackend
+from agent_r1.config.schema import Config
+from agent_r1.data.order import TaskOrder
+from agent_r1.data.tasks import load_tasks
+from agent_r1.errors import ConfigError
+from agent_r1.model.chat import ChatFormat
+from agent_r1.model.pretrained import load_chat_format, load_model_config
+from agent_r1.rollout.flows import FlowFactory
+from agent_r1.runs.folder import START_OVER, RunFolder
+from agent_r1.runs.naming import run_directory
+from agent_r1.runs.terminal import Terminal
+from agent_r1.trainer.loop import Trainer
+from agent_r1.trainer.preflight import check_config, check_device, fitting_tasks
+from agent_r1.trajectory import Task
+
+
+def launch(config: Config) -> Path:
+    terminal = Terminal()
+    terminal.say(
+        f"{config.recipe.get('name', 'custom task')} with {config.algorithm.name}: profile={config.profile}, "
+        f"backend={config.backend}, {config.actor_rollout_ref.model.path} on {config.trainer.device}",
+        "bold",
+    )
+    check_config(config, terminal.warn)
+    check_device(config)
+    chat, train_tasks, val_tasks = _load_inputs(config, terminal)
+    order = TaskOrder(train_tasks, config.data.train_batch_size, config.trainer.seed, config.data.shuffle)
+    total_steps = config.trainer.total_training_steps or config.trainer.total_epochs * order.steps_per_epoch
+    home = RunFolder(run_directory(config))
+    with home.locked():
+        step = home.step_to_resume(config)
+        backend = _load_backend(config, chat, home, step, terminal)
+        folder = _begin(config, home, step, total_steps, terminal)
+        with closing(backend), asyncio.Runner() as runner:
+            trainer = Trainer(
+                config, backend, chat, order, val_tasks, folder, terminal, runner.get_loop(), total_steps, step
+            )
+            if config.trainer.val_only:
+                trainer.evaluate()
+            else:
+                trainer.fit()
+                _summarize(folder, trainer.step, terminal)
+    return folder.path
+
+
+def _load_inputs(config: Config, terminal: Terminal) -> tuple[ChatFormat, list[Task], list[Task]]:
+    train_tasks, val_tasks = load_tasks(config, terminal.say)
+    FlowFactory(config.actor_rollout_ref.rollout.agent).check(train_tasks + val_tasks)
+    chat = load_chat_format(config.actor_rollout_ref.model.path)
+    if config.critic.model.path:
+        critic = load_model_config(config.critic.model.path, "critic.model.path").get_text_config()
+        if critic.vocab_size < len(chat.tokenizer):
+            raise ConfigError(
+                "critic.model.path: the critic reads the policy's tokens, so it needs the same tokenizer."
+            )
+    train_tasks, val_tasks = (fitting_tasks(tasks, chat, config, terminal.warn) for tasks in (train_tasks, val_tasks))
+    terminal.say(f"{len(train_tasks)} training tasks, {len(val_tasks)} validation tasks. Loading the model.")
+    return chat, train_tasks, val_tasks
+
+
+def _load_backend(config: Config, chat: ChatFormat, home: RunFolder, step: int, terminal: Terminal) -> LocalBackend:
+    disable_progress_bar()
+    with_critic = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None
+    backend = LocalBackend(config, chat, with_critic, terminal.warn)
+    if step:
+        backend.load(home.checkpoint(step))
+    return backend
+
+
+def _begin(config: Config, folder: RunFolder, step: int, total_steps: int, terminal: Terminal) -> RunFolder:
+    if config.trainer.val_only and folder.metrics():
+        folder = RunFolder(folder.unused_subfolder("evaluations"))
+    elif step:
+        done = (
+            f"This run already has its {total_steps} steps. Raise trainer.total_training_steps to go on. {START_OVER}"
+        )
+        terminal.say(f"Resuming from step {step}." if step < total_steps else done)
+        if changes := folder.changed_settings(config):
+            terminal.warn(f"Settings differ from the run so far: {', '.join(changes)}.")
+    elif archive := folder.archive():
+        terminal.say(f"Starting over. What the folder held is now in {archive}.")
+    folder.begin(config, step)
+    terminal.say(f"Run folder: {folder.path}")
+    return folder
+
+
+def _summarize(folder: RunFolder, step: int, terminal: Terminal) -> None:
+    terminal.summary(folder.metrics())
+    if step in folder.checkpoint_steps():
+        terminal.say(f"The model is in {folder.checkpoint(step) / POLICY_FOLDER}")
+    else:
+        terminal.say("The model was not saved, as trainer.save_freq says never.")

@@ -1,0 +1,39 @@
+"""python -m agent_r1.trainer.main_agent_ppo recipe=<task> algorithm=<name> [Hydra overrides]"""
+
+import argparse
+import sys
+
+from agent_r1.config.load import load_config, to_yaml
+from agent_r1.errors import AgentR1Error
+from agent_r1.runs.naming import run_directory
+from agent_r1.trainer import train
+from agent_r1.trainer.stopping import RunInterrupted
+
+
+def main(argv: list[str] | None = None, prog: str | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog=prog, description="Train, or resume.", epilog="Example: %(prog)s recipe=countdown algorithm=grpo"
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="Hydra overrides; see docs/configuration.md")
+    parser.add_argument("--dry-run", action="store_true", help="check and print the resolved config; load no model")
+    parser.add_argument("--cfg", choices=["job"], help="Hydra's spelling of --dry-run")
+    args = parser.parse_intermixed_args(argv)
+    try:
+        config = load_config(args.overrides)
+        if args.dry_run or args.cfg:
+            from agent_r1.trainer.preflight import check_config
+
+            check_config(config, lambda message: print(f"Warning: {message}", file=sys.stderr))
+            print(f"# Run folder: {run_directory(config)}\n{to_yaml(config)}", end="")
+        else:
+            train(config)
+    except AgentR1Error as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as stop:
+        return 128 + (stop.signal_number if isinstance(stop, RunInterrupted) else 2)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,71 @@
+"""Numbers that describe a batch of episodes. Failed episodes are counted, and enter no mean."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import compress
+from statistics import fmean
+
+import numpy as np
+
+from agent_r1.algorithms.advantages import is_uniform
+from agent_r1.trajectory import Episode
+
+
+def sampled_entropy(episodes: Sequence[Episode]) -> float:
+    """Nats per token, estimated by the sampled tokens' mean surprisal: it covers rows that the learner skips."""
+    steps = (step for episode in episodes for step in episode.steps)
+    logprobs = [
+        value for step in steps for value in compress(step.logprobs, step.response_mask or [1] * len(step.logprobs))
+    ]
+    return -fmean(logprobs) if logprobs else 0.0
+
+
+def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    finished = [episode for episode in episodes if not episode.error]
+    steps = [step for episode in finished for step in episode.steps]
+    endings = Counter(episode.termination.value for episode in episodes)
+    return {
+        "reward/mean": fmean(episode.reward for episode in finished),
+        "reward/acc": fmean(episode.is_correct for episode in finished),
+        "actor/entropy": sampled_entropy(finished),
+        "rollout/errors": len(episodes) - len(finished),
+        "rollout/no_signal_groups": _no_signal_share(finished),
+        "rollout/steps_per_episode": len(steps) / len(finished),
+        "prompt_length/mean": fmean(len(step.prompt_ids) for step in steps),
+        "response_length/mean": fmean(len(step.response_ids) for step in steps),
+        "tokens/flat": sum(len(step.prompt_ids) + len(step.response_ids) for step in steps),
+        **{f"termination/{ending}": times / len(episodes) for ending, times in endings.items()},
+        **{f"episode/{name}": value for name, value in _own_metrics(finished).items()},
+    }
+
+
+def validation_metrics(episodes: Sequence[Episode], attempts: int) -> dict[str, float]:
+    by_source = defaultdict(list)
+    for episode in episodes:
+        if not episode.error:
+            by_source[episode.task.data_source].append(episode)
+    metrics: dict[str, float] = {"val-aux/errors": sum(bool(episode.error) for episode in episodes)}
+    for source, members in by_source.items():
+        metrics[f"val-core/{source}/acc/mean@{attempts}"] = fmean(episode.is_correct for episode in members)
+        others = {"reward": fmean(episode.reward for episode in members), **_own_metrics(members)}
+        metrics |= {f"val-aux/{source}/{name}/mean@{attempts}": value for name, value in others.items()}
+    return metrics
+
+
+def _no_signal_share(episodes: Sequence[Episode]) -> float:
+    groups = defaultdict(list)
+    for episode in episodes:
+        for trajectory in episode.trajectories:
+            groups[episode.task.id, trajectory.name].append(trajectory.total_reward)
+    # With one rollout per task, the whole batch is what a rollout is compared with.
+    compared = [rewards for rewards in groups.values() if len(rewards) > 1] or [[each[0] for each in groups.values()]]
+    return fmean(is_uniform(np.array(rewards)) for rewards in compared)
+
+
+def _own_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """What flows, environments and reward functions reported, each averaged over the episodes that have it."""
+    values = defaultdict(list)
+    for episode in episodes:
+        for name, value in episode.metrics.items():
+            values[name].append(value)
+    return {name: fmean(each) for name, each in values.items() if name not in ("acc", "score")}

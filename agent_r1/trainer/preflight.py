@@ -1,0 +1,89 @@
+"""Checks that need no model weights, so that a mistake shows within seconds."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from agent_r1.algorithms.advantages import ESTIMATORS
+from agent_r1.algorithms.losses import POLICY_LOSSES
+from agent_r1.config.keys import ignored_by_local
+from agent_r1.config.schema import Config
+from agent_r1.errors import ConfigError, DataError
+from agent_r1.flow.reward import RewardFunction
+from agent_r1.model.chat import ChatFormat
+from agent_r1.registry import load_module
+from agent_r1.trajectory import Task
+
+Notify = Callable[[str], None]
+TEMPLATE_SLACK_TOKENS = 4
+
+
+def check_config(config: Config, notify: Notify) -> None:
+    for module in config.imports:
+        load_module(module)
+    _check_algorithm(config, notify)
+    RewardFunction.from_config(config.custom_reward_function)
+    agent = config.actor_rollout_ref.rollout.agent
+    if agent.default_agent_flow == "single_step_agent" and config.custom_reward_function.path is None:
+        raise ConfigError("There is no reward. Choose a recipe (recipe=countdown), or set custom_reward_function.path.")
+    if config.trainer.n_gpus_per_node > 1 or config.trainer.nnodes > 1:
+        raise ConfigError("The local back end uses one device. Set trainer.n_gpus_per_node=1 and trainer.nnodes=1.")
+    if ignored := ignored_by_local(config):
+        notify(f"The local back end ignores: {', '.join(ignored)}.")
+
+
+def check_device(config: Config) -> None:
+    if config.trainer.device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("This run asks for a GPU, but torch finds none. Use profile=cpu, or install a CUDA torch.")
+
+
+def _check_algorithm(config: Config, notify: Notify) -> None:
+    name = config.algorithm.adv_estimator
+    estimator = ESTIMATORS.get(name)
+    actor = config.actor_rollout_ref.actor
+    POLICY_LOSSES.get(actor.policy_loss.loss_mode)
+    if estimator.needs_group and config.actor_rollout_ref.rollout.n < 2:
+        raise ConfigError(
+            f"{name} compares the rollouts of a task with each other, so rollout.n=1 would teach nothing. "
+            "Set actor_rollout_ref.rollout.n to 2 or more, or choose an algorithm with a critic (ppo, steppo)."
+        )
+    if estimator.critic and config.critic.enable is False:
+        raise ConfigError(f"The estimator {name} needs a critic. Remove critic.enable=false, or choose another.")
+    if not estimator.critic and (config.critic.enable or config.trainer.critic_warmup):
+        notify(f"The estimator {name} has no critic, so critic.enable and trainer.critic_warmup are ignored.")
+    if actor.entropy_target and not actor.entropy_coeff:
+        notify("actor.entropy_target is ignored while actor.entropy_coeff is 0.")
+    split = (actor.ppo_mini_batch_size or config.data.train_batch_size) < config.data.train_batch_size
+    if actor.policy_loss.loss_mode == "reinforce" and (split or actor.ppo_epochs > 1):
+        raise ConfigError(
+            "The reinforce loss has no importance ratio, so it allows one update per batch. Set "
+            "actor_rollout_ref.actor.ppo_epochs=1 and ppo_mini_batch_size=null, or policy_loss.loss_mode=vanilla."
+        )
+
+
+def fitting_tasks(tasks: list[Task], chat: ChatFormat, config: Config, notify: Notify) -> list[Task]:
+    """The tasks whose prompts are within the limit. One that is not is an error, unless the config says to drop it."""
+    limit = chat.prompt_limit(config.data.max_prompt_length)
+
+    @cache
+    def template_tokens(roles: tuple[str, ...]) -> int:
+        return len(chat.encode(chat.render([{"role": role, "content": ""} for role in roles])))
+
+    kept = []
+    for task in tasks:
+        # A token holds at least a byte, so most prompts are cleared without tokenizing them.
+        length = template_tokens(tuple(message["role"] for message in task.messages))
+        length += sum(len(str(message["content"]).encode()) + TEMPLATE_SLACK_TOKENS for message in task.messages)
+        if length <= limit or (length := len(chat.encode(chat.render(task.messages)))) <= limit:
+            kept.append(task)
+        elif not config.data.filter_overlong_prompts:
+            raise DataError(
+                f"The prompt of task {task.id} has {length} tokens, over the limit of {limit}. "
+                "Raise data.max_prompt_length, or drop such tasks with data.filter_overlong_prompts=true."
+            )
+    if tasks and not kept:
+        raise DataError(f"All {len(tasks)} prompts have over {limit} tokens. Raise data.max_prompt_length.")
+    if len(kept) < len(tasks):
+        notify(f"Dropped {len(tasks) - len(kept)} of {len(tasks)} tasks whose prompts have over {limit} tokens.")
+    return kept

@@ -1,0 +1,103 @@
+"""One iteration's learning: mini-batches and epochs over a batch of episodes."""
+
+import math
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+from agent_r1.algorithms.losses import POLICY_LOSSES
+from agent_r1.algorithms.schedules import entropy_coefficient, learning_rate
+from agent_r1.config.schema import Config
+from agent_r1.errors import RunError
+from agent_r1.model.learner import Backend, UpdateResult
+from agent_r1.trainer.credit import TrainingStep, assign_credit, training_steps
+from agent_r1.trainer.metrics import sampled_entropy
+from agent_r1.trainer.objectives import ActorObjective, CriticObjective, denominators
+from agent_r1.trajectory import Episode
+
+MAX_SKIPPED_IN_A_ROW = 3
+
+
+class Updater:
+    def __init__(self, config: Config, backend: Backend, total_steps: int, warn: Callable[[str], None]) -> None:
+        self._config = config
+        self._actor = config.actor_rollout_ref.actor
+        self._backend = backend
+        self._total_steps = total_steps
+        self._warn = warn
+        self._skipped_in_a_row = {"actor": 0, "critic": 0}
+
+    def update(self, episodes: Sequence[Episode], step: int) -> dict[str, float]:
+        items = training_steps(episodes)
+        if not items:
+            raise RunError("The batch has no token to train: the flow's response_mask hides them all.")
+        mini_batches = self._mini_batches(items, step)
+        metrics = assign_credit(items, self._backend, self._config, several_updates=len(mini_batches) > 1)
+        if self._backend.critic is not None:
+            metrics |= self._update_critic(mini_batches, step)
+            if step <= self._config.trainer.critic_warmup:
+                return metrics
+        return metrics | self._update_actor(mini_batches, step, sampled_entropy(episodes))
+
+    def _mini_batches(self, items: list[TrainingStep], step: int) -> list[list[TrainingStep]]:
+        """Whole tasks, so that the number of updates does not depend on how long the episodes were."""
+        by_task = defaultdict(list)
+        for item in items:
+            by_task[item.task_id].append(item)
+        tasks = sorted(by_task)
+        size = self._actor.ppo_mini_batch_size or len(tasks)
+        shuffler = random.Random(f"{self._config.trainer.seed}/{step}/mini-batches")
+        mini_batches = []
+        for _ in range(self._actor.ppo_epochs):
+            shuffler.shuffle(tasks)
+            for start in range(0, len(tasks), size):
+                mini_batches.append([item for task in tasks[start : start + size] for item in by_task[task]])
+        return mini_batches
+
+    def _update_critic(self, mini_batches: list[list[TrainingStep]], step: int) -> dict[str, float]:
+        assert self._backend.critic is not None
+        critic = self._config.critic
+        lr = learning_rate(critic.optim, step, self._total_steps)
+        results = []
+        for items in mini_batches:
+            rows = [item.critic_row for item in items if item.critic_row]
+            loss = CriticObjective(critic.cliprange_value, self._actor.loss_agg_mode, denominators(rows, self._config))
+            results.append(self._checked("critic", self._backend.critic.update(rows, loss, lr), items))
+        return _averaged("critic", results) | {"critic/lr": lr}
+
+    def _update_actor(self, mini_batches: list[list[TrainingStep]], step: int, entropy: float) -> dict[str, float]:
+        waited = self._config.trainer.critic_warmup if self._backend.critic else 0
+        lr = learning_rate(self._actor.optim, step - waited, self._total_steps - waited)
+        entropy_coeff = entropy_coefficient(self._actor.entropy_coeff, self._actor.entropy_target, entropy)
+        policy_loss = POLICY_LOSSES.get(self._actor.policy_loss.loss_mode)
+        results = []
+        for items in mini_batches:
+            totals = denominators([item.row for item in items], self._config)
+            loss = ActorObjective(self._actor, policy_loss, entropy_coeff, totals)
+            rows = [item.row for item in items if loss.has_loss(item.row)]
+            results.append(self._checked("actor", self._backend.policy.update(rows, loss, lr), items))
+        return _averaged("actor", results) | {"actor/lr": lr, "actor/entropy_coeff": entropy_coeff}
+
+    def _checked(self, role: str, result: UpdateResult, items: list[TrainingStep]) -> UpdateResult | None:
+        if math.isfinite(result.grad_norm):
+            self._skipped_in_a_row[role] = 0
+            return result
+        suspects = [item for item in items if not math.isfinite(item.step.advantage or 0)] or items
+        tasks = ", ".join(dict.fromkeys(item.task_id for item in suspects))
+        message = f"The {role}'s gradient is not finite on tasks {tasks}. Its weights were left as they were."
+        self._skipped_in_a_row[role] += 1
+        if self._skipped_in_a_row[role] == MAX_SKIPPED_IN_A_ROW:
+            raise RunError(
+                f"{message} That makes {MAX_SKIPPED_IN_A_ROW} updates in a row. Check any custom loss or estimator, "
+                "lower the learning rate, or set actor_rollout_ref.model.dtype=float32."
+            )
+        self._warn(message)
+        return None
+
+
+def _averaged(role: str, results: list[UpdateResult | None]) -> dict[str, float]:
+    taken = [{"loss": result.loss, "grad_norm": result.grad_norm, **result.metrics} for result in results if result]
+    names = dict.fromkeys(name for update in taken for name in update)
+    metrics = {f"{role}/{name}": fmean(update.get(name, 0.0) for update in taken) for name in names}
+    return metrics | {f"{role}/skipped_updates": len(results) - len(taken)}

@@ -1,0 +1,47 @@
+"""What the benchmarks share: running the trainer as a user would, and reading what it left."""
+
+import json
+import os
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    seconds: float
+    peak_gb: float
+    metrics: list[dict[str, Any]]
+
+    def accuracy(self) -> dict[int, float]:
+        """Validation accuracy by step."""
+        return {line["step"]: line[key] for line in self.metrics for key in line if key.startswith("val-core/")}
+
+
+def run_script(script: str, overrides: Sequence[str], folder: Path, threads: int | None = None) -> Run:
+    """Run examples/<script> from scratch on the cpu profile. Its output goes to <folder>.log."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    command = ["bash", str(ROOT / "examples" / script), "profile=cpu", "trainer.resume_mode=disable", *overrides]
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    log_path = folder.with_name(f"{folder.name}.log")
+    started = time.monotonic()
+    with log_path.open("w") as log:
+        command.append(f"trainer.default_local_dir='{folder}'")
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{script} failed:\n{log_path.read_text()[-2000:]}")
+    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    bytes_per_unit = 1 if os.uname().sysname == "Darwin" else 1024
+    return Run(folder, time.monotonic() - started, usage.ru_maxrss * bytes_per_unit / 1e9, metrics)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    for cells in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# What every example script runs: launch.sh RECIPE ALGORITHM [Hydra overrides]. Of two overrides, the later wins.
+set -euo pipefail
+source "$(dirname "${BASH_SOURCE[0]}")/../scripts/environment.sh"
+recipe="$1" algorithm="$2"
+shift 2
+use_environment "$recipe"
+exec "$PYTHON" -m agent_r1.trainer.main_agent_ppo "recipe=$recipe" "algorithm=$algorithm" "$@"

@@ -1,0 +1,55 @@
+"""Prepare openai/gsm8k, or files like it, as train.parquet and test.parquet."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from agent_r1.data.tables import READERS, read_rows, write_rows
+from agent_r1.data.tasks import require_columns, row_errors
+from agent_r1.errors import AgentR1Error, DataError
+from recipes.gsm8k.data_preprocess.rows import RAW_COLUMNS, download_split, stored_row
+
+SPLITS = ("train", "test")
+
+
+def find_splits(source: Path | None) -> dict[str, list[Path]]:
+    if source is None:
+        return {split: download_split(split) for split in SPLITS}
+    if not source.is_dir():
+        return {"test" if source.name.lower().startswith("test") else "train": [source]}
+    folder = source / "main" if (source / "main").is_dir() else source
+    files = sorted(path for path in folder.iterdir() if path.suffix.lower() in READERS)
+    # train.jsonl and train-00000-of-00001.parquet count; train_socratic.jsonl, which repeats the questions, does not.
+    splits = {split: [path for path in files if path.stem.lower().partition("-")[0] == split] for split in SPLITS}
+    if not any(splits.values()):
+        raise DataError(f"{source} holds no file named like train.jsonl or test.parquet. Give one file as --source.")
+    return {split: paths for split, paths in splits.items() if paths}
+
+
+def read_split(paths: list[Path], mode: str, split: str) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    for path in paths:
+        for place, row in read_rows(path, RAW_COLUMNS):
+            with row_errors(str(path), place):
+                require_columns(row, RAW_COLUMNS)
+                rows.append(stored_row(row, mode, split, len(rows)))
+    return rows
+
+
+def main(argv: list[str] | None = None, mode: str = "single") -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--source", type=Path, help="a folder with train and test files, or a file (default: download)")
+    parser.add_argument("--local_save_dir", type=Path, required=True)
+    args = parser.parse_args(argv)
+    try:
+        sources = find_splits(args.source and args.source.expanduser())
+        for split, rows in {split: read_split(paths, mode, split) for split, paths in sources.items()}.items():
+            path = args.local_save_dir.expanduser() / f"{split}.parquet"
+            write_rows(rows, path)
+            print(f"{len(rows)} problems in {path}")
+    except (AgentR1Error, OSError) as error:
+        parser.exit(1, f"Error: {error}\n")
+
+
+if __name__ == "__main__":
+    main()

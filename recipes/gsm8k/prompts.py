@@ -1,0 +1,15 @@
+"""GSM8K prompts."""
+
+from agent_r1.trajectory import Message
+
+REQUESTS = {
+    "single": "Work it out step by step, and end with #### followed by the number.",
+    "tool": (
+        "Work it out step by step. Check your result with calc_gsm8k_reward at least once, and then end with #### "
+        "followed by the number."
+    ),
+}
+
+
+def question_prompt(question: str, mode: str) -> list[Message]:
+    return [{"role": "user", "content": f"{question}\n{REQUESTS[mode]}"}]

@@ -1,0 +1,12 @@
+"""The metadata is in pyproject.toml. This file makes an extra of each recipe's requirements.txt."""
+
+from pathlib import Path
+
+from setuptools import setup
+
+extras = {"dev": ["import-linter", "mypy", "pytest", "ruff", "types-PyYAML", "types-jsonschema"]}
+for path in Path(__file__).parent.glob("recipes/*/requirements.txt"):
+    lines = (line.partition("#")[0].strip() for line in path.read_text(encoding="utf-8").splitlines())
+    extras[path.parent.name] = [line for line in lines if line]
+
+setup(extras_require=extras)

@@ -1,0 +1,65 @@
+"""Small environments and rewards, as a user would write them."""
+
+import os
+import signal
+
+from agent_r1 import AgentEnv, Observation
+
+
+def length_score(data_source, solution_str, ground_truth, extra_info=None):
+    return {"score": len(solution_str.encode()) % 5 / 4, "characters": len(solution_str)}
+
+
+class SignalsItself:
+    """A reward that sends its own process TEST_SIGNAL at its TEST_SIGNAL_AT-th call."""
+
+    calls = 0
+
+    async def __call__(self, data_source, solution_str, ground_truth, extra_info=None):
+        self.calls += 1
+        if self.calls == int(os.environ.get("TEST_SIGNAL_AT", 0)):
+            os.kill(os.getpid(), signal.Signals[os.environ["TEST_SIGNAL"]])
+        return length_score(data_source, solution_str, ground_truth)
+
+
+signalling_score = SignalsItself()
+
+
+class Doors(AgentEnv):
+    """Two doors, each showing a sign that must be answered with its opposite. Only the end tells if both opened."""
+
+    WORDS = ("left", "right", "first", "second")
+
+    async def reset(self, signs, **row):
+        self.signs, self.answers = signs, []
+        return Observation(text=f"first {signs[0]}")
+
+    async def step(self, action):
+        self.answers.append(action.text)
+        if len(self.answers) == 1:
+            return Observation(text=f"second {self.signs[1]}"), 0.0, False, {}
+        wanted = [{"left": "right", "right": "left"}[sign] for sign in self.signs]
+        return None, float(self.answers == wanted), True, {}
+
+
+class Chatter(AgentEnv):
+    """A conversation that appends each turn, keeps only the last, or is rewritten. Blocking, and with randomness."""
+
+    def __init__(self, turns=3, history="append", remark="and then", think=False):
+        self.turns, self.history, self.remark, self.think = turns, history, remark, think
+
+    def reset(self, raw_prompt, **row):
+        self.messages, self.taken = raw_prompt, 0
+        return Observation(messages=self.messages)
+
+    def step(self, action):
+        self.taken += 1
+        reply = f"<think>\n{action.text}\n</think>\n\nfine" if self.think else action.text
+        self.messages = [*self.messages, {"role": "assistant", "content": reply}]
+        self.messages.append({"role": "user", "content": f"{self.remark} {self.rng.randrange(3)}"})
+        shown = {
+            "append": self.messages,
+            "window": self.messages[-2:],
+            "rewrite": [{"role": "user", "content": f"summary of {self.taken} turns"}],
+        }[self.history]
+        return Observation(messages=shown), action.token_ids[0] % 4 / 8, self.taken == self.turns, {}

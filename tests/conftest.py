@@ -1,0 +1,65 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from agent_r1.model.pretrained import load_chat_format
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+# Tiny models gain nothing from threads, and lose much to them on a busy machine.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def chat(tiny_model):
+    return load_chat_format(str(tiny_model))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("AGENT_R1_TEST_DATA"):
+        pytest.skip("AGENT_R1_TEST_DATA does not name a folder with the benchmark samples")
+    return Path(os.environ["AGENT_R1_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def stock_template():
+    folder = Path(sys.prefix, "chat-templates/trl/chat_templates")
+    if not folder.is_dir():
+        pytest.skip("the stock chat templates are installed by scripts/test.sh")
+    return lambda name: (folder / f"{name}.jinja").read_text()
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    return request.param
+
+
+@pytest.fixture
+def tiny_run(tiny_model, tmp_path):
+    """Overrides for a few quick Countdown iterations whose rewards vary, so that every algorithm has a gradient."""
+    return [
+        "recipe=countdown",
+        f"model.path={tiny_model}",
+        "model.train_only=[]",
+        f"trainer.default_local_dir={tmp_path / 'run'}",
+        f"custom_reward_function.path={ROOT / 'tests/agents.py'}",
+        "custom_reward_function.name=length_score",
+        "data.train_batch_size=3",
+        "data.max_response_length=5",
+        "data.val_max_samples=4",
+        "rollout.n=4",
+        "actor.optim.lr=1e-2",
+        "trainer.total_training_steps=2",
+    ]
