@@ -5,6 +5,7 @@ from pathlib import Path
 from setuptools import setup
 
 extras = {"dev": ["import-linter", "mypy", "pytest", "ruff", "types-PyYAML", "types-jsonschema"]}
+extras["benchmarks"] = ["matplotlib"]
 for path in Path(__file__).parent.glob("recipes/*/requirements.txt"):
     lines = (line.partition("#")[0].strip() for line in path.read_text(encoding="utf-8").splitlines())
     extras[path.parent.name] = [line for line in lines if line]

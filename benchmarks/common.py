@@ -2,12 +2,17 @@
 
 import json
 import os
+import signal
 import subprocess
+import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from recipes.countdown.data_preprocess import process_countdown
+from recipes.countdown.puzzles import Puzzle
 
 ROOT = Path(__file__).parent.parent
 
@@ -24,8 +29,13 @@ class Run:
         return {line["step"]: line[key] for line in self.metrics for key in line if key.startswith("val-core/")}
 
 
-def run_script(script: str, overrides: Sequence[str], folder: Path, threads: int | None = None) -> Run:
-    """Run examples/<script> from scratch on the cpu profile. Its output goes to <folder>.log."""
+def run_script(
+    script: str, overrides: Sequence[str], folder: Path, threads: int | None = None, minutes: float | None = None
+) -> Run:
+    """Run examples/<script> from scratch on the cpu profile. Its output goes to <folder>.log.
+
+    After `minutes` it gets a SIGTERM, on which it saves and stops.
+    """
     folder.parent.mkdir(parents=True, exist_ok=True)
     command = ["bash", str(ROOT / "examples" / script), "profile=cpu", "trainer.resume_mode=disable", *overrides]
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
@@ -34,8 +44,12 @@ def run_script(script: str, overrides: Sequence[str], folder: Path, threads: int
     with log_path.open("w") as log:
         command.append(f"trainer.default_local_dir='{folder}'")
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+        deadline = threading.Timer(60 * (minutes or 0), os.kill, (process.pid, signal.SIGTERM))
+        if minutes:
+            deadline.start()
         _, status, usage = os.wait4(process.pid, 0)
-    if status:
+        deadline.cancel()
+    if os.waitstatus_to_exitcode(status) not in (0, 128 + signal.SIGTERM if minutes else 0):
         raise SystemExit(f"{script} failed:\n{log_path.read_text()[-2000:]}")
     metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     bytes_per_unit = 1 if os.uname().sysname == "Darwin" else 1024
@@ -45,3 +59,11 @@ def run_script(script: str, overrides: Sequence[str], folder: Path, threads: int
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     for cells in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def prepare_three_number_rows(source: Path | None, folder: Path) -> tuple[list[str], list[Puzzle]]:
+    """The overrides that train on the real three-number puzzles, and the 500 of them that are held out."""
+    arguments = ["--numbers", "3", "--test_size", "500", "--local_save_dir", str(folder)]
+    process_countdown.main(arguments + (["--source", str(source)] if source else []))
+    files = [f"data.train_files='{folder / 'train.parquet'}'", f"data.val_files='{folder / 'test.parquet'}'"]
+    return files, process_countdown.read_puzzles([folder / "test.parquet"], 3)

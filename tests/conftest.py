@@ -61,5 +61,6 @@ def tiny_run(tiny_model, tmp_path):
         "data.val_max_samples=4",
         "rollout.n=4",
         "actor.optim.lr=1e-2",
+        "actor.optim.lr_warmup_steps=0",
         "trainer.total_training_steps=2",
     ]

@@ -48,7 +48,7 @@ def test_what_pandas_writes_from_a_parquet_file_reads_the_same(tmp_path):
     ("name", "content", "message"),
     [
         ("a.parquet", b"", "is empty"),
-        ("a.parquet", b"not parquet", "Cannot read"),
+        ("a.parquet", b"not parquet", "cannot be read"),
         ("a.json", b"[]", "is empty"),
         ("a.csv", b"target,nums\n", "is empty"),
         ("a.csv", b"36,1 2 3\n", "no header line"),

@@ -37,7 +37,7 @@ def read_rows(path: Path, columns: Collection[str]) -> list[Located]:
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     except (OSError, pa.ArrowException, csv.Error) as error:
-        raise DataError(f"Cannot read {path}: {error}") from error
+        raise DataError(f"{path} cannot be read: {error}") from error
     rows = [(place, row) for place, row in rows if any(value not in (None, "") for value in row.values())]
     if not rows:
         raise DataError(f"{path} is empty. Give a file with at least one task.")

@@ -117,4 +117,5 @@ def _hold_out(tasks: list[Task], wanted: int) -> tuple[list[Task], list[Task]]:
 
 
 def _content(task: Task) -> str:
-    return repr((task.messages, task.ground_truth, task.metadata.get("env_kwargs")))
+    """A question with a known answer is its prompt. Other tasks may share a prompt and differ in any column."""
+    return repr(task.metadata if task.ground_truth is None else task.messages)

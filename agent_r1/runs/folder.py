@@ -97,6 +97,7 @@ class RunFolder:
         files.write_text(self.path / "config.yaml", to_yaml(config))
         for folder in (self.path / "checkpoints", self.path / "rollouts"):
             files.remove_leftovers(folder)
+        self._prune(config.trainer.max_actor_ckpt_to_keep)
         for path in self.path.glob("rollouts/*_*.parquet"):
             if (number := path.stem.rpartition("_")[2]).isdigit() and int(number) > step:
                 path.unlink()
@@ -139,6 +140,9 @@ class RunFolder:
                 f"Cannot write the checkpoint of step {step} in {self.path}: {error}. Earlier checkpoints are intact. "
                 "Free some disk space, and run the same command again to resume."
             ) from error
+        self._prune(keep)
+
+    def _prune(self, keep: int | None) -> None:
         if keep and keep > 0:
             for old in self.checkpoint_steps()[:-keep]:
                 files.remove(self.checkpoint(old))

@@ -32,16 +32,23 @@ variants:
 
   - when: {profile: cpu}
     recipe.prompt_style: short
-    algorithm.use_kl_in_reward: false
     data.train_batch_size: 12
     actor_rollout_ref:
       model.train_only: [self_attn]
       rollout.n: 16
       actor:
-        use_kl_loss: false
-        optim: {lr: 1.5e-4, lr_warmup_steps: 10, betas: [0.9, 0.99]}
-    trainer:
-      total_training_steps: 150
+        optim: {lr: 8.0e-5, betas: [0.8, 0.99], lr_warmup_steps: 4, lr_scheduler_type: cosine, min_lr_ratio: 0.3}
+        # Exploration. Without these the policy settles on one pattern within 30 iterations; the README says why.
+        kl_loss_coef: 0.2
+        entropy_coeff: 1.0
+        entropy_target: 0.11
+    algorithm.kl_ctrl.kl_coef: 0.03
+    critic.optim: {lr: 1.0e-4, betas: [0.8, 0.99]}
+    trainer: {total_training_steps: 160, test_freq: 80, save_freq: 40}
+
+  - when: {profile: cpu, recipe.mode: stepwise}
+    data.train_batch_size: 8
+    actor_rollout_ref.rollout.n: 8
 
   - when: {recipe.prompt_style: short}
     data.max_response_length: 16

@@ -38,7 +38,8 @@ def _obstacle_in_config(model: Any, max_length: int) -> str | None:
 
 
 def _obstacle_in_probe(model: Any) -> str | None:
-    rows = [Row(np.array(tokens), np.arange(1, len(tokens)), {}) for tokens in PROBE_ROWS]
+    vocabulary = len(model.get_input_embeddings().weight)
+    rows = [Row(np.array(tokens) % vocabulary, np.arange(1, len(tokens)), {}) for tokens in PROBE_ROWS]
     expected = np.concatenate(Network(model, uses_tree=False, max_tokens=64).score(rows))
     original = model.config._attn_implementation
     model.set_attn_implementation(TREE_ATTENTION)
