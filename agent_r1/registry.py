@@ -18,7 +18,11 @@ def load_module(name: str) -> ModuleType:
     """Import a dotted module name or the path of a Python file."""
     if name.endswith(".py"):
         return _load_file(Path(name).expanduser().resolve())
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise ConfigError(f"'{name}' is neither a module name nor the path of a .py file.")
     try:
+        if importlib.util.find_spec(name.partition(".")[0]) is None:
+            sys.path.append(str(Path.cwd()))
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
         raise ConfigError(f"Cannot import '{name}': {error}. Install it, or give the path of a .py file.") from error
@@ -29,6 +33,8 @@ def _load_file(path: Path) -> ModuleType:
         raise ConfigError(f"{path} does not exist. Give the path of a Python file.")
     name = f"{path.stem}_{zlib.crc32(bytes(path)):08x}"
     if name not in sys.modules:
+        # As when the file is run: it may import its neighbours.
+        sys.path.append(str(path.parent))
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None and spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)

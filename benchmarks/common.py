@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -39,6 +40,7 @@ def run_script(
     folder.parent.mkdir(parents=True, exist_ok=True)
     command = ["bash", str(ROOT / "examples" / script), "profile=cpu", "trainer.resume_mode=disable", *overrides]
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
     log_path = folder.with_name(f"{folder.name}.log")
     started = time.monotonic()
     with log_path.open("w") as log:

@@ -31,4 +31,6 @@ def random_legal_player(puzzles: Sequence[Puzzle]) -> float:
 
 
 def _chance(target: int, numbers: tuple[int, ...]) -> float:
-    return float(numbers[0] == target) if len(numbers) == 1 else fmean(_chance(target, rest) for _, rest in moves(numbers))
+    return (
+        float(numbers[0] == target) if len(numbers) == 1 else fmean(_chance(target, rest) for _, rest in moves(numbers))
+    )

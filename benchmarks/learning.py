@@ -4,14 +4,14 @@ import argparse
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import matplotlib.pyplot as plt
+import pandas as pd
+
 from benchmarks.common import Run, prepare_three_number_rows, print_table, run_script
 from benchmarks.countdown_baselines import best_fixed_pattern
 
 
 def plot(runs: dict[int, Run], fixed_pattern: float, path: Path) -> None:
-    import matplotlib.pyplot as plt
-    import pandas as pd
-
     figure, axes = plt.subplots(figsize=(7, 3.4), layout="constrained")
     for seed, run in runs.items():
         accuracy = pd.Series(run.accuracy()) * 100

@@ -15,13 +15,15 @@ from tests.conftest import ROOT
 from tests.support import configure, expand
 
 VERL_STYLE = """
-algorithm.adv_estimator=gigpo algorithm.gamma=0.99 algorithm.norm_adv_by_std_in_grpo=True algorithm.use_kl_in_reward=False
-algorithm.kl_penalty=kl algorithm.kl_ctrl.kl_coef=0.001 ++algorithm.gigpo.step_advantage_w=1.0 ++algorithm.gigpo.mode=mean_norm
-data.train_files=[a.parquet,b.parquet] data.val_files=c.parquet data.truncation='error' data.return_raw_chat=True
-model.use_remove_padding=True actor.optim.lr=1e-6 actor.ppo_micro_batch_size_per_gpu=4 actor.fsdp_config.param_offload=True
-rollout.name=vllm rollout.prompt_length=300 rollout.gpu_memory_utilization=0.6 agent.num_workers=4 rollout.trace.token2text=True
-actor_rollout_ref.ref.fsdp_config.param_offload=True critic.enable=False critic.model.fsdp_config.optimizer_offload=False
-reward_model.enable=False trainer.logger=["console"] trainer.max_critic_ckpt_to_keep=3 +verl.any.thing=1
+algorithm.adv_estimator=gigpo algorithm.gamma=0.99 algorithm.norm_adv_by_std_in_grpo=True
+algorithm.use_kl_in_reward=False algorithm.kl_penalty=kl algorithm.kl_ctrl.kl_coef=0.001
+++algorithm.gigpo.step_advantage_w=1.0 ++algorithm.gigpo.mode=mean_norm data.train_files=[a.parquet,b.parquet]
+data.val_files=c.parquet data.truncation='error' data.return_raw_chat=True model.use_remove_padding=True
+actor.optim.lr=1e-6 actor.ppo_micro_batch_size_per_gpu=4 actor.fsdp_config.param_offload=True rollout.name=vllm
+rollout.prompt_length=300 rollout.gpu_memory_utilization=0.6 agent.num_workers=4 rollout.trace.token2text=True
+actor_rollout_ref.ref.fsdp_config.param_offload=True critic.enable=False
+critic.model.fsdp_config.optimizer_offload=False reward_model.enable=False trainer.logger=["console"]
+trainer.max_critic_ckpt_to_keep=3 +verl.any.thing=1
 """
 
 
@@ -60,7 +62,9 @@ def test_later_layers_win_and_interpolation_resolves():
     assert load_config(["recipe=countdown", "profile=gpu"]).recipe["prompt_style"] == "reasoning"
     assert configure("recipe=countdown").data.max_response_length < 50
     assert configure("recipe=countdown", "recipe.prompt_style=reasoning").data.max_response_length > 50
-    config = configure("recipe=countdown", "rollout.n=3", "rollout.n=5", "trainer.seed=${trainer.test_freq}", "imports=json")
+    config = configure(
+        "recipe=countdown", "rollout.n=3", "rollout.n=5", "trainer.seed=${trainer.test_freq}", "imports=json"
+    )
     assert (config.actor_rollout_ref.rollout.n, config.trainer.seed) == (5, config.trainer.test_freq)
     assert config.imports == ["recipes.countdown.countdown_agent_flow", "json"]
 
@@ -122,7 +126,9 @@ def test_a_dry_run_prints_a_config_that_needs_no_model(capsys):
     assert Config.model_validate(printed).trainer.seed == 7
 
 
-@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*/run_*.sh")), ids=lambda path: f"{path.parent.name}/{path.name}")
+@pytest.mark.parametrize(
+    "script", sorted(ROOT.glob("examples/*/run_*.sh")), ids=lambda path: f"{path.parent.name}/{path.name}"
+)
 def test_every_script_composes_from_any_folder(script, tmp_path):
     command = ["bash", script, "profile=cpu", "trainer.experiment_name='two words'", "--dry-run"]
     config = yaml.safe_load(subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout)
@@ -132,7 +138,9 @@ def test_every_script_composes_from_any_folder(script, tmp_path):
 
 
 def test_importing_and_help_do_not_load_torch():
-    program = "import sys, agent_r1.cli\ntry: agent_r1.cli.main(['train', '--help'])\nfinally: print('torch' in sys.modules)"
+    program = (
+        "import sys, agent_r1.cli\ntry: agent_r1.cli.main(['train', '--help'])\nfinally: print('torch' in sys.modules)"
+    )
     output = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout
     assert "--dry-run" in output and output.endswith("False\n")
 

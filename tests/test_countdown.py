@@ -88,7 +88,11 @@ def test_what_a_person_would_accept(reply):
     ids=lambda value: str(value)[:20],
 )
 def test_marked_answers(answer, numbers, target, expected):
-    assert score(f"<answer>{answer}</answer>", numbers, target) == score(rf"\boxed{{{answer}}}", numbers, target) == expected
+    assert (
+        score(f"<answer>{answer}</answer>", numbers, target)
+        == score(rf"\boxed{{{answer}}}", numbers, target)
+        == expected
+    )
 
 
 def test_without_an_answer_the_score_is_zero():
@@ -148,7 +152,10 @@ def test_the_real_rows_read_alike_in_each_format(real_data, tmp_path):
         path = real_data / "countdown" / name
         return tasks_of(f"data.train_files={path}", f"data.val_files={path}")[0]
 
-    parquet, jsonl, verl = ([task.ground_truth for task in read(name)] for name in ("train.parquet", "train.jsonl", "verl_train_200.parquet"))
+    parquet, jsonl, verl = (
+        [task.ground_truth for task in read(name)]
+        for name in ("train.parquet", "train.jsonl", "verl_train_200.parquet")
+    )
     assert len(parquet) == 8000 and jsonl == parquet and verl == parquet[:200]
     assert "<think>" in read("verl_train_200.parquet")[0].messages[0]["content"]
     process_countdown.main(["--source", str(real_data / "countdown/train.jsonl"), "--local_save_dir", str(tmp_path)])
@@ -156,7 +163,14 @@ def test_the_real_rows_read_alike_in_each_format(real_data, tmp_path):
 
 
 def play_stepwise(chat, replies, target=36, nums=(79, 17, 60)):
-    (episode,), prompts = play(chat, replies, [make_task(target=target, nums=nums)], "recipe=countdown", "recipe.mode=stepwise", "data.max_response_length=64")
+    (episode,), prompts = play(
+        chat,
+        replies,
+        [make_task(target=target, nums=nums)],
+        "recipe=countdown",
+        "recipe.mode=stepwise",
+        "data.max_response_length=64",
+    )
     return episode, prompts
 
 

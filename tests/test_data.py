@@ -52,7 +52,11 @@ def test_what_pandas_writes_from_a_parquet_file_reads_the_same(tmp_path):
         ("a.json", b"[]", "is empty"),
         ("a.csv", b"target,nums\n", "is empty"),
         ("a.csv", b"36,1 2 3\n", "no header line"),
-        ("a.csv", b"target,numbers\n36,1 2 3\n", r"line 2: the column 'nums' is missing \(the row has: target, numbers"),
+        (
+            "a.csv",
+            b"target,numbers\n36,1 2 3\n",
+            r"line 2: the column 'nums' is missing \(the row has: target, numbers",
+        ),
         ("a.csv", b"target,nums\n36,1 2\n,1 2\n", "line 3: the column 'target' is empty"),
         ("a.csv", b"target,nums\n36,[1, 2, 3]\n", "line 2: 4 cells under 2 column names"),
         ("a.csv", b"target,nums,Target\n36,1 2,37\n", "differ only in letter case"),
@@ -78,7 +82,11 @@ def test_prepared_data_of_a_later_format_is_refused(tmp_path):
 
 
 def test_verl_rows_need_no_recipe(tmp_path):
-    row = {"prompt": [{"role": "user", "content": "Hi"}], "reward_model": {"ground_truth": "7"}, "env_kwargs": '{"a": 1}'}
+    row = {
+        "prompt": [{"role": "user", "content": "Hi"}],
+        "reward_model": {"ground_truth": "7"},
+        "env_kwargs": '{"a": 1}',
+    }
     (task,) = read(write_jsonl(tmp_path / "a.jsonl", [row]), recipe="null")
     assert (task.messages, task.ground_truth, task.metadata["env_kwargs"]) == (row["prompt"], "7", {"a": 1})
 

@@ -14,7 +14,9 @@ PROBLEM = {"question": "How many clips?", "answer": "48 + 24 = <<48+24=72>>72\n#
 
 
 def tasks_of(path, *overrides):
-    return load_tasks(configure("recipe=gsm8k", f"data.train_files={path}", f"data.val_files={path}", *overrides), print)[0]
+    return load_tasks(
+        configure("recipe=gsm8k", f"data.train_files={path}", f"data.val_files={path}", *overrides), print
+    )[0]
 
 
 @pytest.mark.parametrize(
@@ -28,6 +30,7 @@ def tasks_of(path, *overrides):
         ("#### 72\nThat took 3 steps.", "72", 1),
         ("#### Step 1\nAdd.\n#### \n72 clips", "72", 1),
         (r"\boxed{\$1{,}250} for 5 days", "1250", 1),
+        ("#### 48 + 24 = 72", "72", 1),
         ("#### -$10", "-10", 1),
         ("#### $−10", "-10", 1),
         ("Add up to 82-10", "10", 1),
@@ -50,7 +53,10 @@ def test_every_reference_solution_scores_one_and_no_other_label_does(real_data):
     labels = [int(row["answer"].split("#### ")[1].replace(",", "")) for row in rows]
     assert [task.ground_truth for task in tasks_of(real_data / "gsm8k/test.jsonl")] == list(map(str, labels))
     for shift, total in ((0, 1319), (1, 0)):
-        assert sum(compute_score("", row["answer"], label + shift) for row, label in zip(rows, labels, strict=True)) == total
+        assert (
+            sum(compute_score("", row["answer"], label + shift) for row, label in zip(rows, labels, strict=True))
+            == total
+        )
 
 
 @pytest.fixture
@@ -58,7 +64,9 @@ def solve(chat, tmp_path):
     tasks = tasks_of(write_jsonl(tmp_path / "problems.jsonl", [PROBLEM]), "recipe.mode=tool")
 
     def run(replies, is_validation=False):
-        (episode,), prompts = play(chat, replies, tasks, "recipe=gsm8k", "recipe.mode=tool", is_validation=is_validation)
+        (episode,), prompts = play(
+            chat, replies, tasks, "recipe=gsm8k", "recipe.mode=tool", is_validation=is_validation
+        )
         return episode, prompts
 
     return run
@@ -89,12 +97,20 @@ def test_preparing_and_training_from_the_hub(tmp_path, tiny_model):
     files = {f"main/{split}-00000-of-00001.parquet": parquet_bytes([PROBLEM] * 3) for split in ("train", "test")}
     files["socratic/train-00000-of-00001.parquet"] = b"never read"
     settings = ["recipe=gsm8k", "algorithm=steppo", "profile=cpu", f"actor_rollout_ref.model.path={tiny_model}"]
-    settings += ["data.max_response_length=4", "trainer.total_training_steps=1", f"trainer.default_local_dir={tmp_path}/run"]
+    settings += [
+        "data.max_response_length=4",
+        "trainer.total_training_steps=1",
+        f"trainer.default_local_dir={tmp_path}/run",
+    ]
     with serve_dataset("openai/gsm8k", files, tmp_path / "cache") as python:
         assert python("-m", f"{process_gsm8k.__name__}_tool", "--local_save_dir", tmp_path).returncode == 0
         assert "3 training tasks" in python("-m", "agent_r1.trainer.main_agent_ppo", *settings).stdout
     row = pq.read_table(tmp_path / "test.parquet").to_pylist()[2]
-    assert (row["agent_name"], row["reward_model"]["ground_truth"], row["extra_info"]["index"]) == ("gsm8k_tool", "72", 2)
+    assert (row["agent_name"], row["reward_model"]["ground_truth"], row["extra_info"]["index"]) == (
+        "gsm8k_tool",
+        "72",
+        2,
+    )
     assert "calc_gsm8k_reward" in tasks_of(tmp_path / "test.parquet", "recipe.mode=tool")[0].messages[0]["content"]
     assert "agent_name" not in tasks_of(tmp_path / "test.parquet")[0].metadata
 

@@ -73,7 +73,7 @@ class _FunctionTool(BaseTool):
 ToolSpec = str | BaseTool | type[BaseTool] | Callable[..., Any]
 TOOLS: Registry[Any] = Registry("tool")
 register_tool = TOOLS.register
-_function_tool = cache(_FunctionTool)
+_function_tool: Callable[..., BaseTool] = cache(_FunctionTool)
 
 
 def make_tool(spec: ToolSpec) -> BaseTool:

@@ -1,5 +1,6 @@
 """The run folder. docs/runs.md gives its format."""
 
+import errno
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from agent_r1.runs.naming import identity
 
 FORMAT_VERSION = 1
 CONTENTS = ("checkpoints", "rollouts", "metrics.jsonl", "errors.jsonl", "config.yaml")
+AFTER_FULL_DISK = "Earlier checkpoints are intact. Free some space, and run the same command again to resume."
 START_OVER = "To start over, add trainer.resume_mode=disable or choose another trainer.default_local_dir."
 
 
@@ -43,7 +45,12 @@ class RunFolder:
                 f"Cannot write to {self.path}: {error}. Choose another trainer.default_local_dir."
             ) from error
         with lock:
-            yield
+            try:
+                yield
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                raise RunError(f"The disk that holds {self.path} is full. {AFTER_FULL_DISK}") from error
 
     def step_to_resume(self, config: Config) -> int:
         """The step of the newest checkpoint, or 0. Changes nothing."""
@@ -137,8 +144,7 @@ class RunFolder:
                 write(partial)
         except (OSError, SafetensorError) as error:
             raise RunError(
-                f"Cannot write the checkpoint of step {step} in {self.path}: {error}. Earlier checkpoints are intact. "
-                "Free some disk space, and run the same command again to resume."
+                f"Cannot write the checkpoint of step {step} in {self.path}: {error}. {AFTER_FULL_DISK}"
             ) from error
         self._prune(keep)
 

@@ -14,6 +14,8 @@ from agent_r1.model.chat import ChatFormat
 from agent_r1.trajectory import Episode
 
 SAMPLE_EVERY = 10
+SILENCE_SECONDS = 15
+"""A log file has no progress bar, so it gets a line after this long."""
 REPEAT_WARNING_AFTER = 20
 NO_SIGNAL_SHARE = 0.9
 CUT_OFF_SHARE = 0.5
@@ -41,12 +43,13 @@ class Terminal:
         self._bar = self._progress.add_task("", phase="")
         self._warned_at: dict[str, int] = {}
         self._first_step = self._total_steps = 0
-        self._started = time.monotonic()
+        self._started = self._last_said = time.monotonic()
 
     def say(self, message: str, style: str = "") -> None:
         # As Text, and without control characters: a model's reply must not be read as markup or escape codes.
         printable = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in message)
         self._console.print(Text(printable, style))
+        self._last_said = time.monotonic()
 
     def warn(self, message: str) -> None:
         self.say(f"Warning: {message}", "yellow")
@@ -60,6 +63,8 @@ class Terminal:
 
     def phase(self, text: str) -> None:
         self._progress.update(self._bar, phase=text)
+        if not self._console.is_terminal and time.monotonic() - self._last_said > SILENCE_SECONDS:
+            self.say(f"  {text}")
 
     def start_clock(self) -> None:
         self._started = time.monotonic()

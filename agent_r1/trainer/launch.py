@@ -77,7 +77,7 @@ def _load_backend(config: Config, chat: ChatFormat, home: RunFolder, step: int, 
 
 
 def _begin(config: Config, folder: RunFolder, step: int, total_steps: int, terminal: Terminal) -> RunFolder:
-    if config.trainer.val_only and step:
+    if config.trainer.val_only and config.trainer.resume_mode == "auto" and folder.metrics():
         folder = RunFolder(folder.unused_subfolder("evaluations"))
     elif step:
         done = (

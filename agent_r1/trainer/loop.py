@@ -110,6 +110,7 @@ class Trainer:
 
     def _validate(self) -> dict[str, float]:
         started = time.perf_counter()
+        self.terminal.say(f"validating on {len(self.val_tasks)} tasks", "dim")
         episodes = self._roll_out(self.val_tasks, self.step, is_validation=True)
         # A resumed run starts with an empty cache; so does this one, and both then round alike.
         self.backend.release_sampler()

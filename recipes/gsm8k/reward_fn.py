@@ -18,10 +18,11 @@ LATEX_NOISE = {"{,}": ",", ",\\!": ",", "\\,": ",", "\\$": "$"}
 
 
 def final_number(text: str) -> Decimal | None:
-    """The first number on the line after the last #### or \\boxed{ that has one there; else the last number."""
+    """The number that follows the last #### or \\boxed{ (or the = on its line); without one, the last number."""
     for noise, plain in LATEX_NOISE.items():
         text = text.replace(noise, plain)
-    marked = (NUMBER.search(part.lstrip().partition("\n")[0]) for part in reversed(MARKER.split(text)[1:]))
+    lines = (part.lstrip().partition("\n")[0] for part in reversed(MARKER.split(text)[1:]))
+    marked = (NUMBER.search(line.rpartition("=")[2]) for line in lines)
     matches = next(([match] for match in marked if match), None) or list(NUMBER.finditer(text))
     if not matches:
         return None

@@ -11,7 +11,8 @@ def logprobs_and_entropy(
     hidden: torch.Tensor, head: torch.nn.Linear, sources: torch.Tensor, tokens: torch.Tensor, temperature: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """For each i, the log-prob of `tokens[i]` and the entropy, as `hidden[sources[i]]` predicts them."""
-    weight, bias = head.weight, head.bias
+    weight: torch.Tensor = head.weight
+    bias: torch.Tensor | None = head.bias
     if torch.is_autocast_enabled(hidden.device.type):
         dtype = torch.get_autocast_dtype(hidden.device.type)
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)

@@ -20,7 +20,7 @@ def load_model(path: str, device: str) -> Any:
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot load '{path}' as a causal language model: {str(error).splitlines()[0]}") from error
     # Always in eval mode: dropout would make the learner disagree with the sampler.
-    return torch.nn.Module.to(model, device).eval()
+    return model.to(device).eval()
 
 
 def choose_trainable(model: Any, config: ModelConfig) -> Any | None:
