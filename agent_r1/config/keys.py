@@ -58,9 +58,10 @@ def canonical(flat: Mapping[str, Any], recipe_keys: set[str], source: str) -> di
         key = ALIASES.get(typed, typed)
         if key not in known and not key.startswith(OPEN_SECTIONS):
             raise ConfigError(f"Unknown key '{typed}' in {source}. Did you mean '{_nearest(typed, known)}'?")
-        if result.setdefault(key, value) != value:
+        if key in result and result[key] != value:
             other = next(alias for alias, target in ALIASES.items() if target == key)
             raise ConfigError(f"'{other}' is another name for '{key}', but {source} gives them different values.")
+        result[key] = value
     return result
 
 
