@@ -17,10 +17,10 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     def work() -> None:
         try:
             outcome.set_result(function(*args, **kwargs))
-        except Exception as error:
-            outcome.set_exception(RuntimeError(repr(error)) if isinstance(error, StopIteration) else error)
-        except SystemExit as error:
-            outcome.set_exception(RuntimeError(f"The function called exit({error.code!r})."))
+        except BaseException as error:
+            # A future cannot carry StopIteration, and SystemExit or the like would tear down the event loop.
+            ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
+            outcome.set_exception(error if ordinary else RuntimeError(f"The function raised {error!r}."))
 
     # Not a pool: a call that hangs past its time-out must neither use up a worker nor keep the process from ending.
     threading.Thread(target=work, daemon=True).start()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -37,8 +38,9 @@ def run_script(
 
     After `minutes` it gets a SIGTERM, on which it saves and stops.
     """
+    shutil.rmtree(folder, ignore_errors=True)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    command = ["bash", str(ROOT / "examples" / script), "profile=cpu", "trainer.resume_mode=disable", *overrides]
+    command = ["bash", str(ROOT / "examples" / script), "profile=cpu", *overrides]
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
     log_path = folder.with_name(f"{folder.name}.log")

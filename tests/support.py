@@ -49,6 +49,8 @@ def make_task(text="hello", truth=None, name="task", **columns):
 class ScriptedSampler:
     """Stands in for a strong model: `policy` maps the prompt's text to a reply, as text or as ids."""
 
+    cache_tokens = 10**9
+
     def __init__(self, chat, policy):
         self.chat = chat
         self.policy = policy if callable(policy) else lambda prompt, replies=iter(policy): next(replies)  # noqa: B008

@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -69,9 +70,16 @@ def test_later_layers_win_and_interpolation_resolves():
     assert config.imports == ["recipes.countdown.countdown_agent_flow", "json"]
 
 
+def test_what_people_type_means_what_they_meant():
+    config = configure("recipe=countdown", "trainer.total_epochs=3", "data.train_files=[~/a.csv]", r"rollout.stop='\n'")
+    assert (config.trainer.total_training_steps, config.data.train_files) == (None, [str(Path.home() / "a.csv")])
+    assert config.actor_rollout_ref.rollout.stop == ["\n"]
+
+
 def test_another_recipe_mode_algorithm_model_data_or_seed_gets_another_folder():
     changes = ["recipe=gsm8k", "recipe.mode=stepwise", "algorithm=rloo", "model.path=other/SmolLM2-135M-Instruct"]
     changes += ["data.train_files=a.csv", "data.train_files=b/a.csv", "trainer.seed=1", "recipe.numbers=4"]
+    changes += ["agent.flow_args.env_type=other", "custom_reward_function.name=other"]
     folders = [run_directory(configure("recipe=countdown", change)) for change in [*changes, "trainer.seed=0"]]
     assert len(set(folders)) == len(folders) and folders[0].parent.name == "runs"
     assert run_directory(configure("recipe=countdown", "trainer.total_training_steps=9")) == folders[-1]
@@ -94,6 +102,7 @@ def test_another_recipe_mode_algorithm_model_data_or_seed_gets_another_folder():
         ("rollout.n=many", "rollout.n='many'"),
         ("rollout.temperature=0", "greater than 0"),
         ("actor.optim.lr=nan", "finite"),
+        ("rollout.stop=''", "at least 1 character"),
         ("rollout.n=2,4", "several values"),
         ("trainer.seed", "Write key=value"),
         ("trainer.seed=${nothing}", "Cannot resolve trainer.seed"),

@@ -1,11 +1,14 @@
 """Flows, environments and the runner, with a scripted policy."""
 
 import asyncio
+import sys
 import threading
 
 import pytest
 
 from agent_r1 import AgentEnv, AgentFlowBase, AgentFlowOutput, AgentFlowStep, Observation, Termination, register_flow
+from agent_r1.flow import env_loop
+from tests.agents import Chatter
 from tests.support import make_task, play
 
 CHATTER = ["agent.default_agent_flow=agent_env_loop", "agent.flow_args.env_type=tests.agents:Chatter"]
@@ -79,6 +82,7 @@ def test_a_cut_off_reply_is_scored_and_says_so(chat):
         ("1", "reward '1'"),
         ({"score": float("inf")}, "reward inf"),
         ({"acc": 1}, "without 'score'"),
+        (sys.exit, "SystemExit"),
         (lambda: 1 / 0, "ZeroDivisionError"),
     ],
 )
@@ -112,6 +116,40 @@ def test_a_blocked_environment_holds_up_nobody(chat):
 def test_a_hanging_episode_times_out(chat):
     episode = run_flow(chat, [], lambda flow, params: asyncio.Event().wait(), "agent.episode_timeout=0.05")
     assert episode.termination == Termination.TIMEOUT and "episode_timeout" in episode.error
+
+
+async def overflows(flow, params):
+    await flow.generate("short")
+    await flow.generate("z" * 2000)
+
+
+async def reports_an_error(flow, params):
+    return AgentFlowOutput([await flow.generate("a")], termination="error")
+
+
+async def leaks_a_cancellation(flow, params):
+    raise asyncio.CancelledError
+
+
+@pytest.mark.parametrize(
+    ("body", "ending"), [(overflows, "prompt_too_long"), (reports_an_error, "error"), (leaks_a_cancellation, "error")]
+)
+def test_a_flow_that_does_not_finish_fails_and_is_not_given_a_reward(chat, body, ending):
+    episode = run_flow(chat, ["x"], body)
+    assert episode.error and episode.termination == ending and not episode.steps
+
+
+class NeverCloses(Chatter):
+    async def close(self):
+        await asyncio.Event().wait()
+
+
+def test_an_environment_that_does_not_close_does_not_hang_the_run(chat, monkeypatch):
+    monkeypatch.setattr(env_loop, "CLOSE_SECONDS", 0.05)
+    (episode,), _ = play(
+        chat, lambda _: "x", [make_task()], CHATTER[0], f"agent.flow_args.env_type={__name__}:NeverCloses"
+    )
+    assert "did not close" in episode.error
 
 
 def test_a_step_without_a_reward_goes_to_the_reward_function_and_unused_calls_are_counted(chat):

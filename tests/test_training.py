@@ -120,6 +120,15 @@ def test_an_append_only_episode_costs_about_its_final_length(tiny_run):
         assert 0.95 * final_length < metrics[f"tokens/{name}"] / passes <= 1.05 * final_length
 
 
+def test_histories_that_outgrow_the_cache_are_not_computed_over_and_over(tiny_run):
+    settings = ["agent.flow_args.turns=10", "data.train_batch_size=10", "rollout.cache_gb=0.0008"]
+    folder = train(configure(*tiny_run, *CHATTER, *settings, "trainer.total_training_steps=1"))
+    last_steps = [row for row in read_rollouts(folder, "train_000001") if row["step_index"] == 9]
+    final_lengths = sum(len(row["prompt_ids"]) + len(row["response_ids"]) for row in last_steps)
+    assert final_lengths > 4 * 2083  # the cache's tokens
+    assert read_metrics(folder)[1]["tokens/sampler"] < 1.3 * final_lengths
+
+
 def test_a_sliding_window_model_trains_on_plain_rows_and_says_so(tiny_run, tmp_path, capsys):
     model = tiny.save_model(tmp_path / "model", "mistral", sliding_window=8)
     folder = train(configure(*tiny_run, f"model.path={model}"))
@@ -187,4 +196,7 @@ def test_val_only_measures_the_checkpoint_and_changes_no_history(tiny_run):
     history = read_metrics(folder)
     evaluation = train(configure(*tiny_run, "trainer.val_only=true"))
     assert read_metrics(folder) == history and evaluation == folder / "evaluations/1"
+    train(configure(*tiny_run, "trainer.val_only=true", "trainer.resume_mode=disable"))
+    train(configure(*tiny_run, "actor.optim.lr=0.5"))
+    assert read_metrics(folder) == history and "lr: 0.5" not in (folder / "config.yaml").read_text()
     assert read_rollouts(evaluation, "val_000002") == read_rollouts(folder, "val_000002")

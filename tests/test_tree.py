@@ -131,8 +131,13 @@ def test_packing_keeps_every_row_and_the_budget(seed):
     trees = list(tree.pack(sequences, 40))
     assert sorted(index for each in trees for index in each.paths) == list(range(len(sequences)))
     for each in trees:
-        assert len(each.tokens) <= max(40, *(len(sequences[index]) for index in each.paths))
+        assert len(each.tokens) <= max(40, *(1.5 * len(sequences[index]) for index in each.paths))
         for index, path in each.paths.items():
             assert each.tokens[path].tolist() == sequences[index].tolist()
     (whole,) = tree.pack(sequences, 10**6)
     assert len(whole.tokens) == len({tuple(tokens[: end + 1]) for tokens in sequences for end in range(len(tokens))})
+
+
+def test_a_prompt_over_the_budget_is_still_shared():
+    (only,) = tree.pack([np.array([1] * 1030 + [reply] * 10) for reply in range(2, 10)], 1024)
+    assert len(only.tokens) == 1030 + 80

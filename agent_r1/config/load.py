@@ -1,5 +1,6 @@
 """From Hydra overrides to a checked Config. Later layers win: profile, algorithm, recipe, the user's overrides."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ def load_config(overrides: Sequence[str] = ()) -> Config:
         profile=_pop_name(given, "profile") or _default_profile(), algorithm=_pop_name(given, "algorithm") or "grpo"
     )
     given = canonical(given, recipe.own_keys, "the overrides")
+    if "trainer.total_epochs" in given:
+        given.setdefault("trainer.total_training_steps", None)
     values = groups | recipe.settings_for(groups | given) | given
     values = _interpolate(values)
     recipe.check(values)
@@ -48,6 +51,8 @@ def to_yaml(config: Config) -> str:
 
 
 def _parse(text: str) -> tuple[str, Any]:
+    # The shell leaves ~ alone after a dotted key, and Hydra's grammar refuses it.
+    text = re.sub(r"""(?<=[=\[,:'"])~(?=/)""", lambda _: str(Path.home()), text)
     try:
         override = OverridesParser.create().parse_overrides([text])[0]
     except HydraException:

@@ -2,13 +2,28 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+)
 from pydantic import PositiveInt as Count
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value or []
+
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Limit = Annotated[int, Field(ge=-1)]
 """-1 (or 0) means never, or no limit."""
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value or [])]
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+StopString = Annotated[str, Field(min_length=1), AfterValidator(lambda text: text.replace("\\n", "\n"))]
 KLType = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3"]
 AggMode = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 
@@ -139,7 +154,7 @@ class RolloutConfig(Section):
     temperature: PositiveFloat = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Limit = -1
-    stop: Names = []
+    stop: Annotated[list[StopString], BeforeValidator(_as_list)] = []
     cache_gb: PositiveFloat = 1.0
     val_kwargs: ValidationSamplingConfig = ValidationSamplingConfig()
     agent: AgentConfig = AgentConfig()
@@ -202,9 +217,7 @@ class TrainerConfig(Section):
     max_actor_ckpt_to_keep: Limit | None = 2
     resume_mode: Literal["auto", "disable"] = "auto"
     max_failed_share: Share = 0.25
-    logger: Annotated[list[Literal["console"]], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = [
-        "console"
-    ]
+    logger: Annotated[list[Literal["console"]], BeforeValidator(_as_list)] = ["console"]
     n_gpus_per_node: NonNegativeInt = 1
     nnodes: Count = 1
     validation_data_dir: str | None = None

@@ -69,14 +69,18 @@ def row_errors(source: str, place: str) -> Iterator[None]:
 
 def require_columns(row: Record, columns: Sequence[str]) -> None:
     for column in columns:
-        if row.get(column) in (None, ""):
+        if row.get(column) in (None, "", []):
             problem = "is empty" if column in row else f"is missing (the row has: {', '.join(row)})"
             raise ValueError(f"the column '{column}' {problem}. Each row needs: {', '.join(columns)}.")
 
 
 def parse_structured(row: Record) -> Record:
     """CSV files, and verl's `env_kwargs` column, hold lists and objects as JSON text."""
-    return {key: _from_json(key, value) if key in VERL_COLUMNS else value for key, value in row.items()}
+    row = {key: _from_json(key, value) if key in VERL_COLUMNS else value for key, value in row.items()}
+    for key in ("reward_model", "extra_info", "env_kwargs"):
+        if row.get(key) and not isinstance(row[key], dict):
+            raise ValueError(f"the column '{key}' must hold an object with named fields, not {row[key]!r:.60}.")
+    return row
 
 
 def _from_json(key: str, value: Any) -> Any:
@@ -90,9 +94,6 @@ def _from_json(key: str, value: Any) -> Any:
 
 
 def _to_task(task_id: str, row: Record) -> Task:
-    for key in ("reward_model", "extra_info", "env_kwargs"):
-        if row.get(key) and not isinstance(row[key], dict):
-            raise ValueError(f"the column '{key}' must hold an object with named fields, not {row[key]!r:.60}.")
     ground_truth = (row.get("reward_model") or {}).get("ground_truth")
     return Task(task_id, _messages(row["prompt"]), str(row.get("data_source") or "default"), ground_truth, row)
 

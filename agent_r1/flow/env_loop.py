@@ -1,5 +1,6 @@
 """The flow that plays an environment."""
 
+import asyncio
 from typing import Any
 
 from agent_r1.concurrency import call
@@ -7,6 +8,8 @@ from agent_r1.env import tool_env  # noqa: F401  (registers the environment "too
 from agent_r1.env.base import ENVS, Action, AgentEnv, Observation
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, Prompt, PromptTooLongError, register_flow
 from agent_r1.trajectory import Termination
+
+CLOSE_SECONDS = 30
 
 
 @register_flow("agent_env_loop")
@@ -34,7 +37,7 @@ class AgentEnvLoop(AgentFlowBase):
                 raise
             output.termination = Termination.PROMPT_TOO_LONG
         finally:
-            await call(env.close)
+            await _close(env)
         return output
 
     async def _play(
@@ -51,6 +54,15 @@ class AgentEnvLoop(AgentFlowBase):
             if done:
                 return Termination(info.get("termination", Termination.ENV_DONE))
         return Termination.MAX_STEPS
+
+
+async def _close(env: AgentEnv) -> None:
+    # After a time-out a step may still be stuck, and hold what close() waits for.
+    try:
+        await asyncio.wait_for(call(env.close), CLOSE_SECONDS)
+    except TimeoutError:
+        if not ((task := asyncio.current_task()) and task.cancelling()):
+            raise TimeoutError(f"The environment did not close within {CLOSE_SECONDS} s.") from None
 
 
 def _read(observation: Observation) -> tuple[Prompt, str]:

@@ -35,4 +35,8 @@ class Sample:
 
 
 class Sampler(Protocol):
+    @property
+    def cache_tokens(self) -> int:
+        """How many computed tokens it can keep for later requests."""
+
     async def sample(self, prompt_ids: list[int], params: SamplingParams) -> Sample: ...

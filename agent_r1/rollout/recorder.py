@@ -6,9 +6,11 @@ from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any
 
+from agent_r1.config.schema import Config
 from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
 from agent_r1.model.chat import ChatFormat, Prefix, Tools
 from agent_r1.model.sampler import Sample, Sampler, SamplingParams
+from agent_r1.rollout.history_budget import HistoryBudget
 from agent_r1.trajectory import Step
 
 ADJUSTABLE = ("max_tokens", "stop")
@@ -18,18 +20,25 @@ ADJUSTABLE = ("max_tokens", "stop")
 class Call:
     prompt_ids: list[int]
     sample: Sample
-    step: AgentFlowStep
-    """The flow's copy, which it may have changed."""
 
 
 class Recorder:
     def __init__(
-        self, sampler: Sampler, chat: ChatFormat, params: SamplingParams, max_prompt_length: int, seed: str
+        self,
+        sampler: Sampler,
+        chat: ChatFormat,
+        params: SamplingParams,
+        config: Config,
+        budget: HistoryBudget,
+        seed: str,
     ) -> None:
         self._sampler = sampler
         self._chat = chat
         self._params = params
-        self._max_prompt_length = chat.prompt_limit(max_prompt_length)
+        self._max_prompt_length = chat.prompt_limit(config.data.max_prompt_length)
+        self._max_steps = config.actor_rollout_ref.rollout.agent.max_steps
+        self._budget = budget
+        self._reserved: int | None = None
         self._seeds = random.Random(seed)
         self._turns: list[Prefix] = []
         self.calls: list[Call] = []
@@ -48,8 +57,9 @@ class Recorder:
         if len(prompt_ids) > self._max_prompt_length:
             raise PromptTooLongError(
                 f"The prompt has {len(prompt_ids)} tokens, over the limit of {self._max_prompt_length}. "
-                "Raise data.max_prompt_length, if the model's context allows."
+                "Raise data.max_prompt_length, or catch PromptTooLongError in the flow and return the steps so far."
             )
+        await self._reserve_history(prompt_ids)
         sample = await self._sampler.sample(prompt_ids, self._params_for(len(prompt_ids), sampling_params))
         step = AgentFlowStep(
             list(prompt_ids),
@@ -58,10 +68,23 @@ class Recorder:
             text=self._chat.reply_text(sample.token_ids),
             truncated=sample.finish_reason == "length",
         )
-        self.calls.append(Call(prompt_ids, sample, step))
+        self.calls.append(Call(prompt_ids, sample))
         if text is not None:
             self._turns.append(Prefix(text + step.text, prompt_ids + self._chat.without_eos(sample.token_ids)))
         return step
+
+    async def _reserve_history(self, prompt_ids: list[int]) -> None:
+        """At the first prompt that extends the one before, on the guess that each turn will add as much."""
+        previous = self.calls[-1].prompt_ids if self.calls else prompt_ids
+        growth = len(prompt_ids) - len(previous)
+        if self._reserved is None and growth > 0 and prompt_ids[: len(previous)] == previous:
+            self._reserved = 0
+            last_prompt = len(prompt_ids) + growth * max(0, self._max_steps - len(self.calls) - 1)
+            expected = min(last_prompt, self._max_prompt_length) + self._params.max_tokens
+            self._reserved = await self._budget.reserve(expected)
+
+    def close(self) -> None:
+        self._budget.release(self._reserved or 0)
 
     def _encode(self, prompt: Any, tools: Tools | None) -> tuple[str | None, list[int]]:
         if isinstance(prompt, str):

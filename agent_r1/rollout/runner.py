@@ -12,8 +12,11 @@ from agent_r1.flow.reward import RewardFunction, finite_reward, numbers_in
 from agent_r1.model.chat import ChatFormat
 from agent_r1.model.sampler import Sampler, SamplingParams
 from agent_r1.rollout.flows import FlowFactory
+from agent_r1.rollout.history_budget import HistoryBudget
 from agent_r1.rollout.recorder import Recorder
 from agent_r1.trajectory import Episode, Task, Termination, Trajectory
+
+FAILURE_ENDINGS = {TimeoutError: Termination.TIMEOUT, PromptTooLongError: Termination.PROMPT_TOO_LONG}
 
 
 class EpisodeRunner:
@@ -36,34 +39,39 @@ class EpisodeRunner:
         attempts = self._rollout.val_kwargs.n if is_validation else self._rollout.n
         episodes = [Episode(id=f"{task.id}:{attempt}", task=task) for task in tasks for attempt in range(attempts)]
         pending = iter(episodes)
+        budget = HistoryBudget(self._sampler.cache_tokens)
         done = 0
 
         async def work() -> None:
             nonlocal done
             for episode in pending:
-                await self._fill(episode, f"{seed}/{episode.id}", is_validation)
+                await self._fill(episode, f"{seed}/{episode.id}", is_validation, budget)
                 done += 1
                 on_progress(done, len(episodes))
 
         async with asyncio.TaskGroup() as group:
-            workers = [group.create_task(work()) for _ in episodes[: self._rollout.agent.max_concurrency]]
-        for worker in workers:
-            worker.result()
+            for _ in episodes[: self._rollout.agent.max_concurrency]:
+                group.create_task(work())
         return episodes
 
-    async def _fill(self, episode: Episode, seed: str, is_validation: bool) -> None:
-        params = self._sampling_params(is_validation)
-        recorder = Recorder(self._sampler, self._chat, params, self._config.data.max_prompt_length, seed)
+    async def _fill(self, episode: Episode, seed: str, is_validation: bool, budget: HistoryBudget) -> None:
+        recorder = Recorder(self._sampler, self._chat, self._sampling_params(is_validation), self._config, budget, seed)
         limit = self._rollout.agent.episode_timeout
         try:
             async with asyncio.timeout(limit) as deadline:
                 output = await self._run_flow(episode.task, recorder, seed, is_validation)
                 await self._score(episode, output, recorder)
-        except Exception as error:
-            episode.termination = Termination.TIMEOUT if isinstance(error, TimeoutError) else Termination.ERROR
+        except (Exception, asyncio.CancelledError) as error:
+            # A CancelledError that nobody aimed at this task leaked out of the flow, and is the flow's fault.
+            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                raise
+            endings = (ending for kind, ending in FAILURE_ENDINGS.items() if isinstance(error, kind))
+            episode.termination = next(endings, Termination.ERROR)
             cause = f"no end within agent.episode_timeout ({limit} s)" if deadline.expired() else error
             episode.error = f"{type(error).__name__}: {cause}"
             episode.traceback = traceback.format_exc()
+        finally:
+            recorder.close()
 
     def _sampling_params(self, is_validation: bool) -> SamplingParams:
         settings = self._rollout.val_kwargs if is_validation else self._rollout
@@ -81,15 +89,10 @@ class EpisodeRunner:
         flow.rng = random.Random(f"{seed}/flow")
         # A copy: flows append to raw_prompt, and the task is shared by its whole group.
         row = copy.deepcopy({**task.metadata, "raw_prompt": task.messages, "is_validation": is_validation})
-        try:
-            output = await flow.run(recorder.sampling_params, **row)
-        except PromptTooLongError:
-            if not recorder.calls:
-                raise
-            steps = [call.step for call in recorder.calls]
-            for step in steps:
-                step.reward_score = step.reward_score or 0.0
-            return AgentFlowOutput(steps, termination=Termination.PROMPT_TOO_LONG)
+        output = await flow.run(recorder.sampling_params, **row)
+        if getattr(output, "termination", None) in (Termination.ERROR, Termination.TIMEOUT):
+            failure = TimeoutError if output.termination == Termination.TIMEOUT else RuntimeError
+            raise failure(f"The flow or its environment gave the ending '{output.termination}'.")
         if not isinstance(output, AgentFlowOutput) or not output.steps:
             raise TypeError(f"run() must return an AgentFlowOutput with at least one step, not {output!r:.80}.")
         return output

@@ -82,10 +82,11 @@ class RunFolder:
             f"{key}={value} (was {stored[key]})" for key, value in current.items() if stored.get(key, value) != value
         ]
 
-    def archive(self) -> Path | None:
+    def holds_a_run(self) -> bool:
+        return any((self.path / name).exists() for name in CONTENTS if name != "config.yaml")
+
+    def archive(self) -> Path:
         """Move an earlier run out of the way, into previous/<n>."""
-        if not any((self.path / name).exists() for name in CONTENTS[:-1]):
-            return None
         target = self.unused_subfolder("previous")
         files.write_text(target / "run.json", (self.path / "run.json").read_text(encoding="utf-8"))
         for name in CONTENTS:
@@ -96,15 +97,17 @@ class RunFolder:
     def unused_subfolder(self, parent: str) -> Path:
         return next(path for number in count(1) if not (path := self.path / parent / str(number)).exists())
 
-    def begin(self, config: Config, step: int) -> None:
-        """Record the settings, and forget what was logged after `step`: those iterations are about to be run again."""
+    def describe(self, config: Config) -> None:
         files.write_text(
             self.path / "run.json", json.dumps({"format_version": FORMAT_VERSION, "identity": identity(config)})
         )
         files.write_text(self.path / "config.yaml", to_yaml(config))
+
+    def rewind(self, step: int, keep: int | None) -> None:
+        """Finish what a crash left half done, and forget what was logged after `step`: it is about to be run again."""
         for folder in (self.path / "checkpoints", self.path / "rollouts"):
             files.remove_leftovers(folder)
-        self._prune(config.trainer.max_actor_ckpt_to_keep)
+        self._prune(keep)
         for path in self.path.glob("rollouts/*_*.parquet"):
             if (number := path.stem.rpartition("_")[2]).isdigit() and int(number) > step:
                 path.unlink()

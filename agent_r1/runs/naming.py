@@ -29,9 +29,15 @@ def run_directory(config: Config) -> Path:
     trainer = config.trainer
     if trainer.default_local_dir:
         return Path(trainer.default_local_dir).expanduser().resolve()
-    data = [[_absolute(file) for file in files] for files in (config.data.train_files, config.data.val_files)]
-    flow = config.actor_rollout_ref.rollout.agent.default_agent_flow
-    distinguishing = json.dumps([identity(config), config.recipe, data, flow, trainer.seed], sort_keys=True)
+    agent, reward = config.actor_rollout_ref.rollout.agent, config.custom_reward_function
+    sources = [*config.data.train_files, agent.agent_flow_config_path, reward.path]
+    task = [
+        [source and _absolute(source) for source in sources],
+        reward.name,
+        agent.default_agent_flow,
+        agent.flow_args,
+    ]
+    distinguishing = json.dumps([identity(config), config.recipe, task, trainer.seed], sort_keys=True)
     model_name = Path(config.actor_rollout_ref.model.path).name
     parts = [config.recipe.get("name"), config.recipe.get("mode"), config.algorithm.name, model_name]
     name = "-".join([*filter(None, parts), hashlib.sha256(distinguishing.encode()).hexdigest()[:6]])

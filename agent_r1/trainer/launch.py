@@ -77,18 +77,25 @@ def _load_backend(config: Config, chat: ChatFormat, home: RunFolder, step: int, 
 
 
 def _begin(config: Config, folder: RunFolder, step: int, total_steps: int, terminal: Terminal) -> RunFolder:
-    if config.trainer.val_only and config.trainer.resume_mode == "auto" and folder.metrics():
-        folder = RunFolder(folder.unused_subfolder("evaluations"))
+    finished = step >= total_steps and not config.trainer.val_only
+    if config.trainer.val_only:
+        weights = (
+            folder.checkpoint(step) if step else f"{config.actor_rollout_ref.model.path} as it is, not a checkpoint"
+        )
+        terminal.say(f"Evaluating {weights}.", "bold")
+        folder = RunFolder(folder.unused_subfolder("evaluations")) if folder.holds_a_run() else folder
     elif step:
         done = (
             f"This run already has its {total_steps} steps. Raise trainer.total_training_steps to go on. {START_OVER}"
         )
-        terminal.say(f"Resuming from step {step}." if step < total_steps else done)
+        terminal.say(done if finished else f"Resuming from step {step}.")
         if changes := folder.changed_settings(config):
             terminal.warn(f"Settings differ from the run so far: {', '.join(changes)}.")
-    elif archive := folder.archive():
-        terminal.say(f"Starting over. What the folder held is now in {archive}.")
-    folder.begin(config, step)
+    elif folder.holds_a_run():
+        terminal.say(f"Starting over. What the folder held is now in {folder.archive()}.")
+    if not finished:
+        folder.describe(config)
+    folder.rewind(step, config.trainer.max_actor_ckpt_to_keep)
     terminal.say(f"Run folder: {folder.path}")
     return folder
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
+from jinja2 import TemplateError
 
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.algorithms.losses import POLICY_LOSSES
@@ -70,12 +71,22 @@ def fitting_tasks(tasks: list[Task], chat: ChatFormat, config: Config, notify: N
     def template_tokens(roles: tuple[str, ...]) -> int:
         return len(chat.encode(chat.render([{"role": role, "content": ""} for role in roles])))
 
+    def length_or_bound(task: Task) -> int:
+        # A token holds at least a byte, so most prompts are cleared without tokenizing them.
+        bound = template_tokens(tuple(message["role"] for message in task.messages))
+        bound += sum(len(str(message["content"]).encode()) + TEMPLATE_SLACK_TOKENS for message in task.messages)
+        return bound if bound <= limit else len(chat.encode(chat.render(task.messages)))
+
     kept = []
     for task in tasks:
-        # A token holds at least a byte, so most prompts are cleared without tokenizing them.
-        length = template_tokens(tuple(message["role"] for message in task.messages))
-        length += sum(len(str(message["content"]).encode()) + TEMPLATE_SLACK_TOKENS for message in task.messages)
-        if length <= limit or (length := len(chat.encode(chat.render(task.messages)))) <= limit:
+        try:
+            length = length_or_bound(task)
+        except TemplateError as error:
+            raise DataError(
+                f"The model's chat template refuses the messages of task {task.id}: {error}. "
+                "Change their roles (for a recipe, its prompt style), or choose another model."
+            ) from error
+        if length <= limit:
             kept.append(task)
         elif not config.data.filter_overlong_prompts:
             raise DataError(

@@ -7,26 +7,41 @@ from typing import Any
 
 from agent_r1.model.hermes import OPEN
 
-MARKER = re.compile(r"####|\\boxed\s*\{")
+MARKED = re.compile(r"####\s*(?P<line>[^\n#]*)|\\boxed\s*\{(?P<box>[^{}]*(?:\{[^{}]*\}[^{}]*)?)\}")
 NUMBER = re.compile(
     r"""(?P<minus>(?<![\w)])[-−])?  # After a digit, a letter or a bracket, a dash is no sign.
         [$€£]?
-        (?P<digits>[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])(?:\.[0-9]+)? | [0-9]+(?:\.[0-9]+)? | (?<![\w.])\.[0-9]+)""",
+        (?P<digits>[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])(?:\.[0-9]+)? | [0-9]+(?:\.[0-9]+)? | (?<![\w.])\.[0-9]+)
+        (?:/(?P<divisor>[1-9][0-9]*))?""",
     re.VERBOSE,
 )
-LATEX_NOISE = {"{,}": ",", ",\\!": ",", "\\,": ",", "\\$": "$"}
+LATEX = [
+    (re.compile(r"\{,\}|,\\!|\\,"), ","),
+    (re.compile(r"\\\$"), "$"),
+    (re.compile(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}"), r"\1/\2"),
+]
 
 
 def final_number(text: str) -> Decimal | None:
-    """The number that follows the last #### or \\boxed{ (or the = on its line); without one, the last number."""
-    for noise, plain in LATEX_NOISE.items():
-        text = text.replace(noise, plain)
-    lines = (part.lstrip().partition("\n")[0] for part in reversed(MARKER.split(text)[1:]))
-    marked = (NUMBER.search(line.rpartition("=")[2]) for line in lines)
-    matches = next(([match] for match in marked if match), None) or list(NUMBER.finditer(text))
-    if not matches:
+    """The number in the last \\boxed{}, or that opens the last #### line; failing that, the last number of all."""
+    for pattern, plain in LATEX:
+        text = pattern.sub(plain, text)
+    match = _marked_number(text) or next(reversed(list(NUMBER.finditer(text))), None)
+    if match is None:
         return None
-    return Decimal(("-" if matches[-1]["minus"] else "") + matches[-1]["digits"].replace(",", ""))
+    value = Decimal(("-" if match["minus"] else "") + match["digits"].replace(",", ""))
+    return value / Decimal(match["divisor"]) if match["divisor"] else value
+
+
+def _marked_number(text: str) -> re.Match[str] | None:
+    marks = list(MARKED.finditer(text))
+    if not marks:
+        return None
+    answer = (marks[-1]["box"] or marks[-1]["line"] or "").rpartition("=")[2]
+    match = NUMBER.search(answer)
+    # "#### Step 3" is a Markdown heading, not an answer.
+    is_heading = match and marks[-1]["line"] and any(char.isalpha() for char in answer[: match.start()])
+    return None if is_heading else match
 
 
 def compute_score(

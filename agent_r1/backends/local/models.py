@@ -15,6 +15,8 @@ from agent_r1.errors import ConfigError, suggest
 
 def load_model(path: str, device: str) -> Any:
     """Weights are float32 even when the arithmetic is not: a small step would vanish in bfloat16."""
+    # Absolute, because a LoRA checkpoint records it and may be opened from another folder.
+    path = str(Path(path).resolve()) if Path(path).is_dir() else path
     try:
         model = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, trust_remote_code=False)
     except (OSError, ValueError) as error:

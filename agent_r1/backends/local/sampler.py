@@ -25,6 +25,10 @@ class LocalSampler:
         self._active: dict[Request, asyncio.Future[Sample]] = {}
         self._driver: asyncio.Task[None] | None = None
 
+    @property
+    def cache_tokens(self) -> int:
+        return self.engine.capacity
+
     async def sample(self, prompt_ids: list[int], params: SamplingParams) -> Sample:
         request = Request(list(prompt_ids), params, self._eos_ids, self._decode)
         if not prompt_ids:

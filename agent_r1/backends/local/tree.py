@@ -10,6 +10,8 @@ from agent_r1.backends.local.attention import additive_mask
 
 MIN_BLOCK_QUERIES = 128
 BLOCKS_PER_DEPTH = 4
+SHARED_PREFIX_MARGIN = 1.5
+"""A prompt that fills the budget by itself would otherwise be computed again for every reply."""
 
 
 @dataclass(frozen=True)
@@ -24,15 +26,16 @@ class PrefixTree:
 
 
 def pack(sequences: Sequence[np.ndarray], max_tokens: int) -> Iterator[PrefixTree]:
-    """Trees of at most `max_tokens` nodes. A sequence longer than that gets a tree of its own length."""
+    """Trees of at most `max_tokens` nodes, unless one sequence, or a shared prefix and its margin, is longer."""
     # Sorted, a sequence shares its longest prefix with its neighbour, and the order is a depth-first walk.
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes())
     members: list[int] = []
     size = 0
     for chain in _chains(sequences, order):
         leaf = sequences[chain[-1]]
-        added = len(leaf) - (_shared_length(sequences[members[-1]], leaf) if members else 0)
-        if members and size + added > max_tokens:
+        shared = _shared_length(sequences[members[-1]], leaf) if members else 0
+        added = len(leaf) - shared
+        if members and size + added > max(max_tokens, SHARED_PREFIX_MARGIN * shared):
             yield _build(sequences, members)
             members, size, added = [], 0, len(leaf)
         members += chain
