@@ -24,7 +24,7 @@ def read(path, recipe="countdown"):
     [
         ("a.csv", 'target,nums\n36,"[79, 17, 60]"\n98,"[44, 19, 35]"\n'),
         ("a.CSV", "\ufeffTarget ; NUMS\r\n\r\n36;[79, 17, 60]\r\n;\r\n98;[44, 19, 35]"),
-        ("a.csv", "Puzzles, as of May\n\n,target,nums,\n0,36.0,[79 17 60],\n1,98.0,[44 19 35],\n"),
+        ("a.csv", "Puzzles, as of May\n\n,target,nums,\n0,36.0,[79 17 60],\n1,9.8E+01,[44 19 35],\n"),
         ("a.csv", 'sep=;\nnums;target;note\n"79;17;60";36,00;größer\n44,19,35;98\n'),
         ("a.tsv", "target\tnums\n36\t79 17 60\n98\t(44, 19, 35)\n"),
         ("a.json", "\ufeff" + json.dumps(ROWS, indent=2)),

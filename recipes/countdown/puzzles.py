@@ -4,12 +4,15 @@ import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from itertools import combinations
 from typing import Any
 
 NUMBERS = range(1, 100)
 TARGETS = range(10, 101)
 MAX_NUMBERS = 12
+WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,15}([.,]00?|([.,][0-9]{1,15})?[eE]\+?0?[0-9])?")
+"""36.0, 36,00 and 3.6E+01 are how spreadsheets write 36. 1.000 and 1,000 could be one or a thousand."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,10 @@ class Puzzle:
 
 
 def _whole(value: Any, column: str) -> int:
-    # 36.0 and 36,00 are how spreadsheets write 36; 1.000 and 1,000 could be either 1 or a thousand.
-    match = re.fullmatch(r"""['"]?([+-]?[0-9]{1,15})(?:[.,]00?)?['"]?""", str(value).strip())
-    if match is None:
+    text = str(value).strip().strip("'\"")
+    if not WHOLE_NUMBER.fullmatch(text) or (number := Fraction(text.replace(",", "."))).denominator != 1:
         raise ValueError(f"'{column}' must hold whole numbers in plain digits, not {value!r:.60}.")
-    return int(match[1])
+    return int(number)
 
 
 def moves(numbers: Sequence[int]) -> Iterator[tuple[str, tuple[int, ...]]]:
