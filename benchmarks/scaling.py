@@ -35,7 +35,7 @@ def append_only(output: Path) -> None:
         f"data={{train_files:'{tasks}',max_response_length:16}}",
         "actor_rollout_ref={rollout:{n:1},actor:{use_kl_loss:false},model:{train_only:self_attn}}",
         f"actor_rollout_ref.rollout.agent={{default_agent_flow:agent_env_loop,max_steps:{TURNS}}}",
-        f"actor_rollout_ref.rollout.agent.flow_args.env_type='{__file__}:Conversation'",
+        "actor_rollout_ref.rollout.agent.flow_args.env_type=benchmarks.scaling:Conversation",
         "algorithm.use_kl_in_reward=false",
     ]
     run = run_script("countdown/run_reinforce.sh", overrides, output / "conversation")
