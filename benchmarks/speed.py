@@ -24,6 +24,10 @@ BODY_WEIGHTS, HEAD_WEIGHTS = 106_203_456, 28_311_552
 TRL = "trl==1.20.0"
 ROLLOUTS = 8
 LR = 1e-6
+INSTRUCTION = (
+    "You are solving Countdown puzzles. Combine the numbers with plus, minus, times and divide to reach the target. "
+    "Use each number once. Reply with the expression only."
+)
 EXAMPLES = [(75, "58 + 31 - 14"), (27, "86 - 47 - 12"), (38, "72 - 50 + 16"), (79, "41 + 23 + 15")]
 
 
@@ -37,8 +41,8 @@ class Workload:
         numbers = [str(number) for number in sorted(puzzle.numbers, reverse=True)]
         if self.name == "long":
             request = f"Make {puzzle.target} from the numbers {', '.join(numbers)}, using each once. "
-            return [{"role": "user", "content": request + "Think step by step, and explain your reasoning."}]
-        messages = [{"role": "system", "content": "Use each number once to reach the target. Reply with a sum only."}]
+            return [{"role": "user", "content": request + "Think step by step, and explain each step of your reasoning."}]
+        messages = [{"role": "system", "content": INSTRUCTION}]
         for target, answer in EXAMPLES:
             messages += [_question(target, answer.split()[::2]), {"role": "assistant", "content": answer}]
         return [*messages, _question(puzzle.target, numbers)]
