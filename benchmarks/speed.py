@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import pyarrow.parquet as pq
@@ -41,7 +41,9 @@ class Workload:
         numbers = [str(number) for number in sorted(puzzle.numbers, reverse=True)]
         if self.name == "long":
             request = f"Make {puzzle.target} from the numbers {', '.join(numbers)}, using each once. "
-            return [{"role": "user", "content": request + "Think step by step, and explain each step of your reasoning."}]
+            return [
+                {"role": "user", "content": request + "Think step by step, and explain each step of your reasoning."}
+            ]
         messages = [{"role": "system", "content": INSTRUCTION}]
         for target, answer in EXAMPLES:
             messages += [_question(target, answer.split()[::2]), {"role": "assistant", "content": answer}]
@@ -76,7 +78,7 @@ def run_ours(workload: Workload, prompts: list[list[Message]], iterations: int, 
         "recipe=null",
         f"actor_rollout_ref={{model:{{path:{MODEL}}},rollout:{{n:{ROLLOUTS}}}}}",
         f"actor_rollout_ref.actor={{use_kl_loss:false,optim:{{lr:{LR}}}}}",
-        f"custom_reward_function={{path:benchmarks.speed,name:random_score}}",
+        "custom_reward_function={path:benchmarks.speed,name:random_score}",
         f"data={{train_files:'{tasks}',shuffle:false,train_batch_size:{workload.tasks}}}",
         f"data.max_response_length={workload.reply_tokens}",
         f"trainer={{total_training_steps:{iterations},val_before_train:false,test_freq:-1,save_freq:-1}}",
@@ -116,12 +118,18 @@ def needed_flops(rollouts: Path) -> float:
     return 8 * (BODY_WEIGHTS * len(nodes) + HEAD_WEIGHTS * len(predictors))
 
 
+def _times(seconds: list[float]) -> str:
+    return f"{median(seconds):.1f} s ({', '.join(f'{each:.1f}' for each in seconds)})"
+
+
 def measure(workload: Workload, iterations: int, folder: Path) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     prompts = [workload.prompt(puzzle) for puzzle in islice(generate(3), workload.tasks * iterations)]
     ours = run_ours(workload, prompts, iterations, folder)
     flops, rate = fmean(map(needed_flops, ours.folder.glob("rollouts/train_*"))), matmul_flops()
     trl = run_trl(workload, prompts, iterations, folder)
+
+    seconds = [line["timing_s/step"] for line in ours.metrics[1:]]
 
     def mean(key: str) -> float:
         return fmean(line[key] for line in ours.metrics[1:])
@@ -130,19 +138,21 @@ def measure(workload: Workload, iterations: int, folder: Path) -> list[str]:
         f"{workload.name}: {workload.tasks} x {ROLLOUTS}",
         f"{mean('prompt_length/mean'):.0f} + {mean('response_length/mean'):.0f}",
         f"{trl['flat_tokens']:,.0f} / {mean('tokens/flat'):,.0f} / {mean('tokens/policy'):,.0f}",
-        f"{fmean(trl['seconds']):.1f} s",
-        f"{mean('timing_s/step'):.1f} s",
-        f"{fmean(trl['seconds']) / mean('timing_s/step'):.1f}x",
+        _times(trl["seconds"]),
+        _times(seconds),
+        f"{median(trl['seconds']) / median(seconds):.1f}x",
         f"{flops / rate:.1f} s at {rate / 1e9:.0f} GFLOP/s",
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--iterations", type=int, default=2, help="timed per trainer and workload, the first included")
+    parser.add_argument("--iterations", type=int, default=3, help="per trainer and workload; medians are compared")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/speed"))
+    parser.add_argument("--workloads", nargs="+", choices=["short", "long"], default=["short", "long"])
     args = parser.parse_args()
-    rows = [measure(workload, args.iterations, args.output.resolve() / workload.name) for workload in WORKLOADS]
+    chosen = [workload for workload in WORKLOADS if workload.name in args.workloads]
+    rows = [measure(workload, args.iterations, args.output.resolve() / workload.name) for workload in chosen]
     tokens = "Tokens: TRL's / ours flat / ours in the tree"
     print_table(["Workload", "Prompt + reply", tokens, "TRL", "Ours", "Speed-up", "Arithmetic floor"], rows)
 

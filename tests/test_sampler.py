@@ -74,6 +74,14 @@ def test_bfloat16_stays_close(device):
     assert_plain_logprobs(plain, [PROMPT] * 8, samples, 1.0, tolerance=0.05)
 
 
+@pytest.mark.parametrize("requests", [5, 16])
+def test_long_replies_keep_their_logprobs_on_packed_weights(requests):
+    plain = tiny.make_model("qwen2")
+    assert_plain_logprobs(
+        plain, [PROMPT] * requests, sample_all(make_sampler(plain), [PROMPT] * requests, max_tokens=30), 1.0
+    )
+
+
 def test_greedy_equals_generate():
     plain = tiny.make_model(eos_token_id=None)
     expected = plain.generate(torch.tensor([PROMPT]), max_new_tokens=20, do_sample=False)[0, len(PROMPT) :].tolist()

@@ -34,6 +34,7 @@ def assert_sampled_by(model, rows, temperature=1.0):
 
 
 def test_the_run_folder_keeps_the_contract(tiny_run, device, capsys):
+    tiny_run.append("data.max_response_length=24")  # long enough for the sampler to make packed copies of the weights
     folder = train(configure(*tiny_run, "trainer.save_freq=1", "rollout.temperature=0.6", f"trainer.device={device}"))
     history = read_metrics(folder)
     assert [line["step"] for line in history] == [0, 1, 2]

@@ -62,6 +62,7 @@ def assert_matches_plain(model, plain, uses_tree, max_tokens, temperature):
 def test_logprobs_and_gradients_equal_plain_rows(family, max_tokens, temperature, device, monkeypatch):
     monkeypatch.setattr(tree, "MIN_BLOCK_QUERIES", 16)
     monkeypatch.setitem(logprobs.LOGITS_PER_CHUNK, device, 300 * 20)
+    monkeypatch.setattr(logprobs, "KEPT_LOGITS", 300 * 45)
     plain = tiny.make_model(family, tie_word_embeddings=family == "qwen2")
     model = copy.deepcopy(plain).to(device)
     assert enable_tree(model, 512) is None

@@ -35,8 +35,8 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _handle(self, number: int, frame: object) -> None:
-        if self._signal == number == signal.SIGINT:
-            raise KeyboardInterrupt
+        # The next Ctrl-C ends the process, which the run folder survives as it does any crash.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
         self._signal = number
         self._cancel()
 

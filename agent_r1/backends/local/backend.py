@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from agent_r1.errors import ConfigError
 from agent_r1.model.chat import ChatFormat
 from agent_r1.model.learner import Row
 
+T = TypeVar("T")
 POLICY_FOLDER = "huggingface"
 
 
@@ -31,20 +32,29 @@ class LocalBackend:
         self._chat = chat
         self._notify = notify
         self._max_length = config.data.max_prompt_length + config.data.max_response_length
+        if config.trainer.device == "cpu":
+            keep_freed_memory()
+        # All tensor work runs on this one thread. A second would bring its own OpenMP team, and with more threads
+        # than cores they sleep between operations, which slows decoding by a sixth.
+        self._executor = ThreadPoolExecutor(1, "torch")
+        self._run(self._build, with_critic)
+
+    def _run(self, function: Callable[..., T], *args: Any) -> T:
+        return self._executor.submit(function, *args).result()
+
+    def _build(self, with_critic: bool) -> None:
+        config, chat = self._config, self._chat
         torch.manual_seed(config.trainer.seed)
         model = config.actor_rollout_ref.model
         network = self._load_network(model.path, model.enable_gradient_checkpointing, "policy")
-        if config.trainer.device == "cpu":
-            keep_freed_memory()
-            speed_up_decoding(network.model)
+        self._decoding_layers = speed_up_decoding(network.model)
         self._adapter = choose_trainable(network.model, model)
-        self.policy = LocalLearner(network, config.actor_rollout_ref.actor.optim)
+        self.policy = LocalLearner(network, config.actor_rollout_ref.actor.optim, self._run)
         self.critic = self._load_critic() if with_critic else None
         self._reference: Network | None = None
         if config.needs_reference and self._adapter is None:
             self._reference = self._load_network(model.path, False, None)
             self._reference.model.requires_grad_(False)
-        self._executor = ThreadPoolExecutor(1, "sampler")
         self.sampler = LocalSampler(self._make_engine(network), chat.eos_ids, self._decode_for_stop, self._executor)
 
     def _load_network(self, path: str, checkpointing: bool, role: str | None) -> Network:
@@ -76,7 +86,7 @@ class LocalBackend:
         # From zero, so that the first advantages hold no noise from a random head.
         for weight in network.value_head.parameters():
             torch.nn.init.zeros_(weight)
-        return LocalLearner(network, critic.optim)
+        return LocalLearner(network, critic.optim, self._run)
 
     def _make_engine(self, network: Network) -> Engine:
         if not network.uses_tree:
@@ -96,16 +106,18 @@ class LocalBackend:
 
     def reference_logprobs(self, rows: Sequence[Row]) -> list[np.ndarray]:
         if self._reference is not None:
-            return self._reference.score(rows)
+            return self._run(self._reference.score, rows)
         assert self._adapter is not None
         with self._adapter.disable_adapter():
             return self.policy.score(rows)
 
     def release_sampler(self) -> None:
         self.sampler.drop_cache()
+        for layer in self._decoding_layers:
+            layer.forget_weights()
 
     def sync(self) -> None:
-        self.sampler.drop_cache()
+        self.release_sampler()
 
     def take_metrics(self) -> dict[str, float]:
         counters: dict[str, Any] = {"sampler": self.sampler.engine, "reference": self._reference}
@@ -129,6 +141,10 @@ class LocalBackend:
             save_file(weights, folder / "critic.safetensors")
 
     def load(self, folder: Path) -> None:
+        self._run(self._load, folder)
+        self.sync()
+
+    def _load(self, folder: Path) -> None:
         if self._adapter is not None:
             from peft import set_peft_model_state_dict
 
@@ -142,7 +158,6 @@ class LocalBackend:
                 weight.detach().copy_(saved[name])
         for role, learner in self._learners().items():
             learner.load_optimizer_tensors(load_file(folder / f"{role}_optimizer.safetensors"))
-        self.sync()
 
     def close(self) -> None:
         self._executor.shutdown()

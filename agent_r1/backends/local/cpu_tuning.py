@@ -1,31 +1,63 @@
-"""Two fixes for slow spots of torch on x86 CPUs. Neither changes a result beyond rounding."""
+"""Fixes for slow spots of torch on x86 CPUs. None changes a result beyond rounding."""
 
 import ctypes
 import platform
-from types import MethodType
 
 import torch
 
-FEW_ROWS = range(5, 49)
+FEW_ROWS = range(4, 49)
+PACKED_ROWS = 16
+PACK_AFTER_CALLS = 12
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 HEAP_BLOCK_BYTES = 64 * 2**20
 
 
-def speed_up_decoding(model: torch.nn.Module) -> None:
-    """For the few rows of a decoding step, MKL computes W x' about twice as fast as x W'."""
-    if torch.backends.mkl.is_available():
-        for module in model.modules():
-            if type(module) is torch.nn.Linear and module.weight.is_cpu:
-                module.forward = MethodType(_linear, module)  # type: ignore[method-assign]
+class DecodingLinear:
+    """A linear layer's forward pass, faster for the few rows of a decoding step.
+
+    There MKL spends most of x W' on rearranging W. W x' is about twice as fast, and a copy of W that is rearranged
+    once is faster again, which repays its making once replies are long.
+    """
+
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        self._layer = layer
+        self.forget_weights()
+
+    def forget_weights(self) -> None:
+        self._packed: torch.Tensor | None = None
+        self._calls = 0
+
+    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
+        weight, bias = self._layer.weight, self._layer.bias
+        count = inputs.numel() // weight.shape[1]
+        if not torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu") or count not in FEW_ROWS:
+            return torch.nn.functional.linear(inputs, weight, bias)
+        self._calls += 1
+        if self._calls > PACK_AFTER_CALLS and count <= PACKED_ROWS:
+            return self._packed_product(inputs, count)
+        outputs = torch.mm(weight, inputs.reshape(count, -1).T).T.contiguous()
+        return (outputs if bias is None else outputs + bias).view(*inputs.shape[:-1], -1)
+
+    def _packed_product(self, inputs: torch.Tensor, count: int) -> torch.Tensor:
+        weight, bias = self._layer.weight, self._layer.bias
+        if self._packed is None:
+            self._packed = torch.ops.mkl._mkl_reorder_linear_weight(weight.detach(), PACKED_ROWS)
+        if count == PACKED_ROWS:
+            return torch.ops.mkl._mkl_linear(inputs, self._packed, weight, bias, PACKED_ROWS)
+        # The copy is made for one number of rows.
+        rows = torch.nn.functional.pad(inputs.reshape(count, -1), (0, 0, 0, PACKED_ROWS - count))
+        return self._packed_product(rows, PACKED_ROWS)[:count].view(*inputs.shape[:-1], -1)
 
 
-def _linear(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
-    if not torch.is_inference_mode_enabled() or inputs.numel() // layer.in_features not in FEW_ROWS:
-        return torch.nn.functional.linear(inputs, layer.weight, layer.bias)
-    outputs = torch.mm(layer.weight, inputs.reshape(-1, layer.in_features).T).T.contiguous()
-    if layer.bias is not None:
-        outputs += layer.bias
-    return outputs.view(*inputs.shape[:-1], -1)
+def speed_up_decoding(model: torch.nn.Module) -> list[DecodingLinear]:
+    """Each of the returned layers must be told to forget its weights before they change."""
+    if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkl, "_mkl_linear")):
+        return []
+    layers = [module for module in model.modules() if type(module) is torch.nn.Linear and module.weight.is_cpu]
+    replacements = [DecodingLinear(layer) for layer in layers]
+    for layer, replacement in zip(layers, replacements, strict=True):
+        layer.forward = replacement  # type: ignore[method-assign, assignment]
+    return replacements
 
 
 def keep_freed_memory() -> None:

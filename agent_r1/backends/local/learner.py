@@ -1,8 +1,10 @@
 """Gradient steps on a network."""
 
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +15,10 @@ from agent_r1.model.learner import Loss, Row, TokenBatch, UpdateResult
 
 
 class LocalLearner:
-    def __init__(self, network: Network, optim: OptimConfig) -> None:
+    """`run(function, *args)` does the tensor work, on whichever thread it chooses."""
+
+    def __init__(self, network: Network, optim: OptimConfig, run: Callable[..., Any] = operator.call) -> None:
+        self._run = run
         self.network = network
         self._weights = list(network.trainable().values())
         self._max_grad_norm = optim.clip_grad
@@ -22,9 +27,12 @@ class LocalLearner:
         )
 
     def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        return self.network.score(rows)
+        return self._run(self.network.score, rows)
 
     def update(self, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
+        return self._run(self._update, rows, loss, lr)
+
+    def _update(self, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
         total, metrics = self.accumulate_gradients(rows, loss)
         if not rows:
             # Rows without loss are left out as an optimisation only, so momentum and decay still take their step.

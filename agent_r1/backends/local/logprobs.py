@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
+KEPT_LOGITS = 2**26
+"""Up to this many are kept for the backward pass. The rest are computed again."""
 
 
 def logprobs_and_entropy(
@@ -37,7 +39,7 @@ def _log_softmax(
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """Recomputes each chunk's logits in the backward pass, and adds its weight gradient in place."""
+    """Works a chunk at a time, in both passes, and adds each chunk's weight gradient in place."""
 
     @staticmethod
     def forward(
@@ -51,8 +53,11 @@ class _ChunkedHead(torch.autograd.Function):
     ) -> tuple[torch.Tensor, torch.Tensor]:
         logprobs = hidden.new_empty(len(tokens), dtype=torch.float32)
         entropy = hidden.new_empty(len(hidden), dtype=torch.float32)
+        ctx.kept = []
         for chunk, targets in _chunks(hidden, weight, sources):
             log_p = _log_softmax(hidden[chunk], weight, bias, temperature)
+            if ctx.needs_input_grad[0] and chunk.stop * len(weight) <= KEPT_LOGITS:
+                ctx.kept.append(log_p)
             logprobs[targets] = log_p[sources[targets] - chunk.start, tokens[targets]]
             entropy[chunk] = -log_p.exp().mul_(log_p).sum(-1)
         ctx.save_for_backward(hidden, weight, bias, sources, tokens, entropy)
@@ -69,7 +74,7 @@ class _ChunkedHead(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for chunk, targets in _chunks(hidden, weight, sources):
-            log_p = _log_softmax(hidden[chunk], weight, bias, ctx.temperature)
+            log_p = ctx.kept.pop(0) if ctx.kept else _log_softmax(hidden[chunk], weight, bias, ctx.temperature)
             grad = log_p.exp().mul_(log_p.mul_(-grad_entropy[chunk, None]).sub_(offset[chunk, None]))
             grad.index_put_((sources[targets] - chunk.start, tokens[targets]), grad_logprobs[targets], accumulate=True)
             grad = grad.to(weight.dtype)
