@@ -35,6 +35,7 @@ EXAMPLES = [(75, "58 + 31 - 14"), (27, "86 - 47 - 12"), (38, "72 - 50 + 16"), (7
 class Workload:
     name: str
     tasks: int
+    prompt_tokens: int
     reply_tokens: int
 
     def prompt(self, puzzle: Puzzle) -> list[Message]:
@@ -50,7 +51,10 @@ class Workload:
         return [*messages, _question(puzzle.target, numbers)]
 
 
-WORKLOADS = [Workload("short", tasks=8, reply_tokens=11), Workload("long", tasks=2, reply_tokens=128)]
+WORKLOADS = [
+    Workload("short", tasks=8, prompt_tokens=220, reply_tokens=11),
+    Workload("long", tasks=2, prompt_tokens=70, reply_tokens=128),
+]
 
 
 def _question(target: int, numbers: list[str]) -> Message:
@@ -74,10 +78,13 @@ def trl_python() -> Path:
 def run_ours(workload: Workload, prompts: list[list[Message]], iterations: int, folder: Path) -> Run:
     tasks = folder / "tasks.json"
     tasks.write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
+    group_tokens = ROLLOUTS * (workload.prompt_tokens + workload.reply_tokens)
     overrides = [
         "recipe=null",
         f"actor_rollout_ref={{model:{{path:{MODEL}}},rollout:{{n:{ROLLOUTS}}}}}",
         f"actor_rollout_ref.actor={{use_kl_loss:false,optim:{{lr:{LR}}}}}",
+        # A group's tokens per forward pass, as TRL gets.
+        f"actor_rollout_ref.actor.ppo_max_token_len_per_gpu={group_tokens}",
         "custom_reward_function={path:benchmarks.speed,name:random_score}",
         f"data={{train_files:'{tasks}',shuffle:false,train_batch_size:{workload.tasks}}}",
         f"data.max_response_length={workload.reply_tokens}",

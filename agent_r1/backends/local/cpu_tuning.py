@@ -8,8 +8,7 @@ import torch
 FEW_ROWS = range(4, 49)
 PACKED_ROWS = 16
 PACK_AFTER_CALLS = 12
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
-HEAP_BLOCK_BYTES = 64 * 2**20
+M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 
 class DecodingLinear:
@@ -64,5 +63,6 @@ def keep_freed_memory() -> None:
     """glibc hands large freed blocks back to the system, and each new tensor then pays for fresh pages."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, HEAP_BLOCK_BYTES)
-        mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(M_ARENA_MAX, 1)
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, -1)
