@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from agent_r1.errors import AgentR1Error, RunError
-from agent_r1.runs.files import atomic
+from agent_r1.files import atomic
 from agent_r1.runs.folder import RunFolder
 
 

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -12,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from agent_r1.errors import DataError
+from agent_r1.files import atomic
 
 Record = dict[str, Any]
 Located = tuple[str, Record]
@@ -46,11 +46,9 @@ def read_rows(path: Path, columns: Collection[str]) -> list[Located]:
 
 def write_rows(rows: Sequence[Record], path: Path) -> None:
     """Write prepared data as parquet. The file appears whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     table = pa.Table.from_pylist(list(rows)).replace_schema_metadata({FORMAT_KEY: str(FORMAT_VERSION)})
-    partial = path.with_name(f".{path.name}.partial")
-    pq.write_table(table, partial)
-    os.replace(partial, path)
+    with atomic(path) as partial:
+        pq.write_table(table, partial)
 
 
 def _name_columns(row: Any, columns: Collection[str], place: str) -> Record:

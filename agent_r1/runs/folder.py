@@ -12,12 +12,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
+from agent_r1 import files
 from agent_r1.config.keys import flatten
 from agent_r1.config.load import to_yaml
 from agent_r1.config.recipe import read_yaml
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
-from agent_r1.runs import files
 from agent_r1.runs.naming import identity
 
 FORMAT_VERSION = 1

@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from agent_r1.files import atomic
 from agent_r1.model.chat import ChatFormat
-from agent_r1.runs.files import atomic
 from agent_r1.trajectory import Episode
 
 ROWS_PER_GROUP = 1024
