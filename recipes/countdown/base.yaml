@@ -39,7 +39,7 @@ variants:
       actor:
         optim: {lr: 8.0e-5, betas: [0.8, 0.99], lr_warmup_steps: 4, lr_scheduler_type: cosine, min_lr_ratio: 0.3}
         ppo_max_token_len_per_gpu: 640
-        # Exploration. Without these the policy settles on one pattern within 30 iterations; the README says why.
+        # Exploration. These keep the policy from settling on one pattern; the README says how.
         kl_loss_coef: 0.2
         entropy_coeff: 1.0
         entropy_target: 0.11
