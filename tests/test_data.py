@@ -65,7 +65,7 @@ def test_what_pandas_writes_from_a_parquet_file_reads_the_same(tmp_path):
         ("a.jsonl", b'{"target": 1, "nums": [1, 2]}\n{"target": 1,', "line 2: not valid JSON"),
         ("a.jsonl", b'{"target": 1, "nums": [1.5, 2]}', "line 1: 'nums' must hold whole numbers"),
         ("a.jsonl", b'{"target": 1, "nums": [1]}', "must list 2 to 12 numbers"),
-        ("a.json", b"[1]", "row 1: a task must be an object"),
+        ("a.json", b"[1]", "row 1: a row must be an object"),
         ("a.xlsx", b"PK", "unknown kind"),
     ],
 )

@@ -1,15 +1,17 @@
 """Rows from parquet, JSON, JSONL and CSV files, as people and spreadsheets save them."""
 
 import csv
-import json
+import gzip
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from agent_r1.data.json_rows import json_rows
 from agent_r1.errors import DataError
 from agent_r1.files import atomic
 
@@ -20,6 +22,8 @@ Notify = Callable[[str], None]
 
 FORMAT_KEY = b"agent_r1_format"
 FORMAT_VERSION = 1
+GZIP = ".gz"
+PARQUET_BATCH_ROWS = 512
 SEPARATORS = ",;\t|"
 MAX_TITLE_LINES = 20
 MAX_CELL_CHARACTERS = 2**24
@@ -34,23 +38,38 @@ class Table(NamedTuple):
 
 
 def read_rows(path: Path, columns: Collection[str]) -> list[Located]:
-    """All rows that are not empty. `columns` are the names that the caller knows, matched in any letter case."""
+    return list(iter_rows(path, columns))
+
+
+def iter_rows(path: Path, columns: Collection[str]) -> Iterator[Located]:
+    """The rows that are not empty, streamed. `columns` are the names that the caller knows, matched in any case."""
     if not path.is_file():
-        raise DataError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give the path of a task file.")
-    reader = READERS.get(path.suffix.lower())
+        raise DataError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give the path of a file.")
+    reader = READERS.get(table_suffix(path))
     if reader is None:
-        raise DataError(f"{path} is of an unknown kind. A task file's name ends in {', '.join(READERS)}.")
+        raise DataError(
+            f"{path} is of an unknown kind. Give a file whose name ends in {', '.join(READERS)}. "
+            f"All but parquet may have {GZIP} after that."
+        )
+    is_empty = True
     try:
-        found = reader(path, columns) if path.stat().st_size else []
-        rows = [(place, _name_columns(row, columns, f"{path}, {place}")) for place, row in found]
+        for place, found in reader(path, columns) if path.stat().st_size else ():
+            row = _name_columns(found, columns, path, place)
+            if any(value not in (None, "") for value in row.values()):
+                is_empty = False
+                yield place, row
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
-    except (OSError, pa.ArrowException, csv.Error) as error:
+    except (OSError, EOFError, zlib.error, pa.ArrowException, csv.Error) as error:
         raise DataError(f"{path} cannot be read: {error}") from error
-    rows = [(place, row) for place, row in rows if any(value not in (None, "") for value in row.values())]
-    if not rows:
-        raise DataError(f"{path} is empty. Give a file with at least one task.")
-    return rows
+    if is_empty:
+        raise DataError(f"{path} is empty. Give a file with at least one row.")
+
+
+def table_suffix(path: PurePath) -> str:
+    """A key of READERS if the file can be read: ".csv" for a.CSV and for a.csv.gz."""
+    inner = PurePath(path.stem).suffix.lower()
+    return inner if path.suffix.lower() == GZIP and inner != ".parquet" else path.suffix.lower()
 
 
 def write_rows(rows: Sequence[Record], path: Path) -> None:
@@ -60,51 +79,40 @@ def write_rows(rows: Sequence[Record], path: Path) -> None:
         pq.write_table(table, partial)
 
 
-def _name_columns(row: Any, columns: Collection[str], place: str) -> Record:
+def _name_columns(row: Any, columns: Collection[str], path: Path, place: str) -> Record:
     if not isinstance(row, dict):
-        raise DataError(f"{place}: a task must be an object with named fields, but this is {row!r:.60}.")
+        raise DataError(f"{path}, {place}: a row must be an object with named fields, but this is {row!r:.60}.")
     named = {(key.strip().lower() if key.strip().lower() in columns else key): value for key, value in row.items()}
     if len(named) < len(row):
-        raise DataError(f"{place}: two columns differ only in letter case or spacing ({', '.join(row)}). Rename one.")
+        raise DataError(f"{path}, {place}: two columns differ only in letter case ({', '.join(row)}). Rename one.")
     return named
 
 
 def _read_parquet(path: Path, columns: Collection[str]) -> Iterator[Located]:
-    table = pq.read_table(path)
-    if int((table.schema.metadata or {}).get(FORMAT_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
-        raise DataError(f"{path} was prepared by a newer agent_r1. Upgrade, or prepare it again.")
-    return numbered(table.to_pylist())
+    with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        if int((file.schema_arrow.metadata or {}).get(FORMAT_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
+            raise DataError(f"{path} was prepared by a newer agent_r1. Upgrade, or prepare it again.")
+        yield from numbered(row for batch in file.iter_batches(PARQUET_BATCH_ROWS) for row in batch.to_pylist())
 
 
 def numbered(rows: Iterable[Any]) -> Iterator[Located]:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
+def _open_text(path: Path, newline: str | None = None) -> TextIO:
+    if path.suffix.lower() == GZIP:
+        return gzip.open(path, "rt", encoding="utf-8-sig", newline=newline)
+    return path.open(encoding="utf-8-sig", newline=newline)
+
+
 def _read_json(path: Path, columns: Collection[str]) -> Iterator[Located]:
-    """A list of objects, or an object per line: tools write either under either name."""
-    text = path.read_text(encoding="utf-8-sig")
-    if text.lstrip().startswith("["):
-        yield from numbered(_parse_json(text, path, 1))
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"line {number}", _parse_json(line, path, number)
-
-
-def _parse_json(text: str, path: Path, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        line = first_line + getattr(error, "lineno", 1) - 1
-        raise DataError(
-            f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)}). "
-            "The file must be a list of objects, or hold one object per line."
-        ) from None
+    with _open_text(path) as file:
+        yield from json_rows(file, path)
 
 
 def _read_csv(path: Path, columns: Collection[str]) -> Iterator[Located]:
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    with path.open(encoding="utf-8-sig", newline="") as file:
+    with _open_text(path, newline="") as file:
         title_lines, separator, header = _find_header(file, columns, path)
         reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
         for cells in reader:
