@@ -10,7 +10,7 @@ extras["verl"] = ["verl==0.9.1", "fastapi", "uvicorn", "cachetools"]
 extras["cluster"] = ["verl[vllm]==0.9.1"]
 extras["agentscope"] = ["agentscope>=2.0.11,<3"]
 extras["tinker"] = ["tinker>=0.43,<0.44", "httpx"]
-extras["dev"] += ["flask", *extras["agentscope"], *extras["tinker"]]
+extras["dev"] += [*extras["agentscope"], *extras["tinker"]]
 extras["test"] = ["pytest", "pyzmq"]
 extras["benchmarks"] = ["matplotlib"]
 for path in Path(__file__).parent.glob("recipes/*/requirements.txt"):

@@ -8,6 +8,8 @@ import sys
 VERBS = {
     "train": "train a model, or resume its run",
     "eval": "measure a model, a checkpoint or an endpoint on a data set",
+    "view": "show runs in a browser: curves, episodes and tokens",
+    "recipe": "write a new recipe, or check one without training",
     "debug": "play a few episodes without training, and print their tokens",
     "agent": "list the agents and evaluators",
     "dataset": "list, pull or inspect data sets",

@@ -1,1 +1,1 @@
-"""Calling HTTP services."""
+"""Starting, checking and calling HTTP services."""

@@ -1,26 +1,37 @@
 """A client for services that take and give JSON."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from typing import Any
 
-from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, wait_exponential
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt, wait_exponential
 
 from agent_r1.errors import RunError
 
 ATTEMPTS = 4
 FIRST_WAIT_SECONDS = 0.5
+LONGEST_BACK_OFF_SECONDS = 30
+LONGEST_RETRY_AFTER_SECONDS = 300
 CONNECT_SECONDS = 5
 MAX_REPLY_BYTES = 2**26
 TOO_MANY_REQUESTS = 429
 
 
 class ServiceError(RunError):
-    """A service cannot be reached, or gives no usable reply."""
+    """A service cannot be reached, or gives no usable reply. `status` is the reply's, if there was one."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class _Interrupted(ServiceError):
     """The call may succeed another time, but the service may have acted on it."""
+
+    retry_after = 0.0
 
 
 class _NotDelivered(_Interrupted):
@@ -34,52 +45,87 @@ class ServiceClient:
     url: str
     timeout: float = 60.0
     """Seconds for each attempt."""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
+    attempts: int = ATTEMPTS
+    check_alive: Callable[[], None] = field(default=lambda: None, repr=False, compare=False)
+    """Raises if the service is known to be gone, so that nobody waits for it."""
 
     async def post(self, route: str, body: Any, *, repeatable: bool = False) -> Any:
         """The reply's JSON. Unless the call is `repeatable`, it is sent again only if it surely had no effect."""
-        worth_repeating = _Interrupted if repeatable else _NotDelivered
+        return await self._call("POST", route, _Interrupted if repeatable else _NotDelivered, json=body)
+
+    async def get(self, route: str, params: Mapping[str, str | int] | None = None) -> Any:
+        """The reply's JSON."""
+        return await self._call("GET", route, _Interrupted, params=params)
+
+    async def _call(self, method: str, route: str, worth_repeating: type[_Interrupted], **content: Any) -> Any:
         retrying = AsyncRetrying(
             retry=retry_if_exception(lambda error: isinstance(error, worth_repeating)),
-            stop=stop_after_attempt(ATTEMPTS),
-            wait=wait_exponential(FIRST_WAIT_SECONDS),
+            stop=stop_after_attempt(self.attempts),
+            wait=_wait,
+            before_sleep=lambda state: self.check_alive(),
             reraise=True,
         )
         address = f"{self.url.rstrip('/')}/{route.lstrip('/')}"
         try:
-            content: bytes = await retrying(self._attempt, address, body)
+            reply: bytes = await retrying(self._attempt, method, address, content)
         except _Interrupted as error:
-            raise ServiceError(str(error)) from error.__cause__
+            self.check_alive()
+            raise ServiceError(str(error), error.status) from error.__cause__
         try:
-            return json.loads(content)
+            return json.loads(reply)
         except (ValueError, RecursionError):
-            raise ServiceError(f"{address} gave {content!r:.80}, which is not JSON. Check the URL.") from None
+            raise ServiceError(f"{address} gave {reply!r:.80}, which is not JSON. Check the URL.") from None
 
-    async def _attempt(self, address: str, body: Any) -> bytes:
+    async def _attempt(self, method: str, address: str, content: dict[str, Any]) -> bytes:
         # Imported here, as it takes longer than all else that `import agent_r1` loads.
         import aiohttp
 
         limits = aiohttp.ClientTimeout(total=self.timeout, sock_connect=CONNECT_SECONDS)
-        content = bytearray()
+        request = aiohttp.request(
+            method, address, headers=dict(self.headers), timeout=limits, allow_redirects=False, **content
+        )
+        received = bytearray()
         try:
-            async with aiohttp.request("POST", address, json=body, timeout=limits, allow_redirects=False) as reply:
+            async with request as reply:
                 async for chunk in reply.content.iter_any():
-                    content += chunk
-                    if len(content) > MAX_REPLY_BYTES:
+                    received += chunk
+                    if len(received) > MAX_REPLY_BYTES:
                         raise ServiceError(f"{address} gave over {MAX_REPLY_BYTES // 2**20} MiB. Make it send less.")
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise _NotDelivered(f"Cannot reach {address} ({error}). Start the service, or check its URL.") from error
         except TimeoutError as error:
             raise _Interrupted(f"{address} gave no reply within {self.timeout:g} s. Raise its time-out.") from error
         except aiohttp.ClientError as error:
-            raise _Interrupted(f"The call to {address} broke off ({error!r}). See the service's log.") from error
+            # Not its repr, which may hold the request's headers, and so a key.
+            cause = f"{type(error).__name__}: {error}"
+            raise _Interrupted(f"The call to {address} broke off ({cause}). See the service's log.") from error
         if reply.status < 300:
-            return bytes(content)
-        said = " ".join(content[:300].decode(errors="replace").split())
-        failure = (
-            _NotDelivered
-            if reply.status == TOO_MANY_REQUESTS
-            else _Interrupted
-            if reply.status >= 500
-            else ServiceError
-        )
-        raise failure(f"{address} answered with status {reply.status}: {said}")
+            return bytes(received)
+        raise _refusal(address, reply.status, received, _seconds_in(reply.headers.get("Retry-After", "")))
+
+
+def _refusal(address: str, status: int, content: bytearray, retry_after: float) -> ServiceError:
+    message = f"{address} answered with status {status}: {' '.join(content[:300].decode(errors='replace').split())}"
+    if retry_after > LONGEST_RETRY_AFTER_SECONDS:
+        return ServiceError(f"{message} It asks for a pause of {retry_after:.0f} s. Try again then.", status)
+    if status != TOO_MANY_REQUESTS and status < 500:
+        return ServiceError(message, status)
+    error = (_NotDelivered if status == TOO_MANY_REQUESTS else _Interrupted)(message, status)
+    error.retry_after = retry_after
+    return error
+
+
+def _seconds_in(retry_after: str) -> float:
+    """The header holds seconds or a date. One that is neither leaves the pause to the back-off."""
+    try:
+        if retry_after.replace(".", "", 1).isdecimal():
+            return float(retry_after)
+        return (parsedate_to_datetime(retry_after) - datetime.now(UTC)).total_seconds()
+    except (ValueError, TypeError):
+        return 0.0
+
+
+def _wait(state: RetryCallState) -> float:
+    asked = getattr(state.outcome and state.outcome.exception(), "retry_after", 0.0)
+    return max(asked, wait_exponential(FIRST_WAIT_SECONDS, LONGEST_BACK_OFF_SECONDS)(state))

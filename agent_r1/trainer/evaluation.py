@@ -20,6 +20,7 @@ from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.report import Report
 from agent_r1.runs.rollouts import write_rollouts
 from agent_r1.runs.terminal import Terminal
+from agent_r1.services.managed import services_stopped_afterwards
 from agent_r1.trainer.metrics import too_many_failed, validation_metrics
 from agent_r1.trajectory import Episode, Task
 
@@ -39,8 +40,8 @@ class Player:
 
 @contextmanager
 def player(config: Config, tasks: list[Task], terminal: Terminal, endpoint: Endpoint | None = None) -> Iterator[Player]:
-    FlowFactory(config.actor_rollout_ref.rollout.agent).check(tasks)
-    with ExitStack() as stack:
+    with services_stopped_afterwards(), ExitStack() as stack:
+        FlowFactory(config.actor_rollout_ref.rollout.agent).check(tasks)
         if endpoint:
             chat, runner = None, EpisodeRunner(config, None, endpoint, terminal.warn)
         else:

@@ -21,11 +21,13 @@ from agent_r1.rollout.flows import FlowFactory
 from agent_r1.runs.folder import START_OVER, RunFolder
 from agent_r1.runs.naming import run_directory
 from agent_r1.runs.terminal import Terminal
+from agent_r1.services.managed import services_stopped_afterwards
 from agent_r1.trainer.loop import Trainer
 from agent_r1.trainer.preflight import check_config, fitting_tasks
 from agent_r1.trajectory import Task
 
 
+@services_stopped_afterwards()
 def launch(config: Config) -> Path:
     terminal = Terminal()
     device = "Tinker" if config.backend == "tinker" else config.trainer.device

@@ -1,0 +1,170 @@
+"""A service that a run needs: it is started, checked and stopped with the run, unless its URL is given."""
+
+import asyncio
+import atexit
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from agent_r1.concurrency import in_thread
+from agent_r1.errors import ConfigError
+from agent_r1.services.http import ATTEMPTS, ServiceClient, ServiceError
+
+LOG_LINES_SHOWN = 12
+EXIT_SECONDS = 0.2
+"""A dying process closes its connections a moment before it has an exit status."""
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    """What messages call it, as in "the <name> service"."""
+    factory: str
+    """`module:function`, which takes the `arguments` and returns a Flask app."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """JSON values."""
+    url: str | None = None
+    """Of a service that is running already. Nothing is started then."""
+    url_key: str = "its URL"
+    """The setting that `url` came from."""
+    timeout: float = 30.0
+    start_timeout: float = 600.0
+    health_route: str | None = "health"
+    """None leaves a given URL unchecked. A service that is started here must answer /health in any case."""
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    attempts: int = ATTEMPTS
+
+    def connect(self) -> ServiceClient:
+        """A client of the healthy service. Only a run's first call waits: later ones find the same service."""
+        key = json.dumps([self.name, self.factory, dict(self.arguments), self.url], sort_keys=True)
+        if key not in _connected:
+            with _connecting:
+                if key not in _connected:
+                    _connected[key] = self._check_url(self.url) if self.url else self._start()
+        return replace(_connected[key], timeout=self.timeout, headers=self.headers, attempts=self.attempts)
+
+    def _check_url(self, url: str) -> ServiceClient:
+        if not _is_http_address(url):
+            raise ConfigError(f"{self.url_key} must be like http://127.0.0.1:8000, with no password in it.")
+        client = ServiceClient(url, self.timeout, self.headers)
+        if self.health_route:
+            try:
+                _wait_for(client, self.health_route)
+            except ServiceError as error:
+                raise ServiceError(
+                    f"The {self.name} service is not healthy: {error}\n"
+                    f"Check {self.url_key}, or leave it unset to have the run start its own."
+                ) from error
+        return client
+
+    def _start(self) -> ServiceClient:
+        child = _Child(self)
+        _children.append(child)
+        # Its socket listens already, so this one call waits until the app is ready.
+        client = ServiceClient(child.url, self.start_timeout, attempts=1, check_alive=child.check_alive)
+        try:
+            _wait_for(client, self.health_route or "health")
+        except BaseException:
+            _children.remove(child)
+            child.stop()
+            raise
+        child.was_healthy = True
+        return client
+
+
+class _Child:
+    def __init__(self, service: Service) -> None:
+        # Imported here, so that only runs with a service load Flask.
+        from agent_r1.services.server import listen, url_of
+
+        self.name, self.was_healthy = service.name, False
+        self._ending: str | None = None
+        with tempfile.NamedTemporaryFile(prefix="agent_r1-service-", suffix=".log", delete=False) as log:
+            self._log = Path(log.name)
+            with listen() as listener:
+                self.url = url_of(listener)
+                order = {"factory": service.factory, "arguments": dict(service.arguments), "path": sys.path}
+                order["listener"] = listener.fileno()
+                # In a session of its own: Ctrl-C is for the run, which may want to finish its step first.
+                self.process = subprocess.Popen(
+                    [sys.executable, "-P", "-u", "-m", "agent_r1.services.child"],
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    bufsize=0,
+                    pass_fds=[listener.fileno()],
+                    start_new_session=True,
+                )
+        assert self.process.stdin
+        self.process.stdin.write(json.dumps(order).encode() + b"\n")
+
+    def check_alive(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._ending = self._ending or self._describe_end(
+                self.process.wait(0 if self.was_healthy else EXIT_SECONDS)
+            )
+        if self._ending:
+            raise ServiceError(self._ending)
+
+    def _describe_end(self, status: int) -> str:
+        how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+        said = "\n".join(self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-LOG_LINES_SHOWN:])
+        if not self.was_healthy:
+            return f"The {self.name} service could not start: {said or f'it {how}.'}"
+        return f"The {self.name} service {how}. A new run starts it again." + (
+            f" Its log ends:\n{said}" if said else ""
+        )
+
+    def stop(self) -> None:
+        self._ending = self._ending or f"The {self.name} service was stopped, as its run ended."
+        with self.process:
+            self.process.kill()
+        self._log.unlink(missing_ok=True)
+
+
+_connected: dict[str, ServiceClient] = {}
+_children: list[_Child] = []
+_connecting = threading.Lock()
+
+
+def running_services() -> dict[str, int]:
+    """The process id of each service that was started here, by name."""
+    return {child.name: child.process.pid for child in _children if child.process.poll() is None}
+
+
+@atexit.register
+def stop_services() -> None:
+    _connected.clear()
+    while _children:
+        _children.pop().stop()
+
+
+@contextmanager
+def services_stopped_afterwards() -> Iterator[None]:
+    try:
+        yield
+    finally:
+        stop_services()
+
+
+def _wait_for(client: ServiceClient, route: str) -> None:
+    # In a thread, as the caller may be on an event loop.
+    in_thread(lambda: asyncio.run(client.get(route))).result()
+
+
+def _is_http_address(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return (
+            parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and "@" not in parts.netloc
+        )
+    except ValueError:
+        return False
