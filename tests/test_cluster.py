@@ -69,9 +69,10 @@ def test_importance_weights_are_truncated_and_carry_no_gradient(tiny_model, chat
     assert metrics["actor/rollout_is_weight"] == pytest.approx(torch.cat(weights).mean().item(), rel=1e-4)
 
 
-def test_a_sampler_that_disagrees_is_measured_and_named(tiny_run, monkeypatch, capsys):
+@pytest.mark.parametrize("separate", [True, False])
+def test_a_sampler_that_disagrees_is_measured_and_named(separate, tiny_run, monkeypatch, capsys):
     append = Request.append
-    monkeypatch.setattr(LocalBackend, "sampler_is_separate", True)
+    monkeypatch.setattr(LocalBackend, "sampler_is_separate", separate)
     monkeypatch.setattr(Request, "append", lambda request, token, logprob: append(request, token, logprob - 0.25))
     history = read_metrics(train(configure(*tiny_run)))
     assert [line["rollout/logprob_gap"] for line in history[1:]] == pytest.approx([0.25, 0.25], abs=1e-4)

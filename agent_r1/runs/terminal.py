@@ -10,15 +10,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from agent_r1.runs.diagnosis import Finding
 from agent_r1.trajectory import Episode
 
 SAMPLE_EVERY = 10
 SILENCE_SECONDS = 15
 """A log file has no progress bar, so it gets a line after this long."""
 REPEAT_WARNING_AFTER = 20
-LARGE_LOGPROB_GAP = 0.05
-NO_SIGNAL_SHARE = 0.9
-CUT_OFF_SHARE = 0.5
 EXCERPT_CHARACTERS = 200
 
 
@@ -82,10 +80,12 @@ class Terminal:
         )
         if step == self._first_step + 1 or step % SAMPLE_EVERY == 0:
             self._sample(next(episode for episode in episodes if not episode.error))
-        for name, message in _warnings(metrics).items():
-            if step - self._warned_at.get(name, -REPEAT_WARNING_AFTER) >= REPEAT_WARNING_AFTER:
-                self._warned_at[name] = step
-                self.warn(message)
+
+    def findings(self, step: int, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            if step - self._warned_at.get(finding.name, -REPEAT_WARNING_AFTER) >= REPEAT_WARNING_AFTER:
+                self._warned_at[finding.name] = step
+                self.warn(f"{finding.problem} {finding.advice}")
 
     def _sample(self, episode: Episode) -> None:
         replies = " | ".join(step.model_response for step in episode.steps)
@@ -107,27 +107,6 @@ class Terminal:
         for source, after in accuracies(history[-1]).items():
             start = f"{before[source]:.1%} before, " if source in before else ""
             self.say(f"Accuracy on {source}: {start}{after:.1%} after training.", "bold green")
-
-
-def _warnings(metrics: Mapping[str, float]) -> dict[str, str]:
-    warnings = {}
-    if (share := metrics["rollout/no_signal_groups"]) >= NO_SIGNAL_SHARE:
-        warnings["signal"] = (
-            f"{share:.0%} of the groups carry no signal: their rollouts all got the same reward. Check the reward, or "
-            "explore more (actor_rollout_ref.rollout.n, rollout.temperature, actor.entropy_coeff)."
-        )
-    if (gap := metrics.get("rollout/logprob_gap", 0)) > LARGE_LOGPROB_GAP:
-        warnings["gap"] = (
-            f"The sampler and the trainer disagree by {gap:.2g} nats per token. Leave top_p and top_k off, and correct "
-            "for the rest with algorithm.rollout_correction.rollout_is=token."
-        )
-    if (share := metrics.get("termination/response_too_long", 0)) > CUT_OFF_SHARE:
-        warnings["length"] = (
-            f"{share:.0%} of the episodes end in a reply that is cut off. Raise data.max_response_length."
-        )
-    if metrics.get("episode/unused_calls"):
-        warnings["unused"] = "The flow made model calls that it did not return as steps. Those are not trained."
-    return warnings
 
 
 def _printable(text: str) -> str:

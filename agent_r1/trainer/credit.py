@@ -64,9 +64,11 @@ def assign_credit(
     metrics: dict[str, float] = {}
     if several_updates or config.algorithm.use_kl_in_reward:
         _set_field(rows, "old_logprobs", backend.policy.score(rows))
-    if config.algorithm.rollout_correction.rollout_is:
+    # Otherwise the update's own pass measures the gap, at no cost.
+    measure_gap_now = backend.sampler_is_separate or "old_logprobs" in rows[0].fields
+    if config.algorithm.rollout_correction.rollout_is or not measure_gap_now:
         _set_field(rows, "sampler_logprobs", [item.sampler_logprobs for item in items])
-    if backend.sampler_is_separate:
+    if measure_gap_now:
         metrics |= _logprob_gap(items, backend)
     if config.needs_reference:
         _set_field(rows, "ref_logprobs", backend.reference_logprobs(rows))

@@ -16,6 +16,7 @@ from agent_r1.errors import RunError
 from agent_r1.model.chat import ChatFormat
 from agent_r1.model.learner import Backend
 from agent_r1.rollout.runner import EpisodeRunner
+from agent_r1.runs.diagnosis import diagnose
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.rollouts import write_rollouts
 from agent_r1.runs.terminal import Terminal, accuracies
@@ -47,6 +48,7 @@ class Trainer:
         self._runner = EpisodeRunner(self.config, self.chat, self.backend.sampler, self.terminal.warn)
         self._updater = Updater(self.config, self.backend, self.total_steps, self.terminal.warn)
         self._stop = StopRequest()
+        self._history = self.folder.metrics()
 
     def evaluate(self) -> None:
         with self._stop.listening(), self.terminal.progress(self.step, self.total_steps):
@@ -69,11 +71,10 @@ class Trainer:
 
     def _catch_up(self) -> None:
         """The validation that is due before the first iteration: the initial one, or one that a stop cut short."""
-        history = self.folder.metrics()
         if self.step == 0:
             validated = self._validate() if self.config.trainer.val_before_train else {}
             self.folder.append("metrics.jsonl", [{"step": 0, **validated}])
-        elif self._is_due(self.config.trainer.test_freq) and not (history and accuracies(history[-1])):
+        elif self._is_due(self.config.trainer.test_freq) and not (self._history and accuracies(self._history[-1])):
             self.folder.amend_metrics(self.step, self._validate())
 
     def _advance(self) -> None:
@@ -104,6 +105,8 @@ class Trainer:
             "timing_s/step": time.perf_counter() - started,
         }
         self.terminal.iteration(step, metrics, episodes)
+        self._history.append(metrics)
+        self.terminal.findings(step, diagnose(self._history))
         return metrics
 
     def _validate(self) -> dict[str, float]:

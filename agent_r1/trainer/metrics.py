@@ -38,6 +38,7 @@ def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         "rollout/steps_per_episode": len(steps) / len(finished),
         "prompt_length/mean": fmean(len(step.prompt_ids) for step in steps),
         "response_length/mean": fmean(len(step.response_ids) for step in steps),
+        "response_length/clip_ratio": fmean(step.truncated for step in steps),
         "tokens/flat": sum(len(step.prompt_ids) + len(step.response_ids) for step in steps),
         **{f"termination/{ending}": times / len(episodes) for ending, times in endings.items()},
         **{f"episode/{name}": value for name, value in _own_metrics(finished).items()},

@@ -44,6 +44,9 @@ class ActorObjective:
             truncated = weights >= self.correction.rollout_is_threshold
             for name, values in {"rollout_is_weight": weights, "rollout_is_truncated": truncated}.items():
                 metrics[name] = values.sum() / self.computed_tokens
+        if "sampler_logprobs" in batch.fields:
+            gaps = (old_logprobs - batch.fields["sampler_logprobs"]).abs()
+            metrics["logprob_gap"] = gaps.sum() / self.computed_tokens
         lengths, mode = batch.row_lengths[batch.row_index], self.config.loss_agg_mode
 
         loss = metrics["pg_loss"] = self.totals.aggregate(per_token, lengths, self.policy_loss.agg_mode or mode)

@@ -43,7 +43,10 @@ class Updater:
             metrics |= self._update_critic(mini_batches, step)
             if step <= self._config.trainer.critic_warmup:
                 return metrics
-        return metrics | self._update_actor(mini_batches, step, sampled_entropy(episodes))
+        metrics |= self._update_actor(mini_batches, step, sampled_entropy(episodes))
+        if (gap := metrics.pop("actor/logprob_gap", None)) is not None:
+            metrics.setdefault("rollout/logprob_gap", gap)
+        return metrics
 
     def _mini_batches(self, items: list[TrainingStep], step: int) -> list[list[TrainingStep]]:
         """Whole tasks, so that the number of updates does not depend on how long the episodes were."""

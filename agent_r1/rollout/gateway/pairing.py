@@ -34,7 +34,8 @@ def fill(episode: Episode, result: Any, session: Session) -> None:
 
     malformed = sum(answer.malformed_calls for answer in answers.values())
     counts = {"unused_calls": unused, "refused_calls": len(session.refusals), "malformed_tool_calls": malformed}
-    episode.metrics = numbers_in(given.metrics) | counts
+    tool_calls = sum(answer.tool_calls for answer in answers.values())
+    episode.metrics = {"tool_calls": tool_calls} | numbers_in(given.metrics) | counts
     episode.artifacts, episode.score, episode.is_correct = given.artifacts, given.score, given.is_correct
     episode.termination = Termination(given.termination)
     if episode.termination == Termination.STOP and episode.steps[-1].truncated:

@@ -26,6 +26,7 @@ class Answer:
     step: Step
     choice: dict[str, Any]
     usage: dict[str, Any] | None
+    tool_calls: int = 0
     malformed_calls: int = 0
 
 
@@ -58,7 +59,7 @@ class OwnModel:
         sizes = {"prompt_tokens": len(step.prompt_ids), "completion_tokens": len(step.response_ids)}
         parsed = hermes.parse_calls(reply.visible) if request.takes_calls else []
         malformed = sum(isinstance(call, hermes.MalformedCall) for call in parsed)
-        return Answer(step, choice, sizes | {"total_tokens": sum(sizes.values())}, malformed)
+        return Answer(step, choice, sizes | {"total_tokens": sum(sizes.values())}, len(parsed), malformed)
 
     async def _generate(self, request: ChatRequest, messages: list[Message], tools: Any, seed: str) -> AgentFlowStep:
         ours = self._recorder.sampling_params

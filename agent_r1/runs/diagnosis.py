@@ -1,0 +1,130 @@
+"""What is going wrong in a run, told from its metrics alone, so that the terminal and the viewer agree."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+Metrics = Mapping[str, float]
+ACTOR = "actor_rollout_ref.actor"
+
+NO_SIGNAL_SHARE = 0.9
+MOST = 0.5
+LARGE_LOGPROB_GAP = 0.05
+SOLVED_ACCURACY = 0.9
+ENTROPY_WINDOW = 5
+"""Iterations. Between two batches, a healthy run's entropy can differ threefold."""
+COLLAPSED_SHARE = 0.1
+COLLAPSED_NATS = 0.01
+RUNAWAY_FACTOR = 2.5
+RUNAWAY_NATS = 0.15
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    problem: str
+    advice: str
+
+
+def diagnose(history: Sequence[Metrics]) -> list[Finding]:
+    """The findings that hold at the last iteration of these lines of metrics.jsonl."""
+    iterations = [line for line in history if "reward/mean" in line]
+    return [finding for check in _CHECKS if iterations and (finding := check(iterations))]
+
+
+def _no_signal(iterations: Sequence[Metrics]) -> Finding | None:
+    latest = iterations[-1]
+    if (share := latest.get("rollout/no_signal_groups", 0)) < NO_SIGNAL_SHARE:
+        return None
+    advice = "Check the reward with `agent-r1 recipe check` or `debug`, or explore more: raise "
+    advice += f"actor_rollout_ref.rollout.n, actor_rollout_ref.rollout.temperature or {ACTOR}.entropy_coeff."
+    if latest.get("reward/acc", 0) >= SOLVED_ACCURACY:
+        advice = "The model solves these tasks already. Give it harder ones, in data.train_files."
+    return Finding(
+        "no_signal", f"{share:.0%} of the groups carry no signal: their rollouts all got the same reward.", advice
+    )
+
+
+def _entropy_collapsed(iterations: Sequence[Metrics]) -> Finding | None:
+    if len(iterations) < 2 * ENTROPY_WINDOW:
+        return None
+    start, now = _entropy(iterations[:ENTROPY_WINDOW]), _entropy(iterations[-ENTROPY_WINDOW:])
+    solved = fmean(line.get("reward/acc", 0) for line in iterations[-ENTROPY_WINDOW:]) >= SOLVED_ACCURACY
+    if solved or now >= max(COLLAPSED_SHARE * start, min(COLLAPSED_NATS, start / 2)):
+        return None
+    return Finding(
+        "entropy_collapsed",
+        f"Entropy has collapsed, from {start:.2g} to {now:.2g} nats per token: the model has stopped exploring.",
+        f"Set {ACTOR}.entropy_target={start / 2:.2g} with an entropy_coeff above 0, or lower {ACTOR}.optim.lr.",
+    )
+
+
+def _entropy_ran_away(iterations: Sequence[Metrics]) -> Finding | None:
+    if len(iterations) < 2 * ENTROPY_WINDOW:
+        return None
+    starts = range(0, len(iterations) - 2 * ENTROPY_WINDOW + 1, ENTROPY_WINDOW)
+    lowest = min(_entropy(iterations[start : start + ENTROPY_WINDOW]) for start in starts)
+    # Coming back from a collapse to where the run began is a cure.
+    usual = max(lowest, _entropy(iterations[:ENTROPY_WINDOW]) / 2)
+    now = _entropy(iterations[-ENTROPY_WINDOW:])
+    if now <= max(RUNAWAY_FACTOR * usual, usual + RUNAWAY_NATS):
+        return None
+    return Finding(
+        "entropy_ran_away",
+        f"Entropy has run away, from {lowest:.2g} to {now:.2g} nats per token: replies are turning random.",
+        f"Set {ACTOR}.entropy_target={usual:.2g} with an entropy_coeff above 0, or lower {ACTOR}.optim.lr.",
+    )
+
+
+def _entropy(iterations: Sequence[Metrics]) -> float:
+    return fmean(line.get("actor/entropy", 0) for line in iterations)
+
+
+def _cut_off(iterations: Sequence[Metrics]) -> Finding | None:
+    latest = iterations[-1]
+    share = max(latest.get("response_length/clip_ratio", 0), latest.get("termination/response_too_long", 0))
+    if share <= MOST:
+        return None
+    what = "replies are" if share == latest.get("response_length/clip_ratio") else "episodes end in a reply that is"
+    return Finding("cut_off", f"{share:.0%} of the {what} cut off.", "Raise data.max_response_length.")
+
+
+def _malformed_calls(iterations: Sequence[Metrics]) -> Finding | None:
+    malformed, calls = (iterations[-1].get(f"episode/{name}", 0) for name in ("malformed_tool_calls", "tool_calls"))
+    if not calls or malformed <= MOST * calls:
+        return None
+    return Finding(
+        "malformed_calls",
+        f"{min(1, malformed / calls):.0%} of the tool calls are malformed.",
+        "Read some with `agent-r1 view`. Show a call in the prompt, lower actor_rollout_ref.rollout.temperature, or "
+        "set actor_rollout_ref.model.path to a model that was trained to call tools.",
+    )
+
+
+def _logprob_gap(iterations: Sequence[Metrics]) -> Finding | None:
+    if (gap := iterations[-1].get("rollout/logprob_gap", 0)) <= LARGE_LOGPROB_GAP:
+        return None
+    return Finding(
+        "logprob_gap",
+        f"The sampler and the trainer disagree by {gap:.2g} nats per token.",
+        "Leave top_p and top_k off, and correct for the rest with algorithm.rollout_correction.rollout_is=token.",
+    )
+
+
+def _unused_calls(iterations: Sequence[Metrics]) -> Finding | None:
+    if not iterations[-1].get("episode/unused_calls"):
+        return None
+    return Finding(
+        "unused_calls", "The flow made model calls that it did not return as steps.", "Return them to train them."
+    )
+
+
+_CHECKS: tuple[Callable[[Sequence[Metrics]], Finding | None], ...] = (
+    _no_signal,
+    _entropy_collapsed,
+    _entropy_ran_away,
+    _cut_off,
+    _malformed_calls,
+    _logprob_gap,
+    _unused_calls,
+)
