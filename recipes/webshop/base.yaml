@@ -1,0 +1,64 @@
+recipe:
+  data_dir: data/webshop_full
+  env_url: null
+  env_timeout: 30.0
+  prompt_style: history
+  reward: success
+  success_reward: 10.0
+  invalid_tool_call_penalty: 0.1
+
+choices:
+  recipe.prompt_style: [short, history]
+  recipe.reward: [success, task_score]
+
+resources: [recipe.env_url, recipe.env_timeout]
+
+imports: [recipes.webshop.webshop_agent_flow]
+data:
+  raw_columns: [goal_index]
+  prepare_row: recipes.webshop.data_preprocess.rows:prepare_row
+  default_rows: recipes.webshop.data_preprocess.rows:stored_rows
+  train_batch_size: 16
+  max_prompt_length: 6144
+  max_response_length: 256
+actor_rollout_ref:
+  actor.loss_agg_mode: seq-mean-token-mean
+  rollout.agent:
+    default_agent_flow: webshop_agent
+    max_steps: 15
+    flow_args:
+      data_dir: ${recipe.data_dir}
+      env_url: ${recipe.env_url}
+      env_timeout: ${recipe.env_timeout}
+      prompt_style: ${recipe.prompt_style}
+      reward: ${recipe.reward}
+      success_reward: ${recipe.success_reward}
+      invalid_tool_call_penalty: ${recipe.invalid_tool_call_penalty}
+
+variants:
+  - when: {profile: cpu}
+    recipe: {prompt_style: short}
+    data: {train_batch_size: 2, val_max_samples: 2, max_prompt_length: 3072}
+    trainer.total_training_steps: 2
+    actor_rollout_ref:
+      model.train_only: [self_attn]
+      actor: {ppo_max_token_len_per_gpu: 1024, optim.lr: 1.0e-5}
+      rollout.agent.max_steps: 4
+
+  - when: {profile: cpu, algorithm.name: [grpo, gspo, gigpo, rloo, reinforce]}
+    actor_rollout_ref.rollout.n: 4
+
+  - when: {profile: gpu}
+    data.val_max_samples: 100
+    trainer.total_training_steps: 200
+
+  - when: {profile: cluster}
+    data: {max_prompt_length: 8192, max_response_length: 4096}
+    actor_rollout_ref.actor: {ppo_max_token_len_per_gpu: 12288, clip_ratio_c: 10.0}
+    trainer: {total_epochs: 10, test_freq: 5, save_freq: 100}
+
+  - when: {profile: cluster, algorithm.name: [ppo, steppo]}
+    data.train_batch_size: 128
+
+  - when: {recipe.prompt_style: short}
+    data.max_response_length: 48

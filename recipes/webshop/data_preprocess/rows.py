@@ -1,0 +1,48 @@
+"""The rows of a run. A row only names a goal: the shop holds its instruction, and scores it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from agent_r1.data.layouts import VERL_COLUMNS
+from agent_r1.data.release import require_data
+from agent_r1.data.tables import Record, read_rows
+from recipes.webshop.env.goals import Goal
+from recipes.webshop.layout import RELEASE_MEGABYTES, TASK_FILES
+
+
+def goal_row(goal: Goal, goal_index: int, data_source: str, split: str, index: int) -> Record:
+    """In the layout of the release."""
+    options = goal.goal_options
+    named = options.items() if isinstance(options, dict) else (("", value) for value in options)
+    shared = {"goal_index": goal_index, "asin": goal.asin, "instruction": goal.instruction_text}
+    truth = shared | {"attributes": goal.attributes, "price_upper": float(goal.price_upper)}
+    truth["goal_options"] = [{"name": name, "value": value} for name, value in named]
+    return {
+        "data_source": data_source,
+        "prompt": [{"role": "user", "content": goal.instruction_text}],
+        "reward_model": {"style": "rule", "ground_truth": truth},
+        "extra_info": {"index": index, "split": split, **shared, "category": goal.category, "query": goal.query},
+    }
+
+
+def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> Record:
+    """A raw row needs only the column goal_index."""
+    extra_info = row.get("extra_info") or {}
+    given = extra_info.get("goal_index", row.get("goal_index"))
+    digits = str(given).strip().removesuffix(".0")
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 10):
+        raise ValueError(f"goal_index must be the number of a goal in goals.json, from 0 up, not {given!r:.40}.")
+    return {
+        **row,
+        "data_source": row.get("data_source") or "webshop",
+        "prompt": row.get("prompt") or f"WebShop goal {int(digits)}",
+        "extra_info": {**extra_info, "goal_index": int(digits)},
+    }
+
+
+def stored_rows(split: str, recipe: Mapping[str, Any]) -> list[Record]:
+    data_dir = Path(recipe["data_dir"]).expanduser().absolute()
+    path = data_dir / TASK_FILES["train" if split == "train" else "test"]
+    require_data("webshop", data_dir, [path], RELEASE_MEGABYTES)
+    return [row for _, row in read_rows(path, VERL_COLUMNS)]

@@ -1,0 +1,25 @@
+"""Checked reading of the fields of products and goals."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def first_of(record: Mapping[str, Any], *names: str) -> Any:
+    """WebShop's raw files and its loader name the same field differently."""
+    return next((record[name] for name in names if record.get(name) is not None), None)
+
+
+def text(value: Any, field: str) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise ValueError(f"'{field}' must be text, not {value!r:.60}.")
+    # JSON can carry half of a surrogate pair, which neither SQLite nor a tokenizer takes.
+    return value.encode(errors="replace").decode()
+
+
+def texts(value: Any, field: str) -> list[str]:
+    """A lone text counts as a list of one."""
+    if value is None:
+        return []
+    return [text(each, field) for each in (value if isinstance(value, list) else [value])]

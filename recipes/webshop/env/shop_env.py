@@ -1,0 +1,70 @@
+"""A visit to the shop as an environment."""
+
+import math
+from typing import Any
+
+from agent_r1 import Action, Observation, ToolEnv
+from agent_r1.env.base import Transition
+from agent_r1.errors import ConfigError, DataError
+from agent_r1.model import hermes
+from agent_r1.services.http import ServiceClient
+from recipes.webshop.env.tool import ShopStep
+from recipes.webshop.prompts import CUT_OFF, NO_CALL, step_prompt
+from recipes.webshop.reward_fn import compute_score
+
+REWARDED_METRIC = {"success": "acc", "task_score": "task_score"}
+
+
+class ShopEnv(ToolEnv):
+    """Each step has a fresh prompt. Only a reply's first call counts, and a reply without one uses up the step."""
+
+    def __init__(
+        self,
+        client: ServiceClient,
+        prompt_style: str,
+        reward: str,
+        success_reward: float,
+        invalid_tool_call_penalty: float,
+    ) -> None:
+        if not (0 < success_reward < math.inf and 0 <= invalid_tool_call_penalty < math.inf):
+            raise ConfigError(
+                "recipe.success_reward must be positive, and recipe.invalid_tool_call_penalty, which is subtracted, "
+                "0 or more."
+            )
+        self._shop = ShopStep(client)
+        # The client times each attempt.
+        super().__init__([self._shop], tool_timeout=math.inf)
+        self._style, self._rewarded = prompt_style, REWARDED_METRIC[reward]
+        self._scale, self._penalty = success_reward, invalid_tool_call_penalty
+
+    async def reset(self, **row: Any) -> Observation:
+        await super().reset(**row)
+        index, asin = row["extra_info"]["goal_index"], row["extra_info"].get("asin")
+        await self._shop.enter(index)
+        if asin and asin != self._shop.info["asin"]:
+            raise DataError(
+                f"Goal {index} is for {asin} in the task file, but for {self._shop.info['asin']} in the shop. "
+                "Use the task files that were made with the shop's goals.json."
+            )
+        self._instruction = self._shop.info["instruction"]
+        return self._observe("")
+
+    async def step(self, action: Action) -> Transition:
+        commands_before = len(self._shop.history)
+        notice = await self._first_call(action)
+        penalty = self._penalty if len(self._shop.history) == commands_before else 0.0
+        scores = compute_score(self._row["data_source"], action.text, None, {"task_score": self._shop.task_score})
+        info = self._metrics | scores | {"purchases": int(self._shop.bought), "refused_commands": self._shop.refused}
+        return self._observe(notice), self._scale * scores[self._rewarded] - penalty, self._shop.bought, info
+
+    async def _first_call(self, action: Action) -> str:
+        """What went wrong with it, if anything did."""
+        first = next(iter(hermes.parse_calls(action.text)), None)
+        if action.truncated and not isinstance(first, hermes.ToolCall):
+            return self._malformed(CUT_OFF)[0]
+        return (await self._run_all([first]))[0][0] if first else self._malformed(NO_CALL)[0]
+
+    def _observe(self, notice: str) -> Observation:
+        shop = self._shop
+        messages = step_prompt(self._style, self._instruction, shop.history, notice, shop.page, shop.actions)
+        return Observation(messages=messages, anchor=shop.page)

@@ -1,0 +1,42 @@
+"""WebShop prompts."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from agent_r1.model import hermes
+from agent_r1.trajectory import Message
+
+SYSTEM = (
+    "You shop in an online store, one command at a time. search[words] finds products, and click[label] presses "
+    "what the page shows in brackets. Open a product that meets the instruction, click its options, then Buy Now."
+)
+EXAMPLE = hermes.join_reply("", [("env_step", '{"command": "COMMAND"}')])
+REQUESTS = {
+    "history": "Call env_step once, with one of the available actions.",
+    "short": f"Reply only with a call like this one, with the best available action in place of COMMAND:\n{EXAMPLE}",
+}
+REMEMBERED_TURNS = 2
+REMEMBERED_PAGE_CHARACTERS = 1800
+NO_CALL = "the reply held no call of env_step"
+CUT_OFF = "the reply was cut off before its call was whole; be briefer"
+REFUSALS = {
+    "invalid_action_format": "Error: a command is search[words] or click[label].",
+    "click_target_not_available": "Error: the page shows no such label.",
+}
+
+
+class Turn(NamedTuple):
+    page: str
+    command: str
+
+
+def step_prompt(
+    style: str, instruction: str, history: Sequence[Turn], notice: str, page: str, actions: Sequence[str]
+) -> list[Message]:
+    """What changes least comes first, so that the steps of an episode share a long prefix."""
+    parts = [f"Instruction: {instruction}"]
+    for turn in history[-REMEMBERED_TURNS:]:
+        earlier = "" if style == "short" else f"Earlier page:\n{turn.page[:REMEMBERED_PAGE_CHARACTERS]}\n"
+        parts.append(f"{earlier}Your command: {turn.command}")
+    parts += [notice, f"Current page:\n{page}", f"Available actions: {', '.join(actions)}", REQUESTS[style]]
+    return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
