@@ -10,7 +10,13 @@ extras["verl"] = ["verl==0.9.1", "fastapi", "uvicorn", "cachetools"]
 extras["cluster"] = ["verl[vllm]==0.9.1"]
 extras["agentscope"] = ["agentscope>=2.0.11,<3"]
 extras["tinker"] = ["tinker>=0.43,<0.44", "httpx"]
-extras["dev"] += [*extras["agentscope"], *extras["tinker"]]
+extras["tensorboard"] = ["tensorboard>=2.18"]
+extras["swanlab"] = ["swanlab>=0.10"]
+extras["wandb"] = ["wandb>=0.22"]
+# The client, and what its local SQLite store needs. The full package would hold pyarrow back.
+extras["mlflow"] = ["mlflow-skinny>=3.7", "sqlalchemy", "alembic"]
+for name in ("agentscope", "tinker", "tensorboard", "swanlab", "wandb", "mlflow"):
+    extras["dev"] += extras[name]
 extras["test"] = ["pytest", "pyzmq"]
 extras["benchmarks"] = ["matplotlib"]
 for path in Path(__file__).parent.glob("recipes/*/requirements.txt"):

@@ -1,7 +1,13 @@
 """Errors whose message is written for the user: the command line prints them without a traceback."""
 
-from collections.abc import Iterable
+import shlex
+import sys
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from pathlib import Path
+
+Notify = Callable[[str], None]
+"""Tells the user of something that is no reason to stop."""
 
 
 class AgentR1Error(Exception):
@@ -27,3 +33,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest:
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(names) or '(none)'}."
+
+
+def install_advice(extra: str) -> str:
+    """A sentence with the command that adds an extra. pip needs no index of a package that is installed already."""
+    root = Path(__file__).parent.parent
+    package = ["-e", f"{root}[{extra}]"] if (root / "constraints.txt").is_file() else [f"agent_r1[{extra}]"]
+    return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *package])}"

@@ -72,3 +72,16 @@ backend_extra() {
     fi
     [[ "${device:-$profile}" == cpu ]] && echo verl || echo cluster
 }
+
+# tracker_extras [OVERRIDES]: a comma and its extra, for each tracker that trainer.logger names.
+tracker_extras() {
+    local tracker override
+    for tracker in tensorboard swanlab wandb mlflow; do
+        for override in "$@"; do
+            if [[ "$override" == *trainer*logger*"$tracker"* ]]; then
+                printf ',%s' "$tracker"
+                break
+            fi
+        done
+    done
+}

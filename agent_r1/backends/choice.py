@@ -1,6 +1,6 @@
 """Checking and opening the back end that a config names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -10,11 +10,9 @@ from agent_r1.backends.tinker import preflight as tinker
 from agent_r1.backends.verl import preflight as verl
 from agent_r1.config.keys import ignored_keys
 from agent_r1.config.schema import Config
-from agent_r1.errors import ConfigError
+from agent_r1.errors import ConfigError, Notify
 from agent_r1.model.chat import ChatFormat
 from agent_r1.model.learner import Backend
-
-Notify = Callable[[str], None]
 
 
 def check_config(config: Config, notify: Notify) -> None:

@@ -10,6 +10,7 @@ from agent_r1.config.task_reader import TaskReaderConfig
 from agent_r1.config.tinker import TinkerConfig
 
 StopString = Annotated[str, Field(min_length=1), AfterValidator(lambda text: text.replace("\\n", "\n"))]
+Logger = Literal["console", "tensorboard", "swanlab", "wandb", "mlflow"]
 KLType = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3"]
 AggMode = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 
@@ -219,7 +220,7 @@ class TrainerConfig(Section):
     max_actor_ckpt_to_keep: Limit | None = 2
     resume_mode: Literal["auto", "disable"] = "auto"
     max_failed_share: Share = 0.25
-    logger: Annotated[list[Literal["console"]], BeforeValidator(as_list)] = ["console"]
+    logger: Annotated[list[Logger], BeforeValidator(as_list)] = ["console"]
     n_gpus_per_node: NonNegativeInt = 1
     nnodes: Count = 1
     ray_address: str | None = None

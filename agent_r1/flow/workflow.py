@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from agent_r1.concurrency import call
 from agent_r1.config.schema import Config
 from agent_r1.env.base import ENVS, Action, AgentEnv, Observation
-from agent_r1.errors import ConfigError
+from agent_r1.errors import ConfigError, install_advice
 from agent_r1.flow.env_loop import close_env
 from agent_r1.flow.reward import finite_reward
 from agent_r1.flow.rollouts import DEFAULT_ROLE, AgentConfig, Rollout
@@ -89,9 +89,7 @@ class Tuner:
             from agentscope.credential import OpenAICredential
             from agentscope.model import OpenAIChatModel
         except ImportError as error:
-            raise ConfigError(
-                "This needs AgentScope 2. In the checkout, run: pip install -e '.[agentscope]'"
-            ) from error
+            raise ConfigError(f"This needs AgentScope 2. {install_advice('agentscope')}") from error
         url, key = self.as_oai_baseurl_apikey(agent_name)
         credential = OpenAICredential(api_key=key, base_url=url)
         # The SDK underneath already retries what can be retried.

@@ -22,7 +22,8 @@ from agent_r1.runs.naming import identity
 from agent_r1.trajectory import Episode
 
 FORMAT_VERSION = 1
-CONTENTS = ("checkpoints", "rollouts", "metrics.jsonl", "errors.jsonl", "config.yaml")
+TRACKERS = "trackers"
+CONTENTS = ("checkpoints", "rollouts", "metrics.jsonl", "errors.jsonl", "config.yaml", TRACKERS)
 AFTER_FULL_DISK = "Earlier checkpoints are intact. Free some space, and run the same command again to resume."
 START_OVER = "To start over, add trainer.resume_mode=disable or choose another trainer.default_local_dir."
 

@@ -21,6 +21,7 @@ from agent_r1.rollout.flows import FlowFactory
 from agent_r1.runs.folder import START_OVER, RunFolder
 from agent_r1.runs.naming import run_directory
 from agent_r1.runs.terminal import Terminal
+from agent_r1.runs.trackers import tracking
 from agent_r1.services.managed import services_stopped_afterwards
 from agent_r1.trainer.loop import Trainer
 from agent_r1.trainer.preflight import check_config, fitting_tasks
@@ -58,12 +59,13 @@ def launch(config: Config) -> Path:
             trainer = Trainer(
                 config, backend, chat, order, val_tasks, folder, terminal, runner.get_loop(), total_steps, step
             )
-            if config.trainer.val_only:
-                trainer.evaluate()
-            else:
-                with libraries_left_uncollected():
-                    trainer.fit()
-                _summarize(folder, trainer.step, terminal)
+            with tracking(config, folder.path, step, terminal):
+                if config.trainer.val_only:
+                    trainer.evaluate()
+                else:
+                    with libraries_left_uncollected():
+                        trainer.fit()
+                    _summarize(folder, trainer.step, terminal)
     return folder.path
 
 

@@ -1,6 +1,5 @@
 """Checks that need no model weights, so that a mistake shows within seconds."""
 
-from collections.abc import Callable
 from functools import cache
 
 from jinja2 import TemplateError
@@ -9,12 +8,12 @@ from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.algorithms.losses import POLICY_LOSSES
 from agent_r1.backends import choice
 from agent_r1.config.schema import Config
-from agent_r1.errors import ConfigError, DataError
+from agent_r1.errors import ConfigError, DataError, Notify
 from agent_r1.model.chat import ChatFormat
 from agent_r1.rollout.preflight import check_agent
+from agent_r1.runs.trackers import installed_trackers
 from agent_r1.trajectory import Task
 
-Notify = Callable[[str], None]
 TEMPLATE_SLACK_TOKENS = 4
 
 
@@ -22,6 +21,7 @@ def check_config(config: Config, notify: Notify) -> None:
     check_agent(config)
     _check_algorithm(config, notify)
     choice.check_config(config, notify)
+    installed_trackers(config, notify)
 
 
 def _check_algorithm(config: Config, notify: Notify) -> None:

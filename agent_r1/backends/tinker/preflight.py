@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.config.schema import Config
-from agent_r1.errors import ConfigError
+from agent_r1.errors import ConfigError, install_advice
 
 OLDEST_SDK = "0.43"
 
@@ -47,8 +47,8 @@ def check_machine() -> None:
         found = None
     if found is None or Version(found) < Version(OLDEST_SDK):
         raise ConfigError(
-            f"The tinker back end needs tinker>={OLDEST_SDK}, but {found or 'none'} is installed. In the checkout, "
-            "run: pip install -c constraints.txt -e '.[tinker]'"
+            f"The tinker back end needs tinker>={OLDEST_SDK}, but {found or 'none'} is installed. "
+            + install_advice("tinker")
         )
     if not os.environ.get("TINKER_API_KEY"):
         raise ConfigError("The tinker back end needs your API key. Run: export TINKER_API_KEY=<key>")

@@ -16,7 +16,7 @@ from agent_r1.backends.verl.settings import (
     verl_settings,
 )
 from agent_r1.config.schema import Config
-from agent_r1.errors import ConfigError
+from agent_r1.errors import ConfigError, install_advice
 from agent_r1.model.pretrained import load_model_config
 
 VERSIONS = {"verl": "==0.9.1", "transformers": ">=5.9,<5.11", "ray": ">=2.41", "fastapi": "", "cachetools": ""}
@@ -134,8 +134,8 @@ def _check_versions(config: Config) -> None:
         found = _version(package)
         if found is None or not SpecifierSet(wanted).contains(found, prereleases=True):
             raise ConfigError(
-                f"The verl back end needs {package}{wanted}, but {found or 'none'} is installed. In the checkout, run: "
-                f"pip install -e '.[{'cluster' if on_vllm else 'verl'}]'"
+                f"The verl back end needs {package}{wanted}, but {found or 'none'} is installed. "
+                + install_advice("cluster" if on_vllm else "verl")
             )
     if (trl := _version("trl")) and not SpecifierSet(TRL_THAT_VERL_TAKES).contains(trl, prereleases=True):
         raise ConfigError(f"verl cannot build a model while trl {trl} is installed. Run: pip uninstall trl")
