@@ -1,7 +1,7 @@
 """Episodes as a parquet file, with a row per step."""
 
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,9 @@ from agent_r1.model.chat import ChatFormat
 from agent_r1.trajectory import Episode, Step
 
 ROWS_PER_GROUP = 1024
+BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
+MAX_PENDING_TOKENS = 64
+"""Decoding grows with the square of a stretch of tokens that each end inside a character, so it is cut here."""
 SCHEMA = pa.schema(
     {
         "task_id": pa.string(),
@@ -33,8 +36,39 @@ SCHEMA = pa.schema(
         "anchor": pa.string(),
         "termination": pa.string(),
         "is_correct": pa.bool_(),
+        "response_tokens": pa.list_(pa.string()),
     }
 )
+
+
+class TokenTexts:
+    """The text of each token. A character that is split over several tokens goes to the last of them."""
+
+    def __init__(self, encode: Callable[[str], list[int]], decode: Callable[[list[int]], str]) -> None:
+        self._decode = decode
+        # Many tokenizers drop the space that opens a text, so tokens are decoded behind another one.
+        self._lead = encode("a")[-1:]
+        self._lead_length = len(decode(self._lead))
+        self._single = cache(lambda token: self._text([token]))
+
+    def __call__(self, ids: Sequence[int]) -> list[str]:
+        texts = list(map(self._single, ids))
+        if BROKEN_CHARACTER not in "".join(texts):
+            return texts
+        start = shown = 0
+        for index, text in enumerate(texts):
+            if start < index:
+                text = self._text(ids[start : index + 1])
+            if text.endswith(BROKEN_CHARACTER) and index + 1 < min(len(ids), start + MAX_PENDING_TOKENS):
+                texts[index] = text.rstrip(BROKEN_CHARACTER)[shown:]
+                shown += len(texts[index])
+            else:
+                texts[index] = text[shown:]
+                start, shown = index + 1, 0
+        return texts
+
+    def _text(self, ids: Sequence[int]) -> str:
+        return self._decode([*self._lead, *ids])[self._lead_length :]
 
 
 def write_rollouts(path: Path, episodes: Sequence[Episode], chat: ChatFormat | None) -> None:
@@ -46,6 +80,7 @@ def write_rollouts(path: Path, episodes: Sequence[Episode], chat: ChatFormat | N
 
 def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict[str, Any]]:
     prompt_text = lru_cache(64)(lambda ids: chat and chat.decode(list(ids), keep_special=True))
+    token_texts = chat and TokenTexts(chat.encode, lambda ids: chat.decode(ids, keep_special=True))
     for episode in episodes:
         for number, trajectory in enumerate(episode.trajectories):
             for index, step in enumerate(trajectory.steps):
@@ -59,6 +94,7 @@ def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict
                     "response_text": (chat and chat.reply_text(step.response_ids)) or step.model_response,
                     "termination": episode.termination.value,
                     "is_correct": episode.is_correct,
+                    "response_tokens": token_texts(step.response_ids) if token_texts else [],
                 }
 
 

@@ -1,0 +1,70 @@
+"""The episodes of one task in one iteration, step by step and token by token."""
+
+import json
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from agent_r1.errors import RunError
+from agent_r1.model import hermes
+from agent_r1.viewer.files import RunFiles, read_rows
+
+MAX_EPISODES = 16
+"""Shown at once. A larger group is shown by the part that holds the chosen episode."""
+SHOWN_AS_STORED = ("reward", "value", "advantage", "anchor", "response_ids", "response_mask", "logprobs")
+COLUMNS = [*SHOWN_AS_STORED, "prompt_ids", "prompt_text", "response_text"]
+
+Row = dict[str, Any]
+Speller = Callable[[list[int], str], list[str] | None]
+"""From a reply's ids and text, the text of each token, if it can be known."""
+
+
+def read_group(files: RunFiles, name: str, summary: pa.Table, task: str, chosen_row: int, spell: Speller) -> Row:
+    members = summary.filter(pc.equal(summary["task"], task)).to_pylist()
+    if not members:
+        raise RunError(f"{files.path / name} holds no episode of the task {task}. Choose another.")
+    episodes = [list(own) for _, own in groupby(members, itemgetter("episode"))]
+    chosen = next((n for n, own in enumerate(episodes) if any(each["row"] == chosen_row for each in own)), 0)
+    first = chosen - chosen % MAX_EPISODES
+    shown = episodes[first : first + MAX_EPISODES]
+    spans = [(each, range(each["row"], each["row"] + each["steps"])) for own in shown for each in own]
+    with files.parquet(name) as file:
+        columns = [*COLUMNS, "response_tokens"] if "response_tokens" in file.schema_arrow.names else COLUMNS
+        rows = read_rows(file, [row for _, span in spans for row in span], columns)
+    for trajectory, span in spans:
+        trajectory["steps"] = list(_steps([rows[row] for row in span], spell))
+    rewards: dict[str, list[float]] = {}
+    for trajectory in members:
+        rewards.setdefault(trajectory["role"], []).append(trajectory["reward"])
+    return {"task": task, "episodes": shown, "total": len(episodes), "rewards": rewards}
+
+
+def _steps(rows: list[pa.Table], spell: Speller) -> Iterator[Row]:
+    histories = [""]
+    for table in rows:
+        row = table.drop_columns("prompt_ids").to_pylist()[0]
+        prompt, reply = row["prompt_text"] or "", row["response_text"] or ""
+        # Sent whole, the prompts of an episode would grow with the square of its turns.
+        known = next(history for history in histories if prompt.startswith(history))
+        histories = [prompt + reply, prompt, ""]
+        yield (
+            {name: row[name] for name in SHOWN_AS_STORED}
+            | {
+                "repeated": len(known.encode("utf-16-le")) // 2,  # JavaScript counts UTF-16 units.
+                "prompt": prompt[len(known) :],
+                "prompt_length": len(table["prompt_ids"][0]),
+                "reply": reply,
+                "tokens": row.get("response_tokens") or spell(row["response_ids"], reply),
+                "calls": [_call(call) for call in hermes.parse_calls(reply)],
+            }
+        )
+
+
+def _call(call: hermes.ToolCall | hermes.MalformedCall) -> Row:
+    if isinstance(call, hermes.MalformedCall):
+        return {"problem": call.problem}
+    return {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}

@@ -1,0 +1,84 @@
+// An episode as a card: each role's steps, with their prompts, replies, tool calls and numbers.
+
+import { fill, h } from "./dom.js";
+import { count, number, signed } from "./format.js";
+import { verdict } from "./list.js";
+import { reply } from "./tokens.js";
+
+const SPECIAL_TOKEN = /(<\|[\w-]{1,40}\|>)/;
+const CUT_SHORT = ["max_steps", "prompt_too_long", "response_too_long", "timeout"];
+
+/** The step whose prompt opens all these episodes, if there is one. */
+export function sharedOpening(episodes) {
+  const [first, ...others] = episodes.map((trajectories) => trajectories[0].steps[0]);
+  return others.every((step) => step.prompt === first.prompt) ? first : null;
+}
+
+export const openingPrompt = (step) => h("div.opening", promptBox("Prompt", step, () => step.prompt));
+
+export const attemptOf = ([trajectory]) => trajectory.episode.split(":").at(-1);
+
+export const ending = (name) => h(CUT_SHORT.includes(name) ? "span.tag.warning" : "span.tag", name);
+
+export function episodeCard(trajectories, { title, isValidation, skipsOpening }) {
+  const [first] = trajectories;
+  const hasRoles = trajectories.length > 1;
+  const role = (trajectory, index) => [
+    hasRoles && h("h4.role", trajectory.role, figures([["reward", number(trajectory.reward)]])),
+    trajectory.steps.map((_, at) => stepBlock(trajectory.steps, at, isValidation, skipsOpening && index + at === 0)),
+  ];
+  const total = !hasRoles && first.steps.length > 1 && figures([["total reward", number(first.reward)]]);
+  const header = h("header", verdict(first.correct), h("h3", { title: first.episode }, title), total, ending(first.ending));
+  return h("article.card", header, trajectories.map(role));
+}
+
+function figures(entries) {
+  const figure = ([name, text, tone]) => h("span", `${name} `, h(tone ? `b.${tone}` : "b", text));
+  return h("span.figures", entries.filter(Boolean).map(figure));
+}
+
+function stepBlock(steps, index, isValidation, skipsPrompt) {
+  const step = steps[index];
+  const { reward, value, advantage } = step;
+  const label = step.repeated ? "Added to the prompt" : "Prompt";
+  return h(
+    "section.step",
+    steps.length > 1 && h("h5", { title: step.anchor && `Anchor: ${step.anchor}` }, `Step ${index}`),
+    !skipsPrompt && promptBox(label, step, () => wholePrompt(steps, index)),
+    reply(step, isValidation),
+    step.calls.map(toolCall),
+    figures([
+      ["reward", number(reward)],
+      value !== null && ["value", number(value)],
+      advantage !== null && ["advantage", signed(advantage), advantage > 0 ? "good" : advantage < 0 && "bad"],
+    ]),
+  );
+}
+
+/** The server sends only what a prompt adds to the prompt and reply before it. */
+function wholePrompt(steps, index) {
+  let history = "";
+  for (const step of steps.slice(0, index)) history = history.slice(0, step.repeated) + step.prompt + step.reply;
+  return history.slice(0, steps[index].repeated) + steps[index].prompt;
+}
+
+/** It opens scrolled to its end, where the question is. */
+function promptBox(label, step, whole) {
+  const marked = (text) => text.split(SPECIAL_TOKEN).map((part, index) => (index % 2 ? h("span.special", part) : part));
+  const [name, text] = [h("span", label), h("div", marked(step.prompt))];
+  const onclick = () => {
+    const isWhole = box.classList.toggle("whole");
+    fill(name, isWhole ? "Prompt" : label);
+    fill(text, marked(isWhole ? whole() : step.prompt));
+    fill(button, isWhole ? "Show less" : "Show all");
+  };
+  const button = h("button.link", { onclick }, "Show all");
+  const size = step.prompt_length > 0 && h("span", `${count(step.prompt_length, "token")}${step.repeated ? " in all" : ""}`);
+  const box = h("div.prompt", h("div.caption", name, size, button), h("div.text", text));
+  return box;
+}
+
+function toolCall({ name, arguments: values, problem }) {
+  if (problem) return h("div.call.malformed", h("b", "Malformed tool call"), problem);
+  return h("div.call", h("b", name), h("code", values));
+}

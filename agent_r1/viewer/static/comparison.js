@@ -1,0 +1,95 @@
+// The same validation tasks at two moments, of one run or of two.
+
+import { askAbout, askRun } from "./api.js";
+import { attemptOf, episodeCard, openingPrompt, sharedOpening } from "./cards.js";
+import { input, runPicker, select, switcher } from "./controls.js";
+import { emptyState, h, redraw } from "./dom.js";
+import { count, percent } from "./format.js";
+import { NO_ROWS, pickList, verdict } from "./list.js";
+import { NO_SELECTION, chosenRun, get } from "./state.js";
+import { colourControl } from "./tokens.js";
+
+const CHANGES = { gained: "Gained", lost: "Lost", unsolved: "Still wrong", kept: "Kept" };
+const SIDES = { before: "Before", after: "After" };
+
+export function comparisonView() {
+  const run = runPicker();
+  const pickers = Object.entries(SIDES).map(([name, label]) => select(name, label));
+  const task = input("task", "Task", { type: "search", placeholder: "id, or part of it" });
+  const changes = switcher("change", "Change", NO_SELECTION);
+  const [heading, body, detail, unpaired] = [h("div.heading"), h("div.body"), h("div.detail"), h("span.quiet")];
+  const colours = colourControl(detail);
+  detail.append(h("header", heading, colours.element), body);
+  const list = pickList({ noun: "task", keyOf: (pair) => pair.task, describe: listRow });
+
+  function showListing(listing) {
+    const counts = Object.entries(listing.counts ?? {}).map(([kind, tasks]) => [kind, `${CHANGES[kind]} ${tasks}`]);
+    changes.sync([["", "All"], ...counts]);
+    unpaired.textContent = listing.unpaired ? `Left out: ${count(listing.unpaired, "task")} that only one side has` : "";
+    const picked = list.show(listing);
+    if (!picked) redraw(heading, null, () => []);
+    return picked;
+  }
+
+  async function refresh(runs, wait) {
+    run.sync(runs);
+    task.sync();
+    colours.sync();
+    const all = await wait(validations(runs));
+    const own = all.filter((each) => each.run === chosenRun(runs));
+    const usual = own.length > 1 ? [own[0], own.at(-1)] : [own[0], all.findLast((each) => each !== own[0])];
+    const sides = Object.keys(SIDES).map((name, index) => all.find((each) => each.key === get(name)) ?? usual[index]);
+    const options = all.map(({ key, label }) => [key, label]);
+    pickers.forEach((picker, index) => picker.sync(options, sides[index]?.key ?? ""));
+    if (sides.includes(undefined)) {
+      showListing(NO_ROWS);
+      const hint = "It takes two validations, of this run or of two. See trainer.val_before_train and trainer.test_freq.";
+      return emptyState(body, "Nothing to compare yet", hint);
+    }
+
+    const [before, after] = sides;
+    const moments = { before_run: before.run.name, before: before.iteration, after_run: after.run.name, after: after.iteration };
+    const filters = { change: get("change"), task: get("task"), page: get("page") };
+    const picked = showListing(await wait(askAbout([before.run, after.run], "comparison", { ...moments, ...filters })));
+    if (!picked) return emptyState(body, "No task matches", "Loosen a filter, or choose validations of the same tasks.");
+    const group = ({ run, iteration }) => askRun(run, "group", { split: "val", iteration, task: picked.task });
+    const groups = await wait(Promise.all(sides.map(group)));
+    const accuracy = `Accuracy ${percent(picked.before.accuracy)} → ${percent(picked.after.accuracy)}`;
+    redraw(heading, picked, () => [h("h2", picked.task), h("p", accuracy)]);
+    if (redraw(body, [groups, moments], () => sideBySide(sides, groups))) body.scrollTop = 0;
+  }
+
+  const toolbar = h("div.toolbar", [run, ...pickers, task, changes].map((field) => field.element), unpaired);
+  return { element: h("section.browser", toolbar, list.element, detail), refresh, keys: { ...list.keys, c: colours.next } };
+}
+
+async function validations(runs) {
+  const ofRun = async (run) => {
+    // A run that cannot be read says so among the curves.
+    const { val } = await askRun(run, "iterations").catch(() => ({ val: [] }));
+    const label = (iteration) => `Iteration ${iteration}${runs.length > 1 ? ` of ${run.name}` : ""}`;
+    return val.map((iteration) => ({ run, iteration, key: `${iteration}@${run.name}`, label: label(iteration) }));
+  };
+  return (await Promise.all(runs.map(ofRun))).flat();
+}
+
+function listRow({ task, change, before, after }) {
+  return [
+    verdict(before.correct),
+    h("span.preview.quiet", before.reply),
+    h(`span.tag.${change}`, CHANGES[change].toLowerCase()),
+    verdict(after.correct),
+    h("span.preview", after.reply),
+    h("small.task", task),
+  ];
+}
+
+function sideBySide(sides, groups) {
+  const opening = sharedOpening(groups.flatMap((group) => group.episodes));
+  const column = ({ episodes }, side) => {
+    const title = (each) => `${sides[side].label}${episodes.length > 1 ? `, attempt ${attemptOf(each)}` : ""}`;
+    const card = (each) => episodeCard(each, { title: title(each), isValidation: true, skipsOpening: Boolean(opening) });
+    return h("div.side", h("h3", Object.values(SIDES)[side]), episodes.map(card));
+  };
+  return [opening && openingPrompt(opening), h("div.sides", groups.map(column))];
+}

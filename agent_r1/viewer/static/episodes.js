@@ -1,0 +1,146 @@
+// A run's trajectories, filtered, and beside them the group of the picked one.
+
+import { askRun } from "./api.js";
+import { attemptOf, ending, episodeCard, openingPrompt, sharedOpening } from "./cards.js";
+import { input, runPicker, select, switcher } from "./controls.js";
+import { emptyState, h, redraw } from "./dom.js";
+import { count, mean, number } from "./format.js";
+import { NO_ROWS, pickList, verdict } from "./list.js";
+import { NO_FILTERS, NO_SELECTION, address, chosenRun, get, set } from "./state.js";
+import { colourControl } from "./tokens.js";
+
+const FILTERS = ["task", "role", "ending", "least", "most", "order", "page"];
+const ORDERS = [["", "As played"], ["highest", "Highest reward"], ["lowest", "Lowest reward"], ["longest", "Most steps"]];
+const LISTED_ITERATIONS = 500;
+const BRIEF_CHARACTERS = 60;
+
+export function episodesView() {
+  const fields = {
+    run: runPicker(),
+    split: select("split", "Split", { ...NO_FILTERS, iteration: "" }),
+    iteration: select("iteration", "Iteration"),
+    task: input("task", "Task", { type: "search", placeholder: "id, or part of it" }),
+    role: select("role", "Role"),
+    ending: select("ending", "Ending"),
+    least: input("least", "Reward from", { type: "number", step: "any" }),
+    most: input("most", "Reward to", { type: "number", step: "any" }),
+    order: select("order", "Order"),
+  };
+  const [heading, body] = [h("div.heading"), h("div.body")];
+  const detail = h("div.detail");
+  const [colours, layout] = [colourControl(detail), switcher("alone", "Layout")];
+  detail.append(h("header", heading, colours.element, layout.element), body);
+  let shown = { split: "", iteration: "", iterations: [], hasRoles: false };
+  const list = pickList({
+    noun: "row",
+    keyOf: (row) => `${row.iteration}-${row.row}`,
+    describe: (row) => listRow(row, shown.hasRoles),
+    pinned: () => ({ split: shown.split, iteration: shown.iteration }),
+  });
+
+  function explain(title, hint) {
+    redraw(heading, null, () => []);
+    emptyState(body, title, hint);
+  }
+
+  async function refresh(runs, wait) {
+    const run = chosenRun(runs);
+    fields.run.sync(runs);
+    for (const field of [fields.task, fields.least, fields.most, colours]) field.sync();
+    fields.order.sync(ORDERS);
+    layout.sync([["", "Group"], ["1", "Single"]]);
+
+    const stored = await wait(askRun(run, "iterations"));
+    const split = get("split") || (stored.train.length || !stored.val.length ? "train" : "val");
+    const iterations = stored[split] ?? [];
+    const iteration = get("iteration") || String(iterations.at(-1) ?? "all");
+    fields.split.sync([["train", "Training"], ["val", "Validation"]], split);
+    fields.iteration.sync(iterationOptions(iterations, iteration));
+    const exists = iteration === "all" ? iterations.length > 0 : iterations.includes(Number(iteration));
+    const filters = Object.fromEntries(FILTERS.map((name) => [name, get(name)]));
+    const listing = exists ? await wait(askRun(run, "trajectories", { split, iteration, ...filters })) : NO_ROWS;
+    const anyOf = (values = []) => [["", "Any"], ...values.map((value) => [value, value])];
+    fields.role.sync(anyOf(listing.roles));
+    fields.ending.sync(anyOf(listing.endings));
+    shown = { split, iteration, iterations, hasRoles: listing.roles?.length > 1 };
+
+    const picked = list.show(listing);
+    const kind = split === "val" ? "validation" : "training";
+    if (!iterations.length) return explain(`No ${kind} episodes yet`, "They appear here as soon as the run writes them.");
+    if (!exists) return explain(`No ${kind} episodes of iteration ${iteration}`, "A resumed run drops what came after its checkpoint.");
+    if (!picked) return explain("Nothing matches", "Loosen a filter. Episodes that failed are under Failures.");
+    const group = await wait(groupOf(run, split, picked));
+    redraw(heading, [run.name, picked, group.rewards, group.episodes.length], () => groupHeading(group, picked, split));
+    showGroup(body, group, picked, split === "val");
+  }
+
+  function moveIteration(by) {
+    const { iterations, iteration } = shown;
+    const from = iteration === "all" ? iterations.length : iterations.indexOf(Number(get("iteration") || iteration));
+    if (from + by in iterations) set({ iteration: iterations[from + by], ...NO_SELECTION }, { replace: true });
+  }
+
+  const toolbar = h("div.toolbar", Object.values(fields).map((field) => field.element));
+  const keys = { ...list.keys, c: colours.next, g: layout.next, "[": () => moveIteration(-1), "]": () => moveIteration(1) };
+  return { element: h("section.browser", toolbar, list.element, detail), refresh, keys };
+}
+
+/** The start of a large group is asked for first, so that moving within an ordinary one needs no further request. */
+async function groupOf(run, split, { iteration, task, row }) {
+  const start = await askRun(run, "group", { split, iteration, task });
+  return start.episodes.flat().some((each) => each.row === row) ? start : askRun(run, "group", { split, iteration, task, row });
+}
+
+/** Of a long run, an even sample and the neighbours of the one shown. */
+function iterationOptions(iterations, shown) {
+  const stride = Math.ceil(iterations.length / LISTED_ITERATIONS);
+  const at = iterations.indexOf(Number(shown));
+  const listed = iterations.filter((_, index) => index % stride === 0 || Math.abs(index - at) <= LISTED_ITERATIONS / 2);
+  const latest = iterations.length ? `Latest (${iterations.at(-1)})` : "Latest";
+  return [["", latest], ["all", "All"], ...listed.reverse().map((each) => [each, String(each)])];
+}
+
+function listRow(row, hasRoles) {
+  const facts = [row.episode, `iteration ${row.iteration}`, hasRoles && row.role, row.steps > 1 && count(row.steps, "step")];
+  return [
+    verdict(row.correct),
+    h("span.preview", row.reply || h("span.quiet", "(an empty reply)")),
+    h("b.reward", number(row.reward)),
+    h("small", facts.filter(Boolean).join(" · ")),
+    ending(row.ending),
+  ];
+}
+
+function groupHeading(group, picked, split) {
+  const rewards = group.rewards[picked.role];
+  const part = group.total > group.episodes.length ? `${group.episodes.length} of ` : "";
+  const isFlat = split === "train" && rewards.length > 1 && rewards.every((reward) => reward === rewards[0]);
+  const link = (changes, text) => h("a", { href: address({ ...NO_FILTERS, task: group.task, ...changes }) }, text);
+  return [
+    h("h2", group.task, isFlat && h("span.tag.warning", "no signal: all rewards are equal")),
+    h(
+      "p",
+      `Iteration ${picked.iteration} · ${part}${count(group.total, "rollout")} · mean reward ${number(mean(rewards))} · `,
+      split === "val" ? link({ view: "compare" }, "before and after") : link({ iteration: "all" }, "in every iteration"),
+    ),
+  ];
+}
+
+function isBrief(trajectories) {
+  const steps = trajectories.flatMap((each) => each.steps);
+  return steps.length === 1 && steps[0].reply.length <= BRIEF_CHARACTERS;
+}
+
+function showGroup(body, group, picked, isValidation) {
+  const chosen = group.episodes.find((trajectories) => trajectories.some((each) => each.row === picked.row));
+  const episodes = get("alone") && chosen ? [chosen] : group.episodes;
+  const opening = sharedOpening(episodes);
+  const card = (each) => episodeCard(each, { title: `Rollout ${attemptOf(each)}`, isValidation, skipsOpening: Boolean(opening) });
+  const cards = () => h(opening && episodes.every(isBrief) ? "div.cards.brief" : "div.cards", episodes.map(card));
+  if (redraw(body, episodes, () => [opening && openingPrompt(opening), cards()])) body.scrollTop = 0;
+  body.querySelectorAll(".card").forEach((element, index) => {
+    const wasPicked = element.classList.contains("picked");
+    const isPicked = element.classList.toggle("picked", episodes.length > 1 && episodes[index] === chosen);
+    if (isPicked && !wasPicked) element.firstChild.scrollIntoView({ block: "nearest" });
+  });
+}

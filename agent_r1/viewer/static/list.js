@@ -1,0 +1,59 @@
+// A page of rows, one of which is picked. The pick and the page are in the URL.
+
+import { h, redraw } from "./dom.js";
+import { count } from "./format.js";
+import { get, set } from "./state.js";
+
+/** `pinned()` gives the state that a pick fixes, so that a live run does not move on under the reader. */
+export function pickList({ noun, keyOf, describe, pinned = () => ({}) }) {
+  const rows = h("div.rows", { role: "listbox", "aria-label": `${noun} list` });
+  const footer = h("footer");
+  let listing = { rows: [], page: 0, pages: 1 };
+  let marked = null;
+
+  const pick = (row) => set({ ...pinned(), pick: keyOf(row) }, { replace: true });
+  const turnTo = (page, pick = "") => set({ ...pinned(), page: page || "", pick });
+  const pickedIndex = () =>
+    get("pick") === "last" ? listing.rows.length - 1 : Math.max(0, listing.rows.findIndex((row) => keyOf(row) === get("pick")));
+
+  function move(by) {
+    const row = listing.rows[pickedIndex() + by];
+    if (row) pick(row);
+    else if (hasPage(listing.page + by)) turnTo(listing.page + by, by < 0 ? "last" : "");
+  }
+
+  const hasPage = (page) => page >= 0 && page < listing.pages;
+
+  function pager() {
+    const { total, page, pages } = listing;
+    const button = (to, label, text) =>
+      h("button", { onclick: () => turnTo(to), "aria-label": label, disabled: hasPage(to) ? null : "" }, text);
+    const turning = [button(page - 1, "Previous page", "‹"), `${page + 1} of ${pages}`, button(page + 1, "Next page", "›")];
+    return [h("span.total", count(total, noun)), pages > 1 && h("span.pager", turning)];
+  }
+
+  /** Returns the picked row. */
+  function show(latest) {
+    listing = latest;
+    const option = (row) => h("div.row", { role: "option", onclick: () => pick(row) }, describe(row));
+    redraw(rows, listing.rows, () => listing.rows.map(option));
+    redraw(footer, [listing.total, listing.page, listing.pages], pager);
+    const element = rows.children[pickedIndex()];
+    if (element !== marked) {
+      marked?.removeAttribute("aria-selected");
+      element?.setAttribute("aria-selected", true);
+      element?.scrollIntoView({ block: "nearest" });
+      marked = element;
+    }
+    return listing.rows[pickedIndex()];
+  }
+
+  return { element: h("div.list", rows, footer), show, keys: { j: () => move(1), k: () => move(-1) } };
+}
+
+export const NO_ROWS = { rows: [], total: 0, page: 0, pages: 1 };
+
+export function verdict(isCorrect) {
+  const label = isCorrect ? "correct" : "not correct";
+  return h(isCorrect ? "span.verdict.good" : "span.verdict", { role: "img", "aria-label": label, title: label }, isCorrect ? "✓" : "✕");
+}
