@@ -1,8 +1,10 @@
 """Finding a recipe by name, and reading its base.yaml."""
 
 import importlib.util
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,10 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 
+from agent_r1.config.fields import as_list
 from agent_r1.config.keys import canonical, flatten
 from agent_r1.errors import ConfigError, suggest
+from agent_r1.registry import BUILT_IN_RECIPES, recipe_folders
 
 Flat = dict[str, Any]
 
@@ -59,11 +63,19 @@ def read_yaml(path: Path) -> Any:
 
 def installed_recipes() -> dict[str, Path]:
     """Each recipe's base.yaml. An entry point of the group `agent_r1.recipes` names a package that holds one."""
-    found = {path.parent.name: path for folder in _folders("recipes") for path in folder.glob("*/base.yaml")}
-    for point in entry_points(group="agent_r1.recipes"):
-        for folder in _folders(point.value):
-            found.setdefault(point.name, folder / "base.yaml")
-    return found
+    return dict(reversed(_candidates()))
+
+
+def _candidates() -> list[tuple[str, Path]]:
+    """What is installed comes first, so that no folder where the user stands can hide it."""
+    points = entry_points(group="agent_r1.recipes")
+    packaged = [(point.name, folder / "base.yaml") for point in points for folder in _folders(point.value)]
+    own = [each for folder in recipe_folders() if folder != BUILT_IN_RECIPES for each in _recipes_in(folder)]
+    return [*_recipes_in(BUILT_IN_RECIPES), *packaged, *own]
+
+
+def _recipes_in(folder: Path) -> list[tuple[str, Path]]:
+    return [(path.parent.name, path) for path in folder.glob("[!.]*/base.yaml")]
 
 
 def _folders(package: str) -> list[Path]:
@@ -77,18 +89,57 @@ def _folders(package: str) -> list[Path]:
 def read_recipe(name: str | None) -> RecipeFile:
     if name is None:
         return RecipeFile({}, {}, [])
-    recipes = installed_recipes()
-    if name not in recipes:
-        raise ConfigError(f"Unknown recipe '{name}'. {suggest(name, recipes)}")
-    content = read_yaml(recipes[name])
-    choices, variants = content.pop("choices", {}), content.pop("variants", [])
-    resources = content.pop("resources", [])
+    path = _locate(name)
+    content = read_yaml(path)
+    _check_shape(content, path)
+    choices, variants = content.pop("choices", None) or {}, content.pop("variants", None) or []
+    resources = content.pop("resources", None) or []
     settings = {"recipe.name": name, **flatten(content)}
+    if "imports" in settings:
+        settings["imports"] = as_list(settings["imports"])
     own_keys = {key for key in settings if key.startswith("recipe.")}
-    source = str(recipes[name])
+    for key in [*choices, *resources]:
+        if f"recipe.{str(key).removeprefix('recipe.')}" not in own_keys:
+            raise ConfigError(f"{path}: '{key}' is not a setting under `recipe`. {suggest(str(key), own_keys)}")
+
+    def checked(block: Flat) -> Flat:
+        return canonical(flatten(block), own_keys, str(path))
+
     return RecipeFile(
-        canonical(settings, own_keys, source),
+        checked(settings),
         choices,
-        [(variant.pop("when"), canonical(flatten(variant), own_keys, source)) for variant in variants],
+        [(checked(variant.pop("when")), checked(variant)) for variant in variants],
         [key.removeprefix("recipe.") for key in resources],
     )
+
+
+def _locate(name: str) -> Path:
+    paths = [path for candidate, path in _candidates() if candidate == name]
+    if not paths:
+        raise ConfigError(
+            f"Unknown recipe '{name}'. {suggest(name, installed_recipes())} For your own, stand in the folder that "
+            f"holds recipes/{name}/base.yaml, or set AGENT_R1_RECIPES to that recipes folder."
+        )
+    for other in paths[1:]:
+        if other.resolve() != paths[0].resolve():
+            _warn_once(f"{other.parent} is not used, as {paths[0].parent} has the same name. To use it, rename it.")
+    return paths[0]
+
+
+@cache
+def _warn_once(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
+def _check_shape(content: Any, path: Path) -> None:
+    if not isinstance(content, dict):
+        raise ConfigError(f"{path} must hold settings, written as key: value.")
+    choices, variants = content.get("choices") or {}, content.get("variants") or []
+    if not isinstance(choices, dict) or not all(isinstance(values, list) for values in choices.values()):
+        raise ConfigError(f"{path}: `choices` must give a list for each key, like recipe.mode: [single, tool].")
+    if not isinstance(content.get("resources") or [], list):
+        raise ConfigError(f"{path}: `resources` must be a list, like [recipe.workers].")
+    if not isinstance(variants, list) or not all(
+        isinstance(variant, dict) and isinstance(variant.get("when"), dict) for variant in variants
+    ):
+        raise ConfigError(f"{path}: `variants` must be a list of blocks that begin like `- when: {{profile: cpu}}`.")

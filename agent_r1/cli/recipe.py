@@ -1,0 +1,31 @@
+"""agent-r1 recipe"""
+
+import argparse
+from pathlib import Path
+
+from agent_r1.cli.common import reporting_errors
+from agent_r1.scaffold.new import KINDS, write_recipe
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="agent-r1 recipe", description="Write a new recipe, or check one.")
+    actions = parser.add_subparsers(dest="action", required=True)
+    new = actions.add_parser("new", help="write a working recipe, its scripts and a test under the current folder")
+    new.add_argument("name", help="lower-case, like my_task")
+    new.add_argument("--kind", choices=KINDS, default=KINDS[0], help="what to start from (default: %(default)s)")
+    check = actions.add_parser("check", help="try a recipe's data, flow and reward without training")
+    check.add_argument("name")
+    check.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as for train")
+    args = parser.parse_args(argv)
+    if args.action == "new":
+        return reporting_errors(lambda: _new(args.name, args.kind))
+    from agent_r1.scaffold.check import check_recipe  # It loads torch.
+
+    return reporting_errors(lambda: check_recipe(args.name, args.overrides))
+
+
+def _new(name: str, kind: str) -> None:
+    paths = write_recipe(name, kind, Path())
+    print("Wrote", *sorted(path for path in paths if path.name != "__init__.py"), sep="\n  ")
+    print(f"recipes/{name}/README.md says what to edit. It works as it is:")
+    print(f"  agent-r1 recipe check {name}\n  bash examples/{name}/run_grpo.sh")

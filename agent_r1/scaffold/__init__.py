@@ -1,0 +1,1 @@
+"""Writing a new recipe, and trying one without training."""
