@@ -110,7 +110,7 @@ def test_the_real_sample_leaves_out_the_fullwiki_file(real_data, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (json.dumps(RECORDS[:3])[:-30], "cannot be read after row 2"),
+        (json.dumps(RECORDS[:3])[:-30], "line 1: not valid JSON"),
         (json.dumps([RECORDS[0], RECORDS[1] | {"answer": None}]), "row 2: the column 'answer' is empty"),
         (json.dumps(RECORDS[0] | {"context": ["text"]}), "line 1: the record needs a 'context'"),
         (json.dumps(RECORDS[0] | {"evidences": []}), "Add --dataset 2wikimultihopqa"),

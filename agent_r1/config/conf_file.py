@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
 from omegaconf.errors import OmegaConfBaseException
 
 from agent_r1.config import ajet
@@ -16,6 +18,7 @@ from agent_r1.config.task_reader import respell
 from agent_r1.errors import ConfigError
 
 MAX_BYTES = 2**20
+MAX_NODES = 20_000
 GROUP_KEYS = {"recipe": "recipe.name", "algorithm": "algorithm.name"}
 
 
@@ -58,12 +61,30 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
         raise ConfigError(f"{path} is over {MAX_BYTES // 2**20} MiB. Give --conf a file of settings, not of data.")
     try:
+        _check_expanded_size(path)
         content = read_yaml(path)
     except (OmegaConfBaseException, RecursionError) as error:
         raise ConfigError(f"Cannot read {path} as settings: {error}") from error
     if not isinstance(content, dict) or not content:
         raise ConfigError(f"{path} holds no settings. Write lines such as `recipe: countdown`.")
     return content
+
+
+def _check_expanded_size(path: Path) -> None:
+    """A few lines of aliases of aliases can stand for millions of values."""
+    pending = []
+    with suppress(OSError, UnicodeDecodeError, yaml.YAMLError):  # read_yaml names these.
+        pending.append(yaml.compose(path.read_text(encoding="utf-8-sig"), yaml.SafeLoader))
+    for _ in range(MAX_NODES + 1):
+        if not pending:
+            return
+        if isinstance(node := pending.pop(), yaml.MappingNode):
+            pending += [value for _, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += node.value
+        if len(pending) > MAX_NODES:
+            break
+    raise ConfigError(f"{path} holds over {MAX_NODES:,} values once its aliases are expanded. Write fewer.")
 
 
 def _variant(block: dict[str, Any], path: Path) -> tuple[Flat, Flat]:

@@ -14,7 +14,7 @@ from agent_r1.data.splits import (
     subsets_in_card,
     usual_validation_split,
 )
-from agent_r1.data.tables import READERS, Notify
+from agent_r1.data.tables import READERS, Notify, table_suffix
 from agent_r1.errors import DataError, suggest
 
 KEY = "task_reader.huggingface_dat_repo"
@@ -22,7 +22,7 @@ CARD = "README.md"
 
 
 def is_repository_name(text: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and Path(text).suffix.lower() not in READERS
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text)) and table_suffix(Path(text)) not in READERS
 
 
 def training_files(config: HuggingFaceConfig, notify: Notify) -> list[Path]:

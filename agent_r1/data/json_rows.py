@@ -23,7 +23,9 @@ def json_rows(file: TextIO, path: Path) -> Iterator[tuple[str, Any]]:
     if head.lstrip().startswith("["):
         rows = _parse(head, path) if len(head) < STREAM_FROM_CHARACTERS else _long_list(file, path)
         return ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    return ((f"line {number}", _parse(line, path, number)) for number, line in enumerate(file, 1) if line.strip())
+    # Files that were joined have a byte-order mark each.
+    lines = enumerate((line.removeprefix("\ufeff") for line in file), 1)
+    return ((f"line {number}", _parse(line, path, number)) for number, line in lines if line.strip())
 
 
 def _parse(text: str, path: Path, first_line: int = 1) -> Any:

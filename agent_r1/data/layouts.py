@@ -1,27 +1,26 @@
 """The rows that task readers accept, brought into verl's layout."""
 
 import json
-import math
-import re
 from collections.abc import Sequence
 from typing import Any
 
+from agent_r1.data.columns import is_blank, require_unicode, with_known_names
 from agent_r1.data.tables import Record
 from agent_r1.trajectory import Message
 
 VERL_COLUMNS = ("prompt", "data_source", "reward_model", "extra_info", "agent_name", "env_kwargs", "ability")
 ANSWER_COLUMNS = ("ground_truth", "answer")
 READER_COLUMNS = ("main_query", "init_messages", "task_id", "metadata", "question", *ANSWER_COLUMNS)
+MESSAGE_KEYS = ("role", "content")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def with_prompt(row: Record, raw_columns: Sequence[str]) -> Record:
     """The fields of `metadata` become columns. A recipe's raw row is left for the recipe to word."""
-    row = _with_usual_names(row)
-    metadata = _structured(row, "metadata", dict, "an object with named fields")
-    history = _structured(row, "init_messages", list, "a list of {role, content}")
+    metadata = structured_cell(row, "metadata", dict, "an object with named fields")
+    history = structured_cell(row, "init_messages", list, "a list of {role, content}")
     row = row | {key: value for key, value in (("metadata", metadata), ("init_messages", history)) if key in row}
-    row |= {key: value for key, value in metadata.items() if key not in VERL_COLUMNS and _is_empty(row.get(key))}
+    row |= {key: value for key, value in metadata.items() if key not in VERL_COLUMNS and is_blank(row.get(key))}
     if row.get("prompt"):
         return row
     query = _text(row, "main_query") or ("" if raw_columns and not history else _text(row, "question"))
@@ -37,7 +36,7 @@ def with_prompt(row: Record, raw_columns: Sequence[str]) -> Record:
 
 def with_reward_inputs(row: Record) -> Record:
     """A reward function sees only `ground_truth` and `extra_info`, so they default to the answer and the columns."""
-    answers = [row[column] for column in ANSWER_COLUMNS if not _is_empty(row.get(column))]
+    answers = [row[column] for column in ANSWER_COLUMNS if not is_blank(row.get(column))]
     defaults: Record = {"extra_info": {key: value for key, value in row.items() if key not in VERL_COLUMNS}}
     if answers:
         defaults["reward_model"] = {"ground_truth": answers[0]}
@@ -50,8 +49,28 @@ def _conversation(history: list[Any], query: str) -> list[Message]:
     return [*history, {"role": "user", "content": query}] if query and not already_asked else history
 
 
+def prompt_messages(prompt: Any) -> list[Message]:
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
+        messages = [with_known_names(message, MESSAGE_KEYS) for message in messages]
+        if all(key in message for message in messages for key in MESSAGE_KEYS):
+            return [_tidied(message) for message in messages]
+    raise ValueError(f"the column 'prompt' must be text or a list of {{role, content}}, not {prompt!r:.60}.")
+
+
+def _tidied(message: Message) -> Message:
+    """A role that we do not know is left to the chat template."""
+    role, content = str(message["role"]).strip().lower(), message["content"]
+    if content is None and role != "assistant":
+        raise ValueError(f"the prompt's {role:.30} message has no content. Give it a text.")
+    require_unicode(content, "prompt")
+    text = str(content) if isinstance(content, int | float) else content
+    return message | {"role": role if role in ROLES else message["role"], "content": text}
+
+
 def _message(message: Any) -> Message:
-    if not isinstance(message, dict) or not {"role", "content"} <= message.keys():
+    message = with_known_names(message, MESSAGE_KEYS) if isinstance(message, dict) else message
+    if not isinstance(message, dict) or not message.keys() >= set(MESSAGE_KEYS):
         raise ValueError(f"the column 'init_messages' must hold a list of {{role, content}}, but has {message!r:.60}.")
     role = str(message["role"]).strip().lower()
     if role not in ROLES:
@@ -59,32 +78,21 @@ def _message(message: Any) -> Message:
     return message | {"role": role}
 
 
-def _with_usual_names(row: Record) -> Record:
-    """A spreadsheet's "Task ID" is task_id."""
-    usual = {key: re.sub(r"[\s-]+", "_", key.strip().lower()) for key in row}
-    return {name if name in READER_COLUMNS and name not in row else key: row[key] for key, name in usual.items()}
-
-
 def _text(row: Record, column: str) -> str:
     value = row.get(column)
     if isinstance(value, list | dict):
         raise ValueError(f"the column '{column}' must hold text, not {value!r:.60}.")
-    return "" if _is_empty(value) else str(value)
+    return "" if is_blank(value) else str(value)
 
 
-def _structured(row: Record, column: str, kind: type, description: str) -> Any:
+def structured_cell(row: Record, column: str, kind: type, description: str) -> Any:
+    """A list or an object, which a CSV file holds as JSON text."""
     value = row.get(column)
     if isinstance(value, str) and value.strip():
         try:
             value = json.loads(value)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the column '{column}' must hold {description}, but is not JSON ({error}).") from None
-    if not _is_empty(value) and not isinstance(value, kind):
+    if not is_blank(value) and not isinstance(value, kind):
         raise ValueError(f"the column '{column}' must hold {description}, not {value!r:.60}.")
-    return kind() if _is_empty(value) else value
-
-
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, float):
-        return math.isnan(value)  # What pandas puts in an empty cell.
-    return value is None or (isinstance(value, str) and not value.strip())
+    return kind() if is_blank(value) else value

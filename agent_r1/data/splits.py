@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from agent_r1.config.fields import as_list
-from agent_r1.data.tables import READERS
+from agent_r1.data.tables import GZIP, READERS, table_stem, table_suffix
 from agent_r1.errors import DataError
 
 Splits = dict[str, list[str]]
@@ -24,7 +24,7 @@ def data_files(names: Iterable[str]) -> list[str]:
     return sorted(
         str(path)
         for path in map(PurePosixPath, names)
-        if path.suffix.lower() in READERS
+        if table_suffix(path) in READERS
         and path.name not in BOOKKEEPING
         and not any(part.startswith((".", "__")) for part in path.parts)
     )
@@ -36,7 +36,7 @@ def usual_validation_split(splits: Collection[str]) -> str | None:
 
 def subsets_in_card(card: Path, files: list[str]) -> dict[str, Splits]:
     """What the `configs` at the top of a README.md declare. The one marked as such is also named "default"."""
-    header = re.match(r"\s*---\s*\n(.*?)\n---", card.read_text(encoding="utf-8-sig", errors="replace"), re.DOTALL)
+    header = re.match(r"\s*---[^\S\n]*\n(.*?)\n---", card.read_text(encoding="utf-8-sig", errors="replace"), re.DOTALL)
     subsets = {}
     try:
         for entry in (header and yaml.safe_load(header[1]) or {}).get("configs") or []:
@@ -69,7 +69,7 @@ def subsets_by_name(files: list[str], wanted_splits: Collection[str] = ()) -> di
     for name in files:
         folders["/".join(part for part in PurePosixPath(name).parent.parts if part.lower() not in known)].append(name)
     named = {folder: splits for folder, names in folders.items() if (splits := _named_splits(names, wanted_splits))}
-    return named or {folder: {"train": _one_format(names)} for folder, names in folders.items()}
+    return named or {folder: {"train": one_format(names)} for folder, names in folders.items()}
 
 
 def _named_splits(files: list[str], wanted_splits: Collection[str]) -> Splits:
@@ -79,16 +79,24 @@ def _named_splits(files: list[str], wanted_splits: Collection[str]) -> Splits:
     loose: Splits = defaultdict(list)
     for name in files:
         path = PurePosixPath(name.lower())
-        titles = [path.stem, re.sub(r"-\d.*", "", path.stem), *path.parent.parts]
-        words = re.split(r"[^a-z]+", path.stem.replace("training", "train"))
+        stem = table_stem(path)
+        titles = [stem, re.sub(r"-\d.*", "", stem), *path.parent.parts]
+        words = re.split(r"[^a-z]+", stem.replace("training", "train"))
         if split := next((split for split in known if split.lower() in titles), None):
             exact[split].append(name)
         elif split := next((word for word in reversed(words) if word in known), None):
             loose[split].append(name)
-    return {split: _one_format(names) for split, names in (loose | exact).items()}
+    return {split: one_format(names) for split, names in (loose | exact).items()}
 
 
-def _one_format(names: list[str]) -> list[str]:
+def one_format(names: list[str]) -> list[str]:
     """Of files that differ only in their ending, such as train.csv and train.parquet, one is read."""
-    by_preference = sorted(names, key=lambda name: list(READERS).index(PurePosixPath(name).suffix.lower()))
-    return sorted({name.rpartition(".")[0]: name for name in reversed(by_preference)}.values())
+    chosen: dict[tuple[PurePosixPath, str], str] = {}
+    for name in sorted(names, key=_preference):
+        path = PurePosixPath(name)
+        chosen.setdefault((path.parent, table_stem(path)), name)
+    return sorted(chosen.values())
+
+
+def _preference(name: str) -> tuple[bool, int]:
+    return name.lower().endswith(GZIP), list(READERS).index(table_suffix(PurePosixPath(name)))

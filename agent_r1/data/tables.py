@@ -4,13 +4,14 @@ import csv
 import gzip
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from agent_r1.data.columns import is_blank, with_known_names
+from agent_r1.data.csv_rows import csv_rows
 from agent_r1.data.json_rows import json_rows
 from agent_r1.errors import DataError
 from agent_r1.files import atomic
@@ -24,9 +25,6 @@ FORMAT_KEY = b"agent_r1_format"
 FORMAT_VERSION = 1
 GZIP = ".gz"
 PARQUET_BATCH_ROWS = 512
-SEPARATORS = ",;\t|"
-MAX_TITLE_LINES = 20
-MAX_CELL_CHARACTERS = 2**24
 
 
 class Table(NamedTuple):
@@ -41,11 +39,15 @@ def read_rows(path: Path, columns: Collection[str]) -> list[Located]:
     return list(iter_rows(path, columns))
 
 
-def iter_rows(path: Path, columns: Collection[str]) -> Iterator[Located]:
-    """The rows that are not empty, streamed. `columns` are the names that the caller knows, matched in any case."""
+def iter_rows(path: Path, columns: Collection[str], default_suffix: str = "") -> Iterator[Located]:
+    """The rows that are not empty, streamed.
+
+    `columns` are the names that the caller knows, matched in any letter case and spacing. A file of an unknown kind is
+    read as if it ended in `default_suffix`.
+    """
     if not path.is_file():
         raise DataError(f"{path} {'is a folder' if path.is_dir() else 'does not exist'}. Give the path of a file.")
-    reader = READERS.get(table_suffix(path))
+    reader = READERS.get(table_suffix(path)) or READERS.get(default_suffix)
     if reader is None:
         raise DataError(
             f"{path} is of an unknown kind. Give a file whose name ends in {', '.join(READERS)}. "
@@ -55,7 +57,7 @@ def iter_rows(path: Path, columns: Collection[str]) -> Iterator[Located]:
     try:
         for place, found in reader(path, columns) if path.stat().st_size else ():
             row = _name_columns(found, columns, path, place)
-            if any(value not in (None, "") for value in row.values()):
+            if not all(map(is_blank, row.values())):
                 is_empty = False
                 yield place, row
     except UnicodeDecodeError as error:
@@ -72,6 +74,10 @@ def table_suffix(path: PurePath) -> str:
     return inner if path.suffix.lower() == GZIP and inner != ".parquet" else path.suffix.lower()
 
 
+def table_stem(path: PurePath) -> str:
+    return PurePath(path.stem).stem if path.suffix.lower() == GZIP else path.stem
+
+
 def write_rows(rows: Sequence[Record], path: Path) -> None:
     """Write prepared data as parquet. The file appears whole or not at all."""
     table = pa.Table.from_pylist(list(rows)).replace_schema_metadata({FORMAT_KEY: str(FORMAT_VERSION)})
@@ -82,10 +88,10 @@ def write_rows(rows: Sequence[Record], path: Path) -> None:
 def _name_columns(row: Any, columns: Collection[str], path: Path, place: str) -> Record:
     if not isinstance(row, dict):
         raise DataError(f"{path}, {place}: a row must be an object with named fields, but this is {row!r:.60}.")
-    named = {(key.strip().lower() if key.strip().lower() in columns else key): value for key, value in row.items()}
-    if len(named) < len(row):
-        raise DataError(f"{path}, {place}: two columns differ only in letter case ({', '.join(row)}). Rename one.")
-    return named
+    try:
+        return with_known_names(row, columns)
+    except ValueError as error:
+        raise DataError(f"{path}, {place}: {error}") from error
 
 
 def _read_parquet(path: Path, columns: Collection[str]) -> Iterator[Located]:
@@ -111,31 +117,8 @@ def _read_json(path: Path, columns: Collection[str]) -> Iterator[Located]:
 
 
 def _read_csv(path: Path, columns: Collection[str]) -> Iterator[Located]:
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
     with _open_text(path, newline="") as file:
-        title_lines, separator, header = _find_header(file, columns, path)
-        reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
-        for cells in reader:
-            place = f"line {title_lines + 1 + reader.line_num}"
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise DataError(
-                    f"{path}, {place}: {len(cells)} cells under {len(header)} column names. "
-                    f"Put quotes around a value that contains {separator!r}."
-                )
-            yield place, {name: cell.strip() for name, cell in zip(header, cells, strict=False) if name}
-
-
-def _find_header(file: TextIO, columns: Collection[str], path: Path) -> tuple[int, str, list[str]]:
-    """The header is the first line in which a cell is the name of a known column."""
-    for number, line in enumerate(islice(file, MAX_TITLE_LINES + 1)):
-        for separator in SEPARATORS:
-            header = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-            if any(name.lower() in columns for name in header):
-                names = [name for name in header if name]
-                if len(set(names)) < len(names):
-                    raise DataError(f"{path}, line {number + 1}: a column name appears twice. Rename one.")
-                return number, separator, header
-    raise DataError(f"{path} has no header line. It needs one that names its columns, out of: {', '.join(columns)}.")
+        yield from csv_rows(file, path, tuple(columns), "\t" if table_suffix(path) == ".tsv" else ",")
 
 
 READERS: dict[str, Callable[[Path, Collection[str]], Iterator[Located]]] = {

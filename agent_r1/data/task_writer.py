@@ -8,12 +8,15 @@ from collections.abc import Sequence
 import openai
 
 from agent_r1.config.task_reader import DataGenerationConfig
+from agent_r1.data.columns import HALF_CHARACTER
 from agent_r1.data.tables import Record
 from agent_r1.errors import ConfigError, DataError
 
 KEY = "task_reader.data_generation"
 RETRIES = 3
 MAX_REPLY_CHARACTERS = 50_000
+MAX_OBJECTS = 200
+"""Tried per reply, since each costs a pass over it."""
 REQUEST = (
     "Write one new question that the passage below answers. It must make sense to someone who cannot see the passage, "
     'and have a short answer. Reply with one JSON object: {"question": "...", "answer": "..."}'
@@ -62,7 +65,7 @@ class TaskWriter:
 def _task_in(reply: str) -> Record | None:
     """The last JSON object that is a task, as models reason, and add prose and code fences, around it."""
     reply = reply[-MAX_REPLY_CHARACTERS:]
-    for opening in reversed(list(re.finditer(r'\{\s*"', reply))):
+    for opening in reversed(list(re.finditer(r'\{\s*"', reply))[-MAX_OBJECTS:]):
         try:
             found = json.JSONDecoder(strict=False).raw_decode(reply, opening.start())[0]
         except (ValueError, RecursionError):
@@ -70,6 +73,6 @@ def _task_in(reply: str) -> Record | None:
         question, answer = found.get("question"), found.get("answer")
         if isinstance(question, str) and isinstance(answer, str | int | float):
             task = {"question": question.strip(), "answer": str(answer).strip()}
-            if all(text.strip(".") for text in task.values()):
+            if all(text.strip(".") and not HALF_CHARACTER.search(text) for text in task.values()):
                 return task
     return None

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,12 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from agent_r1.config.schema import Config
-from agent_r1.data.layouts import VERL_COLUMNS, with_prompt, with_reward_inputs
+from agent_r1.data.columns import is_blank, require_unicode, with_known_names
+from agent_r1.data.layouts import VERL_COLUMNS, prompt_messages, with_prompt, with_reward_inputs
 from agent_r1.data.sources import training_tables, validation_tables
 from agent_r1.data.tables import Notify, Record, Table
 from agent_r1.errors import DataError
 from agent_r1.registry import load_object
-from agent_r1.trajectory import Message, Task
+from agent_r1.trajectory import Task
 
 HELD_OUT_SHARE = 0.1
 HELD_OUT_MOST = 500
@@ -82,7 +84,8 @@ def row_errors(source: str, place: str) -> Iterator[None]:
 
 def require_columns(row: Record, columns: Sequence[str]) -> None:
     for column in columns:
-        if row.get(column) in (None, "", []):
+        require_unicode(row.get(column), column)
+        if is_blank(row.get(column)) or row[column] == []:
             problem = "is empty" if column in row else f"is missing (the row has: {', '.join(row)})"
             raise ValueError(f"the column '{column}' {problem}. Each row needs: {', '.join(columns)}.")
 
@@ -93,30 +96,25 @@ def parse_structured(row: Record) -> Record:
     for key in ("reward_model", "extra_info", "env_kwargs"):
         if row.get(key) and not isinstance(row[key], dict):
             raise ValueError(f"the column '{key}' must hold an object with named fields, not {row[key]!r:.60}.")
+    if row.get("reward_model"):
+        row["reward_model"] = with_known_names(row["reward_model"], ["ground_truth"])
     return row
 
 
 def _from_json(key: str, value: Any) -> Any:
-    holds_json = ("[{", "[ {") if key == "prompt" else "{"
-    if not isinstance(value, str) or not value.lstrip().startswith(holds_json):
+    if is_blank(value):
+        return value if value == "" else None
+    if not isinstance(value, str) or not re.match(r'\s*\[( ?\{|\s*\{\s*")' if key == "prompt" else r"\s*\{", value):
         return value
     try:
         return json.loads(value)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"the column '{key}' is not valid JSON ({error}).") from error
 
 
 def _to_task(task_id: str, row: Record) -> Task:
     ground_truth = (row.get("reward_model") or {}).get("ground_truth")
-    return Task(task_id, _messages(row["prompt"]), str(row.get("data_source") or "default"), ground_truth, row)
-
-
-def _messages(prompt: Any) -> list[Message]:
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
-    if isinstance(prompt, list) and all(isinstance(m, dict) and {"role", "content"} <= m.keys() for m in prompt):
-        return prompt
-    raise ValueError(f"the column 'prompt' must be text or a list of {{role, content}}, not {prompt!r:.60}.")
+    return Task(task_id, prompt_messages(row["prompt"]), str(row.get("data_source") or "default"), ground_truth, row)
 
 
 def _hold_out(tasks: list[Task], config: Config, notify: Notify) -> tuple[list[Task], list[Task]]:

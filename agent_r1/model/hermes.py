@@ -10,6 +10,7 @@ NAMED_CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\\n]+)"\s*,\s*"arguments"\s
 CALL_END = re.compile(rf"\s*\}}?\s*(?:{CLOSE})?")
 MAX_CALLS = 256
 """Per reply. The rest stay text, since each costs a pass over the reply."""
+MAX_NESTING = 100
 EXAMPLE = '{"name": "<tool name>", "arguments": {"<argument>": <value>}}'
 
 
@@ -47,7 +48,25 @@ def _read_call(content: Any) -> ToolCall | MalformedCall:
         return MalformedCall('the call has no "name"')
     if not isinstance(content.get("arguments"), dict):
         return MalformedCall('the call needs "arguments" that are a JSON object')
-    return ToolCall(content["name"], content["arguments"])
+    if nests_too_deep(content):
+        return MalformedCall(f"the call nests more than {MAX_NESTING} levels deep")
+    try:
+        text = json.dumps([content["name"], content["arguments"]], allow_nan=False, ensure_ascii=False)
+    except ValueError:
+        return MalformedCall("the call holds a number that is not finite")
+    # JSON can spell half of a character, which no tokenizer or file takes. It becomes a question mark.
+    return ToolCall(*json.loads(text.encode(errors="replace")))
+
+
+def nests_too_deep(value: Any) -> bool:
+    """JSON that only just decodes would overflow the stack of whatever checks, copies or stores it next."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list)]
+        if not containers:
+            return False
+        level = [member for container in containers for member in container]
+    return True
 
 
 def split_reply(text: str) -> tuple[str, list[tuple[str, str]]]:
@@ -86,8 +105,9 @@ def _reordered_call(text: str, position: int) -> tuple[tuple[str, str], int] | N
     except (ValueError, RecursionError):
         return None
     call = _read_call(content)
-    readable = isinstance(call, ToolCall) and call.name.isprintable()
-    return ((content["name"], json.dumps(content["arguments"])), end) if readable else None
+    if not isinstance(call, ToolCall) or not call.name.isprintable():
+        return None
+    return (call.name, json.dumps(call.arguments)), end
 
 
 def join_reply(prose: str, calls: list[tuple[str, str]]) -> str:

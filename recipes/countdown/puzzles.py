@@ -13,6 +13,7 @@ TARGETS = range(10, 101)
 MAX_NUMBERS = 12
 WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,15}([.,]00?|([.,][0-9]{1,15})?[eE]\+?0?[0-9])?")
 """36.0, 36,00 and 3.6E+01 are how spreadsheets write 36. 1.000 and 1,000 could be one or a thousand."""
+COMMA_IN_A_NUMBER = re.compile(r"[0-9],(0|[0-9]{3})(?![0-9])")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Puzzle:
         if target is None or numbers is None:
             raise ValueError("a puzzle needs 'target' and 'nums', or a ground_truth with 'target' and 'numbers'.")
         if isinstance(numbers, str):
-            numbers = re.split(r"[\s,;|]+", numbers.strip("[]() \t"))
+            numbers = _split(numbers)
         if not isinstance(numbers, list | tuple) or not 2 <= len(numbers) <= MAX_NUMBERS:
             raise ValueError(f"'nums' must list 2 to {MAX_NUMBERS} numbers, like [44, 19, 35], not {numbers!r:.60}.")
         puzzle = cls(_whole(target, "target"), tuple(_whole(number, "nums") for number in numbers))
@@ -40,6 +41,15 @@ class Puzzle:
     def key(self) -> tuple[int, ...]:
         """Equal for puzzles that differ only in the order of their numbers."""
         return (self.target, *sorted(self.numbers))
+
+
+def _split(text: str) -> list[str]:
+    text = text.strip().strip("[]()").strip()
+    if re.search(r"[0-9],0[0-9]", text) or (COMMA_IN_A_NUMBER.search(text) and re.search(r"[\s;|]", text)):
+        raise ValueError(
+            f"'nums' is {text!r:.60}, where a comma may be part of a number. Write plain digits, like [1250, 19, 35]."
+        )
+    return re.split(r"[\s,;|]+", text)
 
 
 def _whole(value: Any, column: str) -> int:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from decimal import Decimal
+from decimal import Context, Decimal
 from typing import Any
 
 from agent_r1.model.hermes import OPEN
@@ -15,6 +15,8 @@ NUMBER = re.compile(
         (?:/(?P<divisor>[1-9][0-9]*))?""",
     re.VERBOSE,
 )
+SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE](-[0-9]{1,2}|\+?(0?[0-9]|10))")
+"""From 1.23457E+11 on, a spreadsheet may have dropped digits."""
 LATEX = [
     (re.compile(r"\{,\}|,\\!|\\,"), ","),
     (re.compile(r"\\\$"), "$"),
@@ -30,7 +32,14 @@ def final_number(text: str) -> Decimal | None:
     if match is None:
         return None
     value = Decimal(("-" if match["minus"] else "") + match["digits"].replace(",", ""))
-    return value / Decimal(match["divisor"]) if match["divisor"] else value
+    # Without traps, a quotient of a million digits is infinite instead of an error.
+    return Context(traps=[]).divide(value, Decimal(match["divisor"])) if match["divisor"] else value
+
+
+def in_digits(value: Any) -> str:
+    """Spreadsheets write 7 as 7E+00, and Python 0.00001 as 1e-05."""
+    text = str(value)
+    return f"{Decimal(text):f}" if isinstance(value, float) or SCIENTIFIC.fullmatch(text) else text
 
 
 def _marked_number(text: str) -> re.Match[str] | None:
@@ -47,7 +56,7 @@ def _marked_number(text: str) -> re.Match[str] | None:
 def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None
 ) -> float:
-    label = final_number(str(ground_truth))
+    label = final_number(in_digits(ground_truth))
     if label is None:
         raise ValueError(f"The label {ground_truth!r:.60} holds no number.")
     # A reply that calls a tool is not an answer, whichever flow asks for its score.

@@ -4,7 +4,7 @@ from typing import Any
 
 from agent_r1 import BaseTool, ToolError, ToolResponse, register_tool
 from agent_r1.env.tools import ToolResult
-from recipes.gsm8k.reward_fn import compute_score, final_number
+from recipes.gsm8k.reward_fn import compute_score, final_number, in_digits
 
 
 @register_tool("calc_gsm8k_reward")
@@ -21,7 +21,7 @@ class CalcGsm8kReward(BaseTool):
 
     async def execute(self, args: dict[str, Any], **kwargs: Any) -> ToolResult:
         row = kwargs["row"]
-        number = final_number(str(args["answer"]))
+        number = final_number(in_digits(args["answer"]))
         if number is None:
             raise ToolError("the answer holds no number.")
         if row["is_validation"]:

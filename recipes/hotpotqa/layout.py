@@ -60,6 +60,6 @@ def dataset_of(data_source: str | None) -> Dataset:
 
 
 def require_extra() -> None:
-    for module in ("faiss", "ijson", "sentence_transformers"):
+    for module in ("faiss", "sentence_transformers"):
         if find_spec(module) is None:
             raise ConfigError(f"HotpotQA needs {module}. In the checkout, run: pip install -e '.[hotpotqa]'")

@@ -10,6 +10,8 @@ from typing import Any
 from agent_r1.model.hermes import OPEN
 
 ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.IGNORECASE | re.DOTALL)
+WORD = re.compile(r"\S{1,256}")
+"""Normalized one at a time, as a run of combining marks costs the square of its length."""
 ARTICLES = re.compile(r"\b(a|an|the)\b")
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 VERDICTS = {"yes", "no", "noanswer"}
@@ -17,7 +19,7 @@ VERDICTS = {"yes", "no", "noanswer"}
 
 def normalize(text: str) -> str:
     """A name such as "The The" would be left empty, and match an empty reply, so it only loses its case."""
-    text = unicodedata.normalize("NFC", text).lower()
+    text = WORD.sub(lambda word: unicodedata.normalize("NFC", word[0]), text).lower()
     return " ".join(ARTICLES.sub(" ", text.translate(NO_PUNCTUATION)).split() or text.split())
 
 

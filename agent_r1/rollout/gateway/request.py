@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
@@ -61,6 +62,10 @@ class ChatMessage(BaseModel):
     content: Annotated[str, BeforeValidator(_as_text)] = ""
     tool_calls: list[FunctionUse] | None = None
 
+    def as_reply(self) -> str:
+        calls = [(use.function.name, use.function.arguments) for use in self.tool_calls or []]
+        return hermes.join_reply(self.content, calls)
+
 
 class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow")
@@ -109,18 +114,13 @@ class ChatRequest(BaseModel):
     def plain_messages(self, as_sampled: Callable[[str], str] = lambda text: text) -> list[Message]:
         """Only roles and texts, which every chat template takes. Arguments stay text, so invalid JSON does no harm."""
         plain: list[Message] = []
-        for before, message in zip([None, *self.messages], self.messages, strict=False):
-            if message.role == "tool":
-                result = hermes.format_results([message.content])
-                if before and before.role == "tool":
-                    plain[-1]["content"] += f"\n{result}"
-                else:
-                    plain.append({"role": "user", "content": result})
-            elif message.role == "assistant":
-                calls = [(use.function.name, use.function.arguments) for use in message.tool_calls or []]
-                plain.append({"role": "assistant", "content": as_sampled(hermes.join_reply(message.content, calls))})
+        for role, run in groupby(self.messages, lambda message: message.role):
+            if role == "tool":
+                plain.append({"role": "user", "content": hermes.format_results([message.content for message in run])})
+            elif role == "assistant":
+                plain += [{"role": role, "content": as_sampled(message.as_reply())} for message in run]
             else:
-                plain.append({"role": message.role.replace("developer", "system"), "content": message.content})
+                plain += [{"role": role.replace("developer", "system"), "content": message.content} for message in run]
         return plain
 
 
@@ -131,6 +131,8 @@ def parse(body: bytes) -> tuple[ChatRequest, dict[str, Any]]:
         if not isinstance(fields, dict):
             raise ValueError("it is not an object")
         fields = {name: value for name, value in fields.items() if value is not None}
+        if hermes.nests_too_deep(fields):
+            raise ValueError(f"it nests more than {hermes.MAX_NESTING} levels deep")
         # A lone surrogate is valid JSON, but no text that a tokenizer or a file takes.
         json.dumps(fields, ensure_ascii=False).encode()
         return ChatRequest.model_validate(fields), fields

@@ -51,8 +51,8 @@ def trial_row(game_file: Path, split: str, index: int) -> Record | None:
 def _read(path: Path, *text_keys: str) -> dict[str, Any]:
     remedy = "Download it again, or remove that trial's folder."
     try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        content = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
         raise DataError(f"Cannot read {path} as JSON ({error}). {remedy}") from error
     for key in text_keys:
         if not isinstance(content, dict) or not isinstance(content.get(key), str):

@@ -22,7 +22,8 @@ class GameFile:
 
     def read(self) -> str:
         try:
-            return (_archive(self.path).read(self.member) if self.member else self.path.read_bytes()).decode()
+            content = _archive(self.path).read(self.member) if self.member else self.path.read_bytes()
+            return content.decode("utf-8-sig")
         except (OSError, UnicodeDecodeError, BadZipFile, zlib.error) as error:
             raise DataError(f"Cannot read the game {self} ({error}). Delete it, and pull the data again.") from error
 

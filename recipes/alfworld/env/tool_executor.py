@@ -22,8 +22,8 @@ class EnvStep(BaseTool):
         self.inadmissible = 0
 
     async def execute(self, args: dict[str, Any], **kwargs: Any) -> ToolResult:
-        # Every later prompt repeats it, so it is kept to one short line that a tokenizer accepts.
-        command = " ".join(args["command"].split())[:MAX_COMMAND_CHARACTERS].encode(errors="replace").decode()
+        # Every later prompt repeats it, so it is kept to one short line.
+        command = " ".join(args["command"].split())[:MAX_COMMAND_CHARACTERS]
         self.commands.append(command)
         self.inadmissible += command not in self.game.scene.commands
         return ToolResponse((await self.game.step(command)).text), None, {}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agent_r1.data.download import download_dataset_files
 from agent_r1.data.layouts import VERL_COLUMNS
-from agent_r1.data.tables import read_rows, write_rows
+from agent_r1.data.tables import iter_rows, write_rows
 from agent_r1.data.tasks import parse_structured, row_errors
 from agent_r1.errors import AgentR1Error, DataError
 from recipes.countdown.data_preprocess.rows import prepare_row
@@ -23,7 +23,7 @@ def read_puzzles(paths: list[Path], numbers: int | None) -> list[Puzzle]:
     """Without repeats, so that no test puzzle is also trained on."""
     puzzles: dict[tuple[int, ...], Puzzle] = {}
     for path in paths:
-        for place, row in read_rows(path, ("target", "nums", *VERL_COLUMNS)):
+        for place, row in iter_rows(path, ("target", "nums", *VERL_COLUMNS)):
             with row_errors(str(path), place):
                 puzzle = Puzzle.from_row(parse_structured(row))
             if numbers in (None, len(puzzle.numbers)):

@@ -7,7 +7,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from agent_r1.data.tables import READERS, read_rows, write_rows
+from agent_r1.data.splits import data_files, one_format
+from agent_r1.data.tables import iter_rows, table_stem, write_rows
 from agent_r1.data.tasks import require_columns, row_errors
 from agent_r1.errors import AgentR1Error, DataError
 from recipes.gsm8k.data_preprocess.rows import RAW_COLUMNS, download_split, stored_row
@@ -21,9 +22,11 @@ def find_splits(source: Path | None) -> dict[str, list[Path]]:
     if not source.is_dir():
         return {"test" if source.name.lower().startswith("test") else "train": [source]}
     folder = source / "main" if (source / "main").is_dir() else source
-    files = sorted(path for path in folder.iterdir() if path.suffix.lower() in READERS)
+    files = [folder / name for name in one_format(data_files(path.name for path in folder.iterdir()))]
     # train.jsonl and train-00000-of-00001.parquet count; train_socratic.jsonl, which repeats the questions, does not.
-    splits = {split: [path for path in files if path.stem.lower().partition("-")[0] == split] for split in SPLITS}
+    splits = {
+        split: [path for path in files if table_stem(path).lower().partition("-")[0] == split] for split in SPLITS
+    }
     if not any(splits.values()):
         raise DataError(f"{source} holds no file named like train.jsonl or test.parquet. Give one file as --source.")
     return {split: paths for split, paths in splits.items() if paths}
@@ -32,7 +35,7 @@ def find_splits(source: Path | None) -> dict[str, list[Path]]:
 def read_split(paths: list[Path], mode: str, split: str) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     for path in paths:
-        for place, row in read_rows(path, RAW_COLUMNS):
+        for place, row in iter_rows(path, RAW_COLUMNS):
             with row_errors(str(path), place):
                 require_columns(row, RAW_COLUMNS)
                 rows.append(stored_row(row, mode, split, len(rows)))

@@ -8,7 +8,7 @@ from typing import Any
 from agent_r1.data.download import download_dataset_files
 from agent_r1.data.tables import read_rows
 from recipes.gsm8k.prompts import REQUESTS, question_prompt
-from recipes.gsm8k.reward_fn import NUMBER, final_number
+from recipes.gsm8k.reward_fn import NUMBER, final_number, in_digits
 
 REPOSITORY = "openai/gsm8k"
 RAW_COLUMNS = ("question", "answer")
@@ -29,7 +29,7 @@ def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, 
 
 def _label(row: Mapping[str, Any]) -> str:
     given = (row.get("reward_model") or {}).get("ground_truth", row.get("answer"))
-    text = str(given).rpartition("####")[2].strip().removesuffix(".")
+    text = in_digits(str(given).rpartition("####")[2].strip().removesuffix(".").strip("'"))
     if not NUMBER.fullmatch(text):
         raise ValueError(f"the answer must be a number, or end in '#### <number>', but ends in {str(given)[-40:]!r}.")
     return f"{final_number(text):f}"

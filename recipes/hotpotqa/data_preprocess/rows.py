@@ -7,10 +7,13 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from agent_r1.data.columns import as_text, is_blank, with_known_names
+from agent_r1.data.layouts import structured_cell
 from agent_r1.data.release import fetch_release, require_data
 from agent_r1.data.tables import FORMAT_KEY, read_rows
 from agent_r1.data.tasks import require_columns
 from agent_r1.errors import DataError
+from recipes.hotpotqa.data_preprocess.raw import COLUMNS
 from recipes.hotpotqa.layout import HOTPOTQA, MUSIQUE, QUESTIONS, TWO_WIKI, Dataset, validated_on
 
 RAW_COLUMNS = ("question", "answer")
@@ -19,6 +22,7 @@ QUESTIONS_MEGABYTES = 29
 
 def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
     if not row.get("prompt"):
+        row = with_known_names(row, COLUMNS)
         return stored_row(row, recognize(row) or HOTPOTQA)
     if (row.get("reward_model") or {}).get("ground_truth", row.get("answer")) in (None, "", []):
         raise ValueError("the question has no label. Give it a reward_model.ground_truth, or an answer.")
@@ -33,7 +37,10 @@ def recognize(row: Mapping[str, Any]) -> Dataset | None:
 def stored_row(row: Mapping[str, Any], dataset: Dataset, split: str = "", index: int = 0) -> dict[str, Any]:
     """With the columns of the release's files. The paragraphs are left behind: the model must search for them."""
     require_columns(dict(row), RAW_COLUMNS)
-    answers = [_text(each, "answer") for key in ("answer", "answer_aliases") for each in _listed(row.get(key))]
+    aliases = row.get("answer_aliases")
+    if isinstance(aliases, str) and aliases.startswith("["):
+        aliases = structured_cell(dict(row), "answer_aliases", list, "a list of texts")
+    answers = [_text(each, "answer") for each in [*_listed(row["answer"]), *_listed(aliases)]]
     details = {"index": index, "question_id": str(row.get("_id") or row.get("id") or ""), "split": split}
     details |= {key: str(row.get(key) or "") for key in ("type", "level")}
     return {
@@ -45,13 +52,13 @@ def stored_row(row: Mapping[str, Any], dataset: Dataset, split: str = "", index:
 
 
 def _listed(value: Any) -> list[Any]:
-    return [] if value in (None, "") else value if isinstance(value, list) else [value]
+    return [] if is_blank(value) else value if isinstance(value, list) else [value]
 
 
 def _text(value: Any, column: str) -> str:
-    if type(value) not in (str, int, float) or value != value or not str(value).strip():
+    if type(value) not in (str, int, float) or is_blank(value):
         raise ValueError(f"the {column} must be text, but is {value!r:.60}.")
-    return str(value).strip()
+    return as_text(value)
 
 
 def default_rows(split: str, recipe: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from agent_r1.data.columns import as_text, with_known_names
 from agent_r1.errors import DataError
 
 
@@ -49,8 +50,8 @@ class Corpus:
 
     def _parse(self, number: int, line: bytes) -> Passage:
         try:
-            row = json.loads(line.decode("utf-8-sig"))
-            return Passage(number, row["title"].strip(), row["text"].strip())
+            row = with_known_names(json.loads(line.decode("utf-8-sig")), ("title", "text"))
+            return Passage(number, as_text(row["title"]), as_text(row["text"]))
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DataError(
                 f"{self.path}, passage {number + 1}: each line must be a JSON object in UTF-8 whose title and text are "

@@ -49,8 +49,7 @@ class Search(BaseTool):
         return ToolResponse("Done."), None, {}
 
     async def look_up(self, query: str) -> None:
-        # JSON can spell half a surrogate pair, which no tokenizer takes.
-        query = " ".join(query.encode(errors="replace").decode().split())
+        query = " ".join(query.split())
         # The place is taken first, so that the order of passages does not depend on which search ends first.
         self._found.setdefault(query, ())
         self._found[query] = await self._retriever.search(query)

@@ -1,0 +1,58 @@
+"""Column names as people type them, and cells that hold no usable text."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from typing import Any
+
+HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+def known_name(name: str, columns: tuple[str, ...]) -> str | None:
+    """A spreadsheet's "Task ID" is task_id."""
+    return name if name in columns else next((each for each in columns if _plain(each) == _plain(name)), None)
+
+
+def with_known_names(row: Mapping[str, Any], columns: Collection[str]) -> dict[str, Any]:
+    """Other columns keep their names."""
+    return dict(zip(_names(tuple(row), tuple(columns)), row.values(), strict=True))
+
+
+@lru_cache(maxsize=64)
+def _names(keys: tuple[str, ...], columns: tuple[str, ...]) -> list[str]:
+    names: dict[str, str] = {}
+    for key in keys:
+        name = known_name(key, columns) or key
+        if name in keys and key.strip().lower() != name.lower():
+            name = key  # "Task ID" beside task_id is a column of its own.
+        if name in names:
+            raise ValueError(f"two columns differ only in letter case or spacing ({names[name]}, {key}). Rename one.")
+        names[name] = key
+    return list(names)
+
+
+@lru_cache(maxsize=256)
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)  # What pandas puts in an empty cell.
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def require_unicode(value: Any, column: str) -> None:
+    """JSON can spell half of a character, which no tokenizer or parquet file takes."""
+    if isinstance(value, str) and not value.isascii() and (half := HALF_CHARACTER.search(value)):
+        raise ValueError(f"the column '{column}' holds {half[0]!a}, which is half of a character. Remove it.")
+
+
+def as_text(value: Any) -> str:
+    """A text that was saved as a number is its digits: 1885.0 is "1885"."""
+    if isinstance(value, str):
+        return value.strip()
+    if type(value) not in (int, float) or is_blank(value):
+        raise ValueError(f"{value!r:.60} is not text")
+    return str(value).removesuffix(".0")
