@@ -29,11 +29,11 @@ def oracle_command(goal: Goal, page: str, actions: Sequence[str]) -> str:
     """It takes only what the page offers."""
     if "click[Buy Now]" in actions:
         selected = re.search(r"^Selected: (.*)", page, re.MULTILINE)
-        wanted = goal.goal_options.values() if isinstance(goal.goal_options, dict) else goal.goal_options
-        for value in wanted:
-            nearest = max(actions, key=lambda action: fuzz.ratio(action, f"click[{value}]"))
-            if f": {nearest.removeprefix('click[')[:-1]};" not in f"{selected and selected[1]};":
-                return nearest
+        labels = [action.removeprefix("click[")[:-1] for action in actions]
+        for value in goal.goal_options:
+            nearest = max(labels, key=lambda label: (fuzz.token_set_ratio(label, value), fuzz.ratio(label, value)))
+            if f": {nearest};" not in f"{selected and selected[1]};":
+                return f"click[{nearest}]"
         return "click[Buy Now]"
     clicks = (action for action in (f"click[{goal.asin}]", "click[Next >]") if action in actions)
     return next(clicks, f"search[{goal.name}]")

@@ -33,9 +33,10 @@ def synthetic_goals(listing: Listing) -> Iterator[Goal]:
         return
     names = sorted(options)
     for values in combinations(*(options[name] for name in names)):
-        chosen = dict(zip(names, values, strict=True))
-        details = ", and ".join(f"{name}: {value}" for name, value in chosen.items())
-        yield _goal(listing.product, " with ".join(filter(None, [_instruction(entry), details])), entry, chosen, 0)
+        details = ", and ".join(f"{name}: {value}" for name, value in zip(names, values, strict=True))
+        wish = " with ".join(filter(None, [_instruction(entry), details]))
+        # Values alone, as in a person's goal. By name, as the original has them, the right purchase can score below 1.
+        yield _goal(listing.product, wish, entry, list(values), 0)
 
 
 def shuffle_and_split(goals: list[Goal]) -> dict[str, range]:

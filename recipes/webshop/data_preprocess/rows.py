@@ -13,11 +13,9 @@ from recipes.webshop.layout import RELEASE_MEGABYTES, TASK_FILES
 
 def goal_row(goal: Goal, goal_index: int, data_source: str, split: str, index: int) -> Record:
     """In the layout of the release."""
-    options = goal.goal_options
-    named = options.items() if isinstance(options, dict) else (("", value) for value in options)
     shared = {"goal_index": goal_index, "asin": goal.asin, "instruction": goal.instruction_text}
     truth = shared | {"attributes": goal.attributes, "price_upper": float(goal.price_upper)}
-    truth["goal_options"] = [{"name": name, "value": value} for name, value in named]
+    truth["goal_options"] = [{"name": "", "value": value} for value in goal.goal_options]
     return {
         "data_source": data_source,
         "prompt": [{"role": "user", "content": goal.instruction_text}],

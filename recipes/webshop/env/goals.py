@@ -25,7 +25,7 @@ class Goal:
     instruction_text: str
     attributes: list[str]
     goal_options: list[str] | dict[str, str]
-    """A person's instruction gives values, and a synthetic one gives them by name."""
+    """Values. The original's synthetic goals give them by name."""
     price_upper: float
 
 
