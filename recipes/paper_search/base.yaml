@@ -1,0 +1,103 @@
+recipe:
+  data_dir: data/pasa
+  paper_url: null
+  paper_requests_per_second: null
+  search_source: papers
+  serper_url: https://google.serper.dev
+  cutoff_date: null
+  selector_url: null
+  selector_model: cross-encoder/ms-marco-MiniLM-L6-v2
+  selector_device: cpu
+  selector_prompt: null
+  selector_last_class: irrelevant
+  service_timeout: 120.0
+  search_top_k: 10
+  citations_limit: 30
+  references_limit: 99
+  max_parallel_calls: 5
+  reward: selector
+  reward_top_k: 3
+  use_discrete_reward: false
+  score_threshold: 0.4
+  pool_threshold: 0.01
+  search_cost: 0.0
+  expand_cost: 0.0
+  shown_papers: 10
+  abstract_words: 400
+  prompt_style: reasoning
+
+choices:
+  recipe.search_source: [papers, serper]
+  recipe.selector_last_class: [irrelevant, relevant]
+  recipe.reward: [selector, labels]
+  recipe.prompt_style: [short, reasoning]
+
+resources:
+  - recipe.paper_requests_per_second
+  - recipe.serper_url
+  - recipe.selector_url
+  - recipe.selector_device
+  - recipe.service_timeout
+
+imports: [recipes.paper_search.paper_search_agent_flow]
+data:
+  raw_columns: [question]
+  prepare_row: recipes.paper_search.data_preprocess.rows:prepare_row
+  default_rows: recipes.paper_search.data_preprocess.rows:default_rows
+  train_batch_size: 16
+  max_prompt_length: 4096
+  max_response_length: 512
+actor_rollout_ref:
+  rollout.agent:
+    default_agent_flow: paper_search_agent
+    max_steps: 5
+    flow_args:
+      data_dir: ${recipe.data_dir}
+      paper_url: ${recipe.paper_url}
+      paper_requests_per_second: ${recipe.paper_requests_per_second}
+      search_source: ${recipe.search_source}
+      serper_url: ${recipe.serper_url}
+      cutoff_date: ${recipe.cutoff_date}
+      selector_url: ${recipe.selector_url}
+      selector_model: ${recipe.selector_model}
+      selector_device: ${recipe.selector_device}
+      selector_prompt: ${recipe.selector_prompt}
+      selector_last_class: ${recipe.selector_last_class}
+      service_timeout: ${recipe.service_timeout}
+      search_top_k: ${recipe.search_top_k}
+      citations_limit: ${recipe.citations_limit}
+      references_limit: ${recipe.references_limit}
+      max_parallel_calls: ${recipe.max_parallel_calls}
+      reward: ${recipe.reward}
+      reward_top_k: ${recipe.reward_top_k}
+      use_discrete_reward: ${recipe.use_discrete_reward}
+      score_threshold: ${recipe.score_threshold}
+      pool_threshold: ${recipe.pool_threshold}
+      search_cost: ${recipe.search_cost}
+      expand_cost: ${recipe.expand_cost}
+      shown_papers: ${recipe.shown_papers}
+      abstract_words: ${recipe.abstract_words}
+      prompt_style: ${recipe.prompt_style}
+
+variants:
+  - when: {profile: cpu}
+    recipe: {search_top_k: 5, citations_limit: 10, references_limit: 20, shown_papers: 3, abstract_words: 0}
+    recipe.prompt_style: short
+    data: {train_batch_size: 4, max_prompt_length: 1024, max_response_length: 64, val_max_samples: 8}
+    trainer.total_training_steps: 10
+    actor_rollout_ref:
+      model.train_only: [self_attn]
+      rollout.agent.max_steps: 3
+      actor.optim.lr: 1.0e-5
+
+  - when: {profile: gpu}
+    recipe: {selector_device: cuda, abstract_words: 80}
+    trainer.total_training_steps: 200
+
+  - when: {profile: cluster}
+    data: {max_prompt_length: 10240, max_response_length: 4096}
+    actor_rollout_ref.actor: {ppo_max_token_len_per_gpu: 14336, clip_ratio_c: 10.0}
+    trainer: {total_epochs: 20, test_freq: 20, save_freq: 100}
+
+  - when: {profile: cluster, algorithm.name: [ppo, steppo]}
+    data.train_batch_size: 128

@@ -1,0 +1,121 @@
+"""Search for papers with a model, and write a file per query. The same command resumes where it stopped."""
+
+import argparse
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from agent_r1.cli.common import positive, reporting_errors
+from agent_r1.cli.export import policy_folder
+from agent_r1.config.keys import flatten
+from agent_r1.config.load import load_config, quoted
+from agent_r1.config.recipe import read_recipe
+from agent_r1.config.schema import Config
+from agent_r1.data.tasks import row_errors
+from agent_r1.errors import RunError
+from agent_r1.rollout.endpoint import Endpoint
+from agent_r1.rollout.preflight import check_agent
+from agent_r1.runs.folder import RunFolder
+from agent_r1.runs.terminal import Terminal
+from agent_r1.trainer.evaluation import WITHOUT_TRAINING, player
+from agent_r1.trainer.metrics import too_many_failed
+from agent_r1.trajectory import Task
+from recipes.paper_search.data_preprocess.rows import DATA_SOURCE, Query, prepare_row, read_queries
+from recipes.paper_search.inference.evaluation import evaluate, show
+from recipes.paper_search.inference.results import PLAN_FILE, Plan, load, sample_path, save, save_sample
+from recipes.paper_search.paper_search_agent_flow import ON_POOL
+
+ROLLOUT = "actor_rollout_ref.rollout"
+DECIDING_KEYS = (
+    *("recipe.", "actor_rollout_ref.model.path", "data.max_prompt_length", "data.max_response_length"),
+    *(f"{ROLLOUT}.agent.max_steps", f"{ROLLOUT}.val_kwargs.", "trainer.seed"),
+)
+
+
+def _configure(args: argparse.Namespace) -> Config:
+    # The cpu profile's prompts and lengths are cut down for a tiny model.
+    overrides = ["recipe=paper_search", *(["profile=gpu", "recipe.selector_device=cpu"] if args.base_url else [])]
+    if args.model:
+        folder = Path(args.model).expanduser()
+        model = str(policy_folder(folder).resolve()) if folder.is_dir() and not args.base_url else args.model
+        overrides.append(f"actor_rollout_ref.model.path={quoted(model)}")
+    one_each = [f"{ROLLOUT}.val_kwargs.n=1", f"{ROLLOUT}.agent.max_concurrency={args.concurrency}"]
+    config = load_config([*overrides, *args.overrides, *one_each, *WITHOUT_TRAINING])
+    check_agent(config)
+    return config
+
+
+def _deciding_settings(config: Config) -> dict[str, Any]:
+    resources = {f"recipe.{key}" for key in read_recipe("paper_search").resources}
+    settings = flatten(config.model_dump(mode="json"))
+    return {key: value for key, value in settings.items() if key.startswith(DECIDING_KEYS) and key not in resources}
+
+
+def _claim(folder: Path, plan: Plan) -> None:
+    """Results of other queries or settings must not be mixed with these."""
+    if any(folder.glob("sample_*.json")):
+        if not (folder / PLAN_FILE).exists():
+            raise RunError(f"{folder} holds results but no {PLAN_FILE}. Choose another --output.")
+        earlier = load(folder / PLAN_FILE, Plan)
+        changed = [f"{key}={old}" for key, old in earlier.settings.items() if plan.settings.get(key, old) != old]
+        if changed or earlier.queries != plan.queries:
+            raise RunError(
+                f"{folder} holds results for {', '.join(changed) or 'other queries'}. Choose another --output."
+            )
+    save(folder / PLAN_FILE, plan)
+
+
+def _task(index: int, query: Query, config: Config, args: argparse.Namespace) -> Task:
+    with row_errors(str(args.queries), f"query {index + 1}"):
+        row = prepare_row(query.row(index), config.recipe)
+    row[ON_POOL] = partial(save_sample, sample_path(args.output, index))
+    return Task(str(index), row["prompt"], DATA_SOURCE, query.answers or None, row)
+
+
+def _play(tasks: list[Task], config: Config, args: argparse.Namespace) -> None:
+    endpoint = Endpoint(args.base_url, args.model, args.api_key_env) if args.base_url else None
+    terminal, errors = Terminal(), []
+    with player(config, tasks, terminal, endpoint) as model, terminal.progress(0, 1):
+        # In rounds, so that an outage stops the run before it has failed every query.
+        for start in range(0, len(tasks), args.concurrency):
+            episodes = model.play(tasks[start : start + args.concurrency], True)
+            errors += [episode.error for episode in episodes if episode.error]
+            terminal.say(f"{start + len(episodes) - len(errors)} of {len(tasks)} done")
+            if too_many_failed(episodes, config.trainer.max_failed_share):
+                break
+    if errors:
+        raise RunError(f"{len(errors)} queries failed, as with: {errors[-1]}\nRun the same command again to resume.")
+
+
+def run(args: argparse.Namespace) -> None:
+    config, queries = _configure(args), read_queries(args.queries)
+    tasks = [_task(index, query, config, args) for index, query in enumerate(queries)]
+    with RunFolder(args.output).locked():
+        _claim(args.output, Plan(settings=_deciding_settings(config), queries=queries))
+        left = [task for index, task in enumerate(tasks) if not sample_path(args.output, index).exists()]
+        print(f"{len(left)} of {len(tasks)} queries to run. Results go to {args.output}")
+        if left:
+            _play(left, config, args)
+        if any(query.answers for query in queries):
+            show(evaluate(args.output))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for agent-r1 train")
+    parser.add_argument("--queries", type=Path, required=True, help="PaSa's raw rows, or prepared ones")
+    parser.add_argument("--output", type=Path, required=True, help="the folder for the results")
+    parser.add_argument("--model", help="as for agent-r1 eval (default: the profile's)")
+    parser.add_argument("--base-url", help="an OpenAI-compatible endpoint that serves --model")
+    parser.add_argument("--api-key-env", default="OPENAI_API_KEY", help="the variable with that endpoint's key")
+    parser.add_argument("--concurrency", type=positive, default=64, help="queries in flight (default: 64)")
+    args = parser.parse_intermixed_args(argv)
+    if args.base_url and not args.model:
+        parser.error("--base-url needs --model")
+    args.queries, args.output = args.queries.expanduser(), args.output.expanduser()
+    return reporting_errors(lambda: run(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,60 @@
+"""The policy's prompt, and the selector's."""
+
+import re
+from collections.abc import Sequence
+
+from agent_r1.model.hermes import join_reply
+from agent_r1.trajectory import Message
+from recipes.paper_search.papers import Paper, one_line
+
+SYSTEM = (
+    "You collect the research papers that answer a request. Search with several different queries, and expand "
+    "promising papers to reach their citations and references. Never repeat a call."
+)
+EXAMPLE_CALL = join_reply("", [("search", '{"query": "words to look for"}')])
+THINKING = {"reasoning": "First say in <analysis></analysis> what is covered and what is missing. ", "short": ""}
+ENDING = "A reply without a call ends the task."
+
+SELECTOR = "Does this paper fully meet the query?\nQuery: {query}\nTitle: {title}\nAbstract: {abstract}"
+FIELDS = ("query", "title", "abstract")
+SELECTOR_FIELD = re.compile(rf"\{{({'|'.join(FIELDS)})\}}")
+SELECTOR_LAYOUT = re.compile(SELECTOR.replace("?", r"\?").format(**{name: f"(?P<{name}>.*)" for name in FIELDS}))
+SELECTOR_CHARACTERS = 4000
+"""For each field."""
+
+
+def paper_entry(paper: Paper, score: float | None, abstract_words: int) -> str:
+    rating = "" if score is None else f" (score {score:.2f})"
+    return f"[{paper.id}]{rating} {paper.title}\n{' '.join(paper.abstract.split()[:abstract_words])}".rstrip()
+
+
+def step_prompt(
+    request: str,
+    actions: Sequence[str],
+    expanded: Sequence[str],
+    unexpanded: Sequence[str],
+    feedback: str,
+    style: str,
+    max_calls: int,
+) -> list[Message]:
+    sections = {
+        "Your earlier calls:": actions,
+        "The best papers that you have expanded:": expanded,
+        "The best papers that you have not expanded:": unexpanded,
+        "Your last reply had a faulty call:": [feedback] if feedback else [],
+    }
+    parts = [f"Request: {request}", *("\n".join([title, *lines]) for title, lines in sections.items() if lines)]
+    parts.append(f"{THINKING[style]}Make up to {max_calls} calls, such as:\n{EXAMPLE_CALL}\n{ENDING}")
+    return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "\n\n".join(parts)}]
+
+
+def selector_input(template: str, query: str, paper: Paper) -> str:
+    """Each field stays on its line, so that the text of one cannot pass for another."""
+    fields = {"query": query, "title": paper.title, "abstract": paper.abstract}
+    return SELECTOR_FIELD.sub(lambda field: one_line(fields[field[1]])[:SELECTOR_CHARACTERS], template)
+
+
+def selector_pair(text: str) -> tuple[str, str] | None:
+    """The query and the paper of a text that was written with SELECTOR: a cross-encoder takes them apart."""
+    fields = SELECTOR_LAYOUT.fullmatch(text)
+    return (one_line(fields["query"]), one_line(f"{fields['title']}. {fields['abstract']}")) if fields else None
