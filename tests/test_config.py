@@ -172,3 +172,13 @@ def test_every_key_is_in_the_manual():
 def test_without_a_recipe_the_error_says_what_is_missing():
     with pytest.raises(AgentR1Error, match="recipe=countdown"):
         train(configure())
+
+
+def test_two_overrides_of_one_section_add_up_and_the_later_wins():
+    overrides = [
+        "data={max_prompt_length:7,train_batch_size:1}",
+        "data.train_batch_size=2",
+        "data={train_batch_size:3}",
+    ]
+    data = load_config(["profile=cpu", *overrides]).data
+    assert (data.max_prompt_length, data.train_batch_size) == (7, 3)

@@ -35,7 +35,7 @@ def load_config(overrides: Sequence[str] = (), conf: str | Path | None = None) -
 
 
 def resolve_config(overrides: Sequence[str], conf: str | Path | None, default_profile: Callable[[], str]) -> Config:
-    given = flatten(dict(map(_parse, overrides)))
+    given = {key: value for text in overrides for key, value in flatten(dict([_parse(text)])).items()}
     file = ConfFile() if conf is None else read_conf(Path(conf).expanduser())
     _choose_groups(given, file.settings)
     recipe = read_recipe(_pop_name(given, "recipe"))
