@@ -155,3 +155,9 @@ def test_a_rehearsal_gets_a_folder_of_its_own_and_local_runs_keep_theirs():
 def test_the_launcher_picks_the_extra_that_a_run_needs(overrides, extra):
     command = ["bash", "-euc", 'source scripts/environment.sh; backend_extra "$@"', "-", *overrides.split()]
     assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip() == extra
+
+
+def test_the_launcher_installs_the_trackers_that_a_run_names():
+    overrides = ["trainer.logger=[console,mlflow,wandb]", "data.train_files=tensorboard.csv"]
+    command = ["bash", "-euc", 'source scripts/environment.sh; tracker_extras "$@"', "-", *overrides]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout == ",wandb,mlflow"

@@ -211,8 +211,7 @@ def test_a_checkpoint_outlives_a_failed_download_and_explains_a_lost_state(opene
         backend.save(folder)
         assert "HTTP 404" in warnings[0] and "secret" not in warnings[0] and os.listdir(folder) == ["tinker.json"]
         backend.load(folder)
-        with pytest.raises(SystemExit):
-            cli.main(["export", str(folder), str(tmp_path / "merged")])
+        assert cli.main(["export", str(folder), str(tmp_path / "merged")]) == 1
         assert f"tinker checkpoint download {next(iter(service.states))}" in capsys.readouterr().err
         service.states.clear()
         with pytest.raises(RunError, match=r"(?s)loading tinker://.*checkpoint_ttl.*resume_mode=disable"):

@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 from agent_r1.backends.tinker.pointer import POINTER_FILE, how_to_download, read_pointer
-from agent_r1.errors import AgentR1Error, RunError
+from agent_r1.cli.common import reporting_errors
+from agent_r1.errors import RunError
 from agent_r1.files import atomic
 from agent_r1.runs.folder import RunFolder
 
@@ -15,12 +16,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("source", type=Path, help="a run folder (for its newest checkpoint), or a checkpoint")
     parser.add_argument("output", type=Path, help="a folder that does not exist yet")
     args = parser.parse_args(argv)
-    try:
-        _export(policy_folder(args.source), args.output)
-    except (AgentR1Error, OSError) as error:
-        parser.exit(1, f"Error: {error}\n")
-    print(f"The model is in {args.output}")
-    return 0
+    return reporting_errors(lambda: _export(policy_folder(args.source), args.output))
 
 
 def policy_folder(source: Path) -> Path:
@@ -44,3 +40,4 @@ def _export(policy: Path, output: Path) -> None:
             merge_adapter(policy, partial)
         else:
             shutil.copytree(policy, partial)
+    print(f"The model is in {output}")
