@@ -144,9 +144,19 @@ def test_a_dry_run_prints_a_config_that_needs_no_model(capsys):
 @pytest.mark.parametrize(
     "script", sorted(ROOT.glob("examples/*/run_*.sh")), ids=lambda path: f"{path.parent.name}/{path.name}"
 )
-def test_every_script_composes_from_any_folder(script, tmp_path):
+def test_every_script_composes_from_any_folder(script, tmp_path, monkeypatch, capsys):
     command = ["bash", script, "profile=cpu", "trainer.experiment_name='two words'", "--dry-run"]
-    config = yaml.safe_load(subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout)
+    monkeypatch.chdir(tmp_path)
+    if in_this_process := script.stem != "run_steppo":
+        # A new Python takes seconds, so only one script of each recipe gets one. The others' arguments are passed on.
+        (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+        (tmp_path / "python").chmod(0o755)
+        monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    if in_this_process:
+        assert main(printed.partition("agent_r1.trainer.main_agent_ppo\n")[2].splitlines()) == 0
+        printed = capsys.readouterr().out
+    config = yaml.safe_load(printed)
     algorithm, _, mode = script.stem.removeprefix("run_").partition("_")
     algorithm, mode = {"solver": ("grpo", "solver_judge"), "agentscope": ("grpo", "")}.get(algorithm, (algorithm, mode))
     assert (config["recipe"]["name"], config["algorithm"]["name"]) == (script.parent.name, algorithm)
@@ -182,3 +192,7 @@ def test_two_overrides_of_one_section_add_up_and_the_later_wins():
     ]
     data = load_config(["profile=cpu", *overrides]).data
     assert (data.max_prompt_length, data.train_batch_size) == (7, 3)
+
+
+def test_a_recipes_number_may_stand_in_quotes():
+    assert load_config(["profile=cpu", "recipe=countdown", "recipe.numbers='4'"]).recipe["numbers"] == 4

@@ -47,7 +47,7 @@ def resolve_config(overrides: Sequence[str], conf: str | Path | None, default_pr
     for layer in (from_file, given):
         if "trainer.total_epochs" in layer:
             layer.setdefault("trainer.total_training_steps", None)
-    chosen = from_file | given
+    chosen = recipe.with_own_types(from_file | given)
     values = _interpolate(_with_reader_defaults(groups | recipe.settings_for(groups | chosen) | chosen))
     recipe.check(values)
     config = _validate(values, dict.fromkeys(from_file.keys() - given.keys(), f" (in {file.source})"))

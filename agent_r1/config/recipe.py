@@ -3,17 +3,18 @@
 import importlib.util
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
+from pydantic import TypeAdapter, ValidationError
 
 from agent_r1.config.fields import as_list
 from agent_r1.config.keys import canonical, flatten
+from agent_r1.config.yaml_files import pop_variants, read_yaml
 from agent_r1.errors import ConfigError, suggest
 from agent_r1.registry import BUILT_IN_RECIPES, recipe_folders
 
@@ -40,6 +41,15 @@ class RecipeFile:
                 settings.update(extra)
         return settings
 
+    def with_own_types(self, values: Flat) -> Flat:
+        """A number or a truth value in quotes counts as one, as it does for every other key."""
+        values = dict(values)
+        for key in self.own_keys & values.keys():
+            if isinstance(values[key], str) and isinstance(self.settings[key], int | float):
+                with suppress(ValidationError):
+                    values[key] = TypeAdapter(type(self.settings[key])).validate_python(values[key])
+        return values
+
     def check(self, values: Mapping[str, Any]) -> None:
         for key in self.own_keys:
             value, default = values[key], self.settings[key]
@@ -52,13 +62,6 @@ class RecipeFile:
 
 def _matches(value: Any, wanted: Any) -> bool:
     return value in wanted if isinstance(wanted, list) else value == wanted
-
-
-def read_yaml(path: Path) -> Any:
-    try:
-        return OmegaConf.to_container(OmegaConf.load(path))
-    except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
-        raise ConfigError(f"Cannot read {path} as YAML: {error}") from error
 
 
 def installed_recipes() -> dict[str, Path]:
@@ -92,7 +95,7 @@ def read_recipe(name: str | None) -> RecipeFile:
     path = _locate(name)
     content = read_yaml(path)
     _check_shape(content, path)
-    choices, variants = content.pop("choices", None) or {}, content.pop("variants", None) or []
+    choices, variants = content.pop("choices", None) or {}, pop_variants(content, path)
     resources = content.pop("resources", None) or []
     settings = {"recipe.name": name, **flatten(content)}
     if "imports" in settings:
@@ -134,12 +137,8 @@ def _warn_once(message: str) -> None:
 def _check_shape(content: Any, path: Path) -> None:
     if not isinstance(content, dict):
         raise ConfigError(f"{path} must hold settings, written as key: value.")
-    choices, variants = content.get("choices") or {}, content.get("variants") or []
+    choices = content.get("choices") or {}
     if not isinstance(choices, dict) or not all(isinstance(values, list) for values in choices.values()):
         raise ConfigError(f"{path}: `choices` must give a list for each key, like recipe.mode: [single, tool].")
     if not isinstance(content.get("resources") or [], list):
         raise ConfigError(f"{path}: `resources` must be a list, like [recipe.workers].")
-    if not isinstance(variants, list) or not all(
-        isinstance(variant, dict) and isinstance(variant.get("when"), dict) for variant in variants
-    ):
-        raise ConfigError(f"{path}: `variants` must be a list of blocks that begin like `- when: {{profile: cpu}}`.")

@@ -1,4 +1,4 @@
-"""The settings under `tinker`. docs/tinker.md says what each does."""
+"""The settings under `tinker`. docs/cluster.md says what each does."""
 
 from typing import Annotated
 

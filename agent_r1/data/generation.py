@@ -15,8 +15,8 @@ from agent_r1.data.cache import cache_folder
 from agent_r1.data.documents import read_passages
 from agent_r1.data.duplicates import DuplicateFilter
 from agent_r1.data.layouts import READER_COLUMNS, with_prompt
-from agent_r1.data.tables import Notify, Record, Table, numbered, read_rows, write_rows
-from agent_r1.errors import DataError
+from agent_r1.data.tables import Record, Table, numbered, read_rows, write_rows
+from agent_r1.errors import DataError, Notify
 
 EXAMPLES_PER_REQUEST = 3
 TAKEN_PER_REQUEST = 10

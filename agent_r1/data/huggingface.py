@@ -14,8 +14,8 @@ from agent_r1.data.splits import (
     subsets_in_card,
     usual_validation_split,
 )
-from agent_r1.data.tables import READERS, Notify, table_suffix
-from agent_r1.errors import DataError, suggest
+from agent_r1.data.tables import READERS, table_suffix
+from agent_r1.errors import DataError, Notify, suggest
 
 KEY = "task_reader.huggingface_dat_repo"
 CARD = "README.md"

@@ -12,7 +12,8 @@ from typing import Any
 from filelock import FileLock
 
 from agent_r1.config.keys import flatten
-from agent_r1.config.recipe import installed_recipes, read_yaml
+from agent_r1.config.recipe import installed_recipes
+from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import DataError
 
 REPOSITORY = "Melmaphother/Agent-R1-data"

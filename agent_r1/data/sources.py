@@ -8,8 +8,8 @@ from agent_r1.data import huggingface
 from agent_r1.data.generation import generated_table
 from agent_r1.data.layouts import READER_COLUMNS, VERL_COLUMNS
 from agent_r1.data.service_tasks import service_table
-from agent_r1.data.tables import Notify, Table, numbered, read_rows
-from agent_r1.errors import ConfigError, DataError
+from agent_r1.data.tables import Table, numbered, read_rows
+from agent_r1.errors import ConfigError, DataError, Notify
 from agent_r1.registry import load_object
 
 

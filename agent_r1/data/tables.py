@@ -19,7 +19,6 @@ from agent_r1.files import atomic
 Record = dict[str, Any]
 Located = tuple[str, Record]
 """Where a row stands in its file, such as "line 7", and the row."""
-Notify = Callable[[str], None]
 
 FORMAT_KEY = b"agent_r1_format"
 FORMAT_VERSION = 1

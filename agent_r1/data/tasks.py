@@ -13,8 +13,8 @@ from agent_r1.config.schema import Config
 from agent_r1.data.columns import is_blank, require_unicode, with_known_names
 from agent_r1.data.layouts import VERL_COLUMNS, prompt_messages, with_prompt, with_reward_inputs
 from agent_r1.data.sources import training_tables, validation_tables
-from agent_r1.data.tables import Notify, Record, Table
-from agent_r1.errors import DataError
+from agent_r1.data.tables import Record, Table
+from agent_r1.errors import DataError, Notify
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Task
 

@@ -5,8 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agent_r1.config.recipe import read_yaml
 from agent_r1.config.schema import AgentConfig
+from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import ConfigError
 from agent_r1.flow.base import FLOWS, AgentFlowBase
 from agent_r1.flow.env_loop import AgentEnvLoop

@@ -1,4 +1,4 @@
-"""The run folder. docs/runs.md gives its format."""
+"""The run folder. docs/limits.md gives its format."""
 
 import errno
 import json
@@ -15,8 +15,8 @@ from safetensors import SafetensorError
 from agent_r1 import files
 from agent_r1.config.keys import flatten
 from agent_r1.config.load import to_yaml
-from agent_r1.config.recipe import read_yaml
 from agent_r1.config.schema import Config
+from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import RunError
 from agent_r1.runs.naming import identity
 from agent_r1.trajectory import Episode

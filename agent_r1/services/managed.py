@@ -91,8 +91,8 @@ class _Child:
             self._log = Path(log.name)
             with listen() as listener:
                 self.url = url_of(listener)
-                order = {"factory": service.factory, "arguments": dict(service.arguments), "path": sys.path}
-                order["listener"] = listener.fileno()
+                app = {"factory": service.factory, "arguments": dict(service.arguments)}
+                order = json.dumps({**app, "path": sys.path, "listener": listener.fileno()})
                 # In a session of its own: Ctrl-C is for the run, which may want to finish its step first.
                 self.process = subprocess.Popen(
                     [sys.executable, "-P", "-u", "-m", "agent_r1.services.child"],
@@ -104,7 +104,7 @@ class _Child:
                     start_new_session=True,
                 )
         assert self.process.stdin
-        self.process.stdin.write(json.dumps(order).encode() + b"\n")
+        self.process.stdin.write(order.encode() + b"\n")
 
     def check_alive(self) -> None:
         with suppress(subprocess.TimeoutExpired):

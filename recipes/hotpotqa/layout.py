@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from agent_r1.errors import ConfigError, suggest
+from agent_r1.errors import ConfigError, install_advice, suggest
 
 QUESTIONS = "hotpotqa"
 CORPUS_FILE = "hpqa_corpus.jsonl"
@@ -62,4 +62,4 @@ def dataset_of(data_source: str | None) -> Dataset:
 def require_extra() -> None:
     for module in ("faiss", "sentence_transformers"):
         if find_spec(module) is None:
-            raise ConfigError(f"HotpotQA needs {module}. In the checkout, run: pip install -e '.[hotpotqa]'")
+            raise ConfigError(f"HotpotQA needs {module}. {install_advice('hotpotqa')}")

@@ -14,7 +14,7 @@ from typing import Any
 
 from agent_r1 import files
 from agent_r1.config.keys import flatten
-from agent_r1.config.recipe import read_yaml
+from agent_r1.config.yaml_files import read_yaml
 from agent_r1.runs.folder import TRACKERS
 from agent_r1.runs.trackers.libraries import LIBRARIES, Experiment
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from agent_r1 import Action, Observation, ToolEnv
 from agent_r1.env.base import Transition
-from agent_r1.errors import ConfigError
+from agent_r1.errors import ConfigError, install_advice
 from agent_r1.model import hermes
 from recipes.alfworld.env.games import find_game
 from recipes.alfworld.env.pool import Limits, shared_pool
@@ -22,7 +22,7 @@ class AlfworldEnv(ToolEnv):
 
     def __init__(self, prompt_style: str, workers: int, max_open_games: int, engine_timeout: float) -> None:
         if find_spec("alfworld") is None:
-            raise ConfigError("This recipe needs the ALFWorld engine. In the checkout: pip install -e '.[alfworld]'")
+            raise ConfigError(f"This recipe needs the ALFWorld engine. {install_advice('alfworld')}")
         self._tool = EnvStep()
         # The pool times the engine. A limit on the tool would also count the wait for a turn.
         super().__init__([self._tool], tool_timeout=math.inf)

@@ -1,0 +1,49 @@
+"""Reading the YAML files that hold settings."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from agent_r1.errors import ConfigError
+
+MAX_ALIASED_VALUES = 20_000
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if "*" in text:
+            _check_aliases(yaml.compose(text, yaml.SafeLoader), path)
+        return OmegaConf.to_container(OmegaConf.load(path))
+    except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
+        raise ConfigError(f"Cannot read {path} as YAML: {error}") from error
+    except (OmegaConfBaseException, RecursionError) as error:
+        raise ConfigError(f"Cannot read {path} as settings: {error}") from error
+
+
+def _check_aliases(root: yaml.Node, path: Path) -> None:
+    """A few lines of aliases of aliases can stand for millions of values."""
+    pending, seen, visits = [root], set(), 0
+    while pending:
+        seen.add(node := pending.pop())
+        visits += 1
+        if visits - len(seen) > MAX_ALIASED_VALUES:
+            raise ConfigError(
+                f"{path} holds over {MAX_ALIASED_VALUES:,} values once its aliases are expanded. Write fewer."
+            )
+        if isinstance(node, yaml.MappingNode):
+            pending += [value for _, value in node.value]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += node.value
+
+
+def pop_variants(content: dict[str, Any], path: Path) -> list[dict[str, Any]]:
+    variants = content.pop("variants", None) or []
+    if not isinstance(variants, list) or not all(
+        isinstance(variant, dict) and isinstance(variant.get("when"), dict) for variant in variants
+    ):
+        raise ConfigError(f"{path}: `variants` must be a list of blocks that begin like `- when: {{profile: cpu}}`.")
+    return variants
