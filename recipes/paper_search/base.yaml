@@ -83,7 +83,7 @@ variants:
   - when: {profile: cpu}
     recipe: {search_top_k: 5, citations_limit: 10, references_limit: 20, shown_papers: 3, abstract_words: 0}
     recipe.prompt_style: short
-    data: {train_batch_size: 4, max_prompt_length: 1024, max_response_length: 64, val_max_samples: 8}
+    data: {train_batch_size: 4, max_prompt_length: 1024, max_response_length: 48, val_max_samples: 8}
     trainer.total_training_steps: 10
     actor_rollout_ref:
       model.train_only: [self_attn]

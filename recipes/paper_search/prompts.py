@@ -1,5 +1,6 @@
 """The policy's prompt, and the selector's."""
 
+import json
 import re
 from collections.abc import Sequence
 
@@ -7,13 +8,25 @@ from agent_r1.model.hermes import join_reply
 from agent_r1.trajectory import Message
 from recipes.paper_search.papers import Paper, one_line
 
+UNEXPANDED = "The best papers that you have not expanded:"
 SYSTEM = (
     "You collect the research papers that answer a request. Search with several different queries, and expand "
     "promising papers to reach their citations and references. Never repeat a call."
 )
-EXAMPLE_CALL = join_reply("", [("search", '{"query": "words to look for"}')])
-THINKING = {"reasoning": "First say in <analysis></analysis> what is covered and what is missing. ", "short": ""}
-ENDING = "A reply without a call ends the task."
+REASONING = (
+    "First say in <analysis></analysis> what is covered and what is missing. Then make up to {} tool calls. "
+    "A reply without a call ends the task."
+)
+EXAMPLES = [
+    ("Request: Which works use graph networks to predict traffic?", "search", {"query": "graph traffic prediction"}),
+    (
+        f"Request: Any studies of word vectors?\n\n{UNEXPANDED}\n[1301.3781] Efficient word representations",
+        "expand",
+        {"paper_id": "1301.3781"},
+    ),
+    ("Request: Could you list papers on pruning speech models?", "search", {"query": "speech model pruning"}),
+]
+"""For the short style: a tiny model follows examples, not instructions."""
 
 SELECTOR = "Does this paper fully meet the query?\nQuery: {query}\nTitle: {title}\nAbstract: {abstract}"
 FIELDS = ("query", "title", "abstract")
@@ -40,12 +53,18 @@ def step_prompt(
     sections = {
         "Your earlier calls:": actions,
         "The best papers that you have expanded:": expanded,
-        "The best papers that you have not expanded:": unexpanded,
+        UNEXPANDED: unexpanded,
         "Your last reply had a faulty call:": [feedback] if feedback else [],
     }
     parts = [f"Request: {request}", *("\n".join([title, *lines]) for title, lines in sections.items() if lines)]
-    parts.append(f"{THINKING[style]}Make up to {max_calls} calls, such as:\n{EXAMPLE_CALL}\n{ENDING}")
-    return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "\n\n".join(parts)}]
+    messages = [{"role": "system", "content": SYSTEM}]
+    if style == "reasoning":
+        parts.append(REASONING.format(max_calls))
+    else:
+        for situation, tool, arguments in EXAMPLES:
+            reply = join_reply("", [(tool, json.dumps(arguments))])
+            messages += [{"role": "user", "content": situation}, {"role": "assistant", "content": reply}]
+    return [*messages, {"role": "user", "content": "\n\n".join(parts)}]
 
 
 def selector_input(template: str, query: str, paper: Paper) -> str:

@@ -41,6 +41,8 @@ class Query:
         # A run matches only the required columns in any letter case.
         row = {key.strip().lower(): value for key, value in row.items()}
         require_columns(row, ["question"])
+        if row.get("answer") and "answer_arxiv_id" not in row:
+            raise ValueError("the query has an answer but no answer_arxiv_id, and papers are matched by id. Add it.")
         answers = arxiv_ids(row.get("answer_arxiv_id"), "answer_arxiv_id")
         return cls(_text(row["question"]), answers, _published(row), str(row.get("qid") or ""))
 

@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from collections.abc import Sequence
 from contextlib import closing
 from datetime import date
 from pathlib import Path
@@ -66,7 +67,7 @@ class Corpus:
         return len(self._index)
 
     def get(self, paper_id: str) -> StoredPaper | None:
-        return next(iter(self._papers("papers WHERE id = ?", paper_id)), None)
+        return next(iter(self._papers("papers WHERE id = ?", [paper_id])), None)
 
     def search(self, query: str, limit: int, period: Period) -> list[StoredPaper]:
         """Best first. The period is applied to the best MOST_CANDIDATES matches."""
@@ -76,7 +77,7 @@ class Corpus:
             found = self._papers(
                 "json_each(?) AS hits CROSS JOIN papers ON papers.id = hits.value "
                 "WHERE public_by BETWEEN ? AND ? ORDER BY hits.key LIMIT ?",
-                *(json.dumps(ids), *map(str, period), limit),
+                [json.dumps(ids), str(period.first), str(period.last), limit],
             )
             if len(found) == limit or len(ids) < wanted or wanted == MOST_CANDIDATES:
                 return found
@@ -90,12 +91,12 @@ class Corpus:
         return self._papers(
             f"links CROSS JOIN papers ON papers.id = {other} WHERE {own} = ? AND public_by BETWEEN ? AND ? "
             "ORDER BY public_by DESC, papers.id DESC LIMIT ? OFFSET ?",
-            *(paper_id, *map(str, period), limit, offset),
+            [paper_id, str(period.first), str(period.last), limit, offset],
         )
 
-    def _papers(self, source: str, *values: str | int) -> list[StoredPaper]:
-        return [StoredPaper(*row) for row in self._query(f"SELECT {COLUMNS} FROM {source}", *values)]
+    def _papers(self, source: str, values: Sequence[str | int]) -> list[StoredPaper]:
+        return [StoredPaper(*row) for row in self._query(f"SELECT {COLUMNS} FROM {source}", values)]
 
-    def _query(self, statement: str, *values: str | int) -> list[tuple]:
+    def _query(self, statement: str, values: Sequence[str | int] = ()) -> list[tuple]:
         with closing(sqlite3.connect(f"{self._database.as_uri()}?mode=ro", uri=True)) as database:
             return database.execute(statement, values).fetchall()

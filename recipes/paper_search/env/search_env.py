@@ -134,7 +134,7 @@ class PaperSearchEnv(ToolEnv):
         best = self.pool.best_first()
         expanded, unexpanded = ([entry for entry in best if entry.expanded is state] for state in (True, False))
         for count, words in self._ever_shorter():
-            listed = [_entries(group[:count], words) for group in (expanded, unexpanded)]
+            listed = _entries(expanded[:count], words), _entries(unexpanded[:count], words)
             style, max_calls = self._settings.prompt_style, self._settings.max_parallel_calls
             messages = prompts.step_prompt(self._query.text, self._history, *listed, feedback, style, max_calls)
             if self._fits(messages, self.tool_schemas or []):
