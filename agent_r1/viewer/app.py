@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -54,7 +54,7 @@ def create_app(paths: Sequence[Path]) -> Flask:
     def run(argument: str = "run") -> Run:
         return shelf.open(request.args[argument]) or abort(404, f"No run named {request.args[argument]} is open.")
 
-    routes = {
+    routes: dict[str, Callable[[], Any]] = {
         "runs": lambda: [_describe(name, files) for name, files in shelf.listing().items()],
         "overview": lambda: _overview(run()),
         "iterations": lambda: {split: run().files.iterations(split) for split in SPLITS},

@@ -88,7 +88,8 @@ class RunFiles:
 
 def read_rows(file: pq.ParquetFile, rows: list[int], columns: list[str]) -> dict[int, pa.Table]:
     """A table of one row for each number. Only the row groups that hold them are read."""
-    found, start = {}, 0
+    found: dict[int, pa.Table] = {}
+    start = 0
     for group in range(file.num_row_groups):
         end = start + file.metadata.row_group(group).num_rows
         if here := [row for row in rows if start <= row < end]:

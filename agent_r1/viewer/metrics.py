@@ -64,24 +64,29 @@ class MetricsLog:
 
     def _parse(self, lines: bytes) -> pa.Table:
         try:
-            table = pyarrow.json.read_json(pa.BufferReader(lines))
+            table = _read_lines(lines)
             if "step" not in table.column_names or table["step"].null_count or table["step"].type != pa.int64():
-                raise ValueError("each line needs a whole number as its step")
+                raise ValueError("a line has no whole number as its step")
         except (pa.ArrowException, ValueError) as error:
-            raise RunError(
-                f"Cannot read {self._files.path / NAME}: {_first_broken(lines) or error}. Mend or remove that line."
-            ) from error
+            raise RunError(f"Cannot read {self._files.path / NAME}: {error}. Mend or remove that line.") from error
         numeric = (field.name for field in table.schema if field.type in (pa.int64(), pa.float64()))
         return pa.table({name: table[name].cast(pa.float64(), safe=False) for name in numeric})
 
 
-def _first_broken(lines: bytes) -> str | None:
-    for line in filter(bytes.strip, lines.splitlines()):
-        try:
-            json.loads(line)
-        except ValueError:
-            return f"the line that begins {line[:40].decode(errors='replace')!r} is not JSON"
-    return None
+def _read_lines(lines: bytes) -> pa.Table:
+    try:
+        return pyarrow.json.read_json(pa.BufferReader(lines))
+    except pa.ArrowInvalid:
+        # Python writes NaN and Infinity, which Arrow's reader refuses.
+        strict = "\n".join(map(_strict_json, filter(bytes.strip, lines.splitlines())))
+        return pyarrow.json.read_json(pa.BufferReader(strict.encode()))
+
+
+def _strict_json(line: bytes) -> str:
+    try:
+        return json.dumps(json.loads(line, parse_constant=lambda name: None))
+    except ValueError:
+        raise ValueError(f"the line that begins {line[:40].decode(errors='replace')!r} is not JSON") from None
 
 
 @dataclass(slots=True)

@@ -129,15 +129,14 @@ Validation = tuple[TrajectoryIndex, int]
 def compare(before: Validation, after: Validation, change: str, task: str, page: int) -> dict[str, Any]:
     """The tasks that both validations finished, those that changed first."""
     old, new = (index.validation_tasks(iteration) for index, iteration in (before, after))
-    pairs = [
+    pairs: list[dict[str, Any]] = [
         {"task": name, "before": old[name], "after": new[name], "change": _change(old[name], new[name])}
         for name in old
         if name in new
     ]
     counts = Counter(pair["change"] for pair in pairs)
-    pairs = [pair for pair in pairs if pair["task"] == task] or [
-        pair for pair in pairs if task.lower() in pair["task"].lower()
-    ]
+    exact = [pair for pair in pairs if pair["task"] == task]
+    pairs = exact or [pair for pair in pairs if task.lower() in pair["task"].lower()]
     pairs = [pair for kind in CHANGES for pair in pairs if pair["change"] == kind and change in ("", kind)]
     paging = _paging(len(pairs), page)
     rows = pairs[paging["page"] * PAGE :][:PAGE]
