@@ -57,7 +57,7 @@ def create_app(paths: Sequence[Path]) -> Flask:
     routes: dict[str, Callable[[], Any]] = {
         "runs": lambda: [_describe(name, files) for name, files in shelf.listing().items()],
         "overview": lambda: _overview(run()),
-        "iterations": lambda: {split: run().files.iterations(split) for split in SPLITS},
+        "iterations": lambda: run().files.iterations(),
         "trajectories": lambda: run().trajectories.search(_query(run().files)),
         "group": lambda: _group(run()),
         "comparison": lambda: _comparison(run("before_run"), run("after_run")),
@@ -95,7 +95,7 @@ def _overview(run: Run) -> Json:
 
 def _query(files: RunFiles) -> Query:
     split = _split()
-    iterations = files.iterations(split) if request.args.get("iteration") == "all" else [_whole("iteration")]
+    iterations = files.iterations()[split] if request.args.get("iteration") == "all" else [_whole("iteration")]
     task, role, ending, order = (request.args.get(name, "") for name in ("task", "role", "ending", "order"))
     least, most = (request.args.get(name, type=float) for name in ("least", "most"))
     return Query(split, iterations, task, role, ending, least, most, order, request.args.get("page", 0, int))

@@ -69,10 +69,10 @@ class RunFiles:
             names = (f"{parent}/{path.parent.name}" for path in self.path.glob(f"{parent}/*/run.json"))
             yield from sorted(filter(self.is_inside, names), key=lambda name: (len(name), name))
 
-    def iterations(self, split: str) -> list[int]:
+    def iterations(self) -> dict[str, list[int]]:
         folder = self.locate("rollouts")
-        found = map(ROLLOUT_NAME.fullmatch, os.listdir(folder) if folder.is_dir() else [])
-        return sorted(int(name[2]) for name in found if name and name[1] == split)
+        found = list(filter(None, map(ROLLOUT_NAME.fullmatch, os.listdir(folder) if folder.is_dir() else [])))
+        return {split: sorted(int(name[2]) for name in found if name[1] == split) for split in SPLITS}
 
     @contextmanager
     def parquet(self, name: str) -> Iterator[pq.ParquetFile]:

@@ -14,21 +14,34 @@ export function sharedOpening(episodes) {
   return others.every((step) => step.prompt === first.prompt) ? first : null;
 }
 
-export const openingPrompt = (step) => h("div.opening", promptBox("Prompt", step, () => step.prompt));
+export const openingPrompt = (step) =>
+  h(
+    "div.opening",
+    promptBox("Prompt", step, () => step.prompt),
+  );
 
 export const attemptOf = ([trajectory]) => trajectory.episode.split(":").at(-1);
 
 export const ending = (name) => h(CUT_SHORT.includes(name) ? "span.tag.warning" : "span.tag", name);
 
-export function episodeCard(trajectories, { title, isValidation, skipsOpening }) {
+/** The `opening` stands above the cards, and is not repeated in them. */
+export function episodeCard(trajectories, { title, isValidation, opening }) {
   const [first] = trajectories;
   const hasRoles = trajectories.length > 1;
-  const role = (trajectory, index) => [
-    hasRoles && h("h4.role", trajectory.role, figures([["reward", number(trajectory.reward)]])),
-    trajectory.steps.map((_, at) => stepBlock(trajectory.steps, at, isValidation, skipsOpening && index + at === 0)),
+  const total = ({ steps, reward }) => steps.length > 1 && figures([["total reward", number(reward)]]);
+  const role = (trajectory) => [
+    hasRoles && h("h4.role", trajectory.role, total(trajectory)),
+    trajectory.steps.map((step, at) =>
+      stepBlock(trajectory.steps, at, isValidation, at === 0 && step.prompt === opening?.prompt),
+    ),
   ];
-  const total = !hasRoles && first.steps.length > 1 && figures([["total reward", number(first.reward)]]);
-  const header = h("header", verdict(first.correct), h("h3", { title: first.episode }, title), total, ending(first.ending));
+  const header = h(
+    "header",
+    verdict(first.correct),
+    h("h3", { title: first.episode }, title),
+    !hasRoles && total(first),
+    ending(first.ending),
+  );
   return h("article.card", header, trajectories.map(role));
 }
 
@@ -73,7 +86,8 @@ function promptBox(label, step, whole) {
     fill(button, isWhole ? "Show less" : "Show all");
   };
   const button = h("button.link", { onclick }, "Show all");
-  const size = step.prompt_length > 0 && h("span", `${count(step.prompt_length, "token")}${step.repeated ? " in all" : ""}`);
+  const size =
+    step.prompt_length > 0 && h("span", `${count(step.prompt_length, "token")}${step.repeated ? " in all" : ""}`);
   const box = h("div.prompt", h("div.caption", name, size, button), h("div.text", text));
   return box;
 }

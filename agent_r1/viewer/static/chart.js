@@ -26,7 +26,9 @@ export function chart({ title, series, format = number }, smoothing) {
     fill(
       plot.marks,
       svg("line.cursor", { x1: plot.x(at), x2: plot.x(at), y1: MARGIN.top, y2: HEIGHT - MARGIN.bottom }),
-      points.map((point) => svg("circle", { cx: plot.x(point.x), cy: plot.y(point.y), r: 4, "--run": point.line.colour })),
+      points.map((point) =>
+        svg("circle", { cx: plot.x(point.x), cy: plot.y(point.y), r: 4, "--run": point.line.colour }),
+      ),
     );
     const box = canvas.getBoundingClientRect();
     showTooltip(box.left + plot.x(at), box.top + height, readings(at, points, format));
@@ -68,11 +70,16 @@ function readings(at, points, format) {
 
 function draw(canvas, width, series, iterations, format, smoothing) {
   const values = series.flatMap((line) => line.y);
-  const levels = ticks(values.reduce((a, b) => Math.min(a, b)), values.reduce((a, b) => Math.max(a, b)), 5);
+  const levels = ticks(
+    values.reduce((a, b) => Math.min(a, b)),
+    values.reduce((a, b) => Math.max(a, b)),
+    5,
+  );
   const last = Math.max(1, iterations.at(-1));
   const x = scale(0, last, MARGIN.left, width - MARGIN.right);
   const y = scale(levels[0], levels.at(-1), HEIGHT - MARGIN.bottom, MARGIN.top);
-  const path = (xs, ys) => xs.map((at, index) => `${index ? "L" : "M"}${x(at).toFixed(1)} ${y(ys[index]).toFixed(1)}`).join("");
+  const path = (xs, ys) =>
+    xs.map((at, index) => `${index ? "L" : "M"}${x(at).toFixed(1)} ${y(ys[index]).toFixed(1)}`).join("");
   const drawLine = (line) => {
     const isSparse = line.x.length <= MOST_DOTS;
     return svg(
@@ -119,5 +126,8 @@ function smoothed(values, weight) {
 }
 
 function nearest(values, target) {
-  return values.reduce((best, value, index) => (Math.abs(value - target) < Math.abs(values[best] - target) ? index : best), 0);
+  return values.reduce(
+    (best, value, index) => (Math.abs(value - target) < Math.abs(values[best] - target) ? index : best),
+    0,
+  );
 }

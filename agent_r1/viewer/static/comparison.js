@@ -25,7 +25,9 @@ export function comparisonView() {
   function showListing(listing) {
     const counts = Object.entries(listing.counts ?? {}).map(([kind, tasks]) => [kind, `${CHANGES[kind]} ${tasks}`]);
     changes.sync([["", "All"], ...counts]);
-    unpaired.textContent = listing.unpaired ? `Left out: ${count(listing.unpaired, "task")} that only one side has` : "";
+    unpaired.textContent = listing.unpaired
+      ? `Left out: ${count(listing.unpaired, "task")} that only one side has`
+      : "";
     const picked = list.show(listing);
     if (!picked) redraw(heading, null, () => []);
     return picked;
@@ -43,15 +45,22 @@ export function comparisonView() {
     pickers.forEach((picker, index) => picker.sync(options, sides[index]?.key ?? ""));
     if (sides.includes(undefined)) {
       showListing(NO_ROWS);
-      const hint = "It takes two validations, of this run or of two. See trainer.val_before_train and trainer.test_freq.";
+      const hint =
+        "It takes two validations, of this run or of two. See trainer.val_before_train and trainer.test_freq.";
       return emptyState(body, "Nothing to compare yet", hint);
     }
 
     const [before, after] = sides;
-    const moments = { before_run: before.run.name, before: before.iteration, after_run: after.run.name, after: after.iteration };
+    const moments = {
+      before_run: before.run.name,
+      before: before.iteration,
+      after_run: after.run.name,
+      after: after.iteration,
+    };
     const filters = { change: get("change"), task: get("task"), page: get("page") };
     const picked = showListing(await wait(askAbout([before.run, after.run], "comparison", { ...moments, ...filters })));
-    if (!picked) return emptyState(body, "No task matches", "Loosen a filter, or choose validations of the same tasks.");
+    if (!picked)
+      return emptyState(body, "No task matches", "Loosen a filter, or choose validations of the same tasks.");
     const group = ({ run, iteration }) => askRun(run, "group", { split: "val", iteration, task: picked.task });
     const groups = await wait(Promise.all(sides.map(group)));
     const accuracy = `Accuracy ${percent(picked.before.accuracy)} → ${percent(picked.after.accuracy)}`;
@@ -59,8 +68,16 @@ export function comparisonView() {
     if (redraw(body, [groups, moments], () => sideBySide(sides, groups))) body.scrollTop = 0;
   }
 
-  const toolbar = h("div.toolbar", [run, ...pickers, task, changes].map((field) => field.element), unpaired);
-  return { element: h("section.browser", toolbar, list.element, detail), refresh, keys: { ...list.keys, c: colours.next } };
+  const toolbar = h(
+    "div.toolbar",
+    [run, ...pickers, task, changes].map((field) => field.element),
+    unpaired,
+  );
+  return {
+    element: h("section.browser", toolbar, list.element, detail),
+    refresh,
+    keys: { ...list.keys, c: colours.next },
+  };
 }
 
 async function validations(runs) {
@@ -88,7 +105,7 @@ function sideBySide(sides, groups) {
   const opening = sharedOpening(groups.flatMap((group) => group.episodes));
   const column = ({ episodes }, side) => {
     const title = (each) => `${sides[side].label}${episodes.length > 1 ? `, attempt ${attemptOf(each)}` : ""}`;
-    const card = (each) => episodeCard(each, { title: title(each), isValidation: true, skipsOpening: Boolean(opening) });
+    const card = (each) => episodeCard(each, { title: title(each), isValidation: true, opening });
     return h("div.side", h("h3", Object.values(SIDES)[side]), episodes.map(card));
   };
   return [opening && openingPrompt(opening), h("div.sides", groups.map(column))];

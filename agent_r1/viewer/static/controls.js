@@ -27,7 +27,14 @@ export function select(name, label, resets = NO_SELECTION) {
 
 export function runPicker() {
   const { element, sync } = select("run", "Run", { ...NO_FILTERS, iteration: "", split: "", before: "", after: "" });
-  return { element, sync: (runs) => sync(runs.map((run) => [run.name, run.name]), chosenRun(runs).name) };
+  return {
+    element,
+    sync: (runs) =>
+      sync(
+        runs.map((run) => [run.name, run.name]),
+        chosenRun(runs).name,
+      ),
+  };
 }
 
 /** A few buttons of which one is pressed. */

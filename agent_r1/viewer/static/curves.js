@@ -33,7 +33,8 @@ export function curvesView() {
 
   async function refresh(runs, wait) {
     // One damaged run must not hide the others.
-    const overview = (run) => askRun(run, "overview").catch((error) => ({ error: error.message, curves: {}, findings: [] }));
+    const overview = (run) =>
+      askRun(run, "overview").catch((error) => ({ error: error.message, curves: {}, findings: [] }));
     const all = await wait(Promise.all(runs.map(async (run) => ({ ...run, ...(await overview(run)) }))));
     const shown = all.filter(isShown);
     const versions = all.map((run) => [run.name, run.version, run.error]);
@@ -67,13 +68,33 @@ function toggle(run) {
 }
 
 function standingsTable(runs) {
-  const headings = ["Run", "Iteration", "Reward", "Accuracy", "Validation accuracy", "Entropy", "Per iteration", "Failed"];
-  return h("table", h("thead", h("tr", headings.map((text) => h("th", text)))), h("tbody", runs.map(standing)));
+  const headings = [
+    "Run",
+    "Iteration",
+    "Reward",
+    "Accuracy",
+    "Validation accuracy",
+    "Entropy",
+    "Per iteration",
+    "Failed",
+  ];
+  return h(
+    "table",
+    h(
+      "thead",
+      h(
+        "tr",
+        headings.map((text) => h("th", text)),
+      ),
+    ),
+    h("tbody", runs.map(standing)),
+  );
 }
 
 function standing(run) {
   const last = (name) => run.curves[name]?.last;
-  const link = (view, text) => h("a", { href: address({ ...NO_FILTERS, view, run: run.name, before: "", after: "" }) }, text);
+  const link = (view, text) =>
+    h("a", { href: address({ ...NO_FILTERS, view, run: run.name, before: "", after: "" }) }, text);
   const sources = Object.keys(run.curves).filter((name) => VALIDATION.test(name));
   const progress = (name) => {
     const { first, last, x } = run.curves[name];
@@ -102,7 +123,8 @@ function reportLine({ interval, pass_at: passAt }) {
 }
 
 function findingsBox(run) {
-  const marked = (text) => text.split(CODE).map((part, index) => (index % 2 ? h("code", part.replaceAll("`", "")) : part));
+  const marked = (text) =>
+    text.split(CODE).map((part, index) => (index % 2 ? h("code", part.replaceAll("`", "")) : part));
   const finding = ({ problem, advice }) => h("p.finding", h("strong", problem), " ", marked(advice));
   const where = h("span.quiet", h("i.swatch", { "--run": run.colour }), `${run.name}, iteration ${run.iteration}`);
   return h("div", where, run.findings.map(finding));
@@ -143,7 +165,12 @@ const shortName = (name) => name.match(VALIDATION)?.slice(1).join(" ") ?? name.s
 
 function panel(content, smoothing) {
   const { title, kinds } = content;
-  const sample = (dash) => svg("svg", { width: 18, height: 8 }, svg("path", { d: "M0 4H18", "stroke-dasharray": dash }));
+  const sample = (dash) =>
+    svg("svg", { width: 18, height: 8 }, svg("path", { d: "M0 4H18", "stroke-dasharray": dash }));
   const legend = kinds.length > 1 ? kinds.map(({ short, dash }) => h("span", sample(dash), short)) : kinds[0].name;
-  return h("figure", h("figcaption", h("strong", title), legend !== title && h("small", legend)), chart(content, smoothing));
+  return h(
+    "figure",
+    h("figcaption", h("strong", title), legend !== title && h("small", legend)),
+    chart(content, smoothing),
+  );
 }

@@ -2,7 +2,7 @@
 
 const SVG = "http://www.w3.org/2000/svg";
 
-/** `h("p.note", {title: "..."}, "text", child)`. Keys that start with "on" are listeners, and with "--" CSS variables. */
+/** `h("p.note", {title: "..."}, "text", child)`. Keys that start with "on" are listeners; with "--", CSS variables. */
 export function h(selector, ...content) {
   return build((tag) => document.createElement(tag), selector, content);
 }

@@ -10,7 +10,12 @@ import { NO_FILTERS, NO_SELECTION, address, chosenRun, get, set } from "./state.
 import { colourControl } from "./tokens.js";
 
 const FILTERS = ["task", "role", "ending", "least", "most", "order", "page"];
-const ORDERS = [["", "As played"], ["highest", "Highest reward"], ["lowest", "Lowest reward"], ["longest", "Most steps"]];
+const ORDERS = [
+  ["", "As played"],
+  ["highest", "Highest reward"],
+  ["lowest", "Lowest reward"],
+  ["longest", "Most steps"],
+];
 const LISTED_ITERATIONS = 500;
 const BRIEF_CHARACTERS = 60;
 
@@ -48,13 +53,22 @@ export function episodesView() {
     fields.run.sync(runs);
     for (const field of [fields.task, fields.least, fields.most, colours]) field.sync();
     fields.order.sync(ORDERS);
-    layout.sync([["", "Group"], ["1", "Single"]]);
+    layout.sync([
+      ["", "Group"],
+      ["1", "Single"],
+    ]);
 
     const stored = await wait(askRun(run, "iterations"));
     const split = get("split") || (stored.train.length || !stored.val.length ? "train" : "val");
     const iterations = stored[split] ?? [];
     const iteration = get("iteration") || String(iterations.at(-1) ?? "all");
-    fields.split.sync([["train", "Training"], ["val", "Validation"]], split);
+    fields.split.sync(
+      [
+        ["train", "Training"],
+        ["val", "Validation"],
+      ],
+      split,
+    );
     fields.iteration.sync(iterationOptions(iterations, iteration));
     const exists = iteration === "all" ? iterations.length > 0 : iterations.includes(Number(iteration));
     const filters = Object.fromEntries(FILTERS.map((name) => [name, get(name)]));
@@ -66,8 +80,13 @@ export function episodesView() {
 
     const picked = list.show(listing);
     const kind = split === "val" ? "validation" : "training";
-    if (!iterations.length) return explain(`No ${kind} episodes yet`, "They appear here as soon as the run writes them.");
-    if (!exists) return explain(`No ${kind} episodes of iteration ${iteration}`, "A resumed run drops what came after its checkpoint.");
+    if (!iterations.length)
+      return explain(`No ${kind} episodes yet`, "They appear here as soon as the run writes them.");
+    if (!exists)
+      return explain(
+        `No ${kind} episodes of iteration ${iteration}`,
+        "A resumed run drops what came after its checkpoint.",
+      );
     if (!picked) return explain("Nothing matches", "Loosen a filter. Episodes that failed are under Failures.");
     const group = await wait(groupOf(run, split, picked));
     redraw(heading, [run.name, picked, group.rewards, group.episodes.length], () => groupHeading(group, picked, split));
@@ -80,15 +99,26 @@ export function episodesView() {
     if (from + by in iterations) set({ iteration: iterations[from + by], ...NO_SELECTION }, { replace: true });
   }
 
-  const toolbar = h("div.toolbar", Object.values(fields).map((field) => field.element));
-  const keys = { ...list.keys, c: colours.next, g: layout.next, "[": () => moveIteration(-1), "]": () => moveIteration(1) };
+  const toolbar = h(
+    "div.toolbar",
+    Object.values(fields).map((field) => field.element),
+  );
+  const keys = {
+    ...list.keys,
+    c: colours.next,
+    g: layout.next,
+    "[": () => moveIteration(-1),
+    "]": () => moveIteration(1),
+  };
   return { element: h("section.browser", toolbar, list.element, detail), refresh, keys };
 }
 
 /** The start of a large group is asked for first, so that moving within an ordinary one needs no further request. */
 async function groupOf(run, split, { iteration, task, row }) {
   const start = await askRun(run, "group", { split, iteration, task });
-  return start.episodes.flat().some((each) => each.row === row) ? start : askRun(run, "group", { split, iteration, task, row });
+  return start.episodes.flat().some((each) => each.row === row)
+    ? start
+    : askRun(run, "group", { split, iteration, task, row });
 }
 
 /** Of a long run, an even sample and the neighbours of the one shown. */
@@ -101,7 +131,12 @@ function iterationOptions(iterations, shown) {
 }
 
 function listRow(row, hasRoles) {
-  const facts = [row.episode, `iteration ${row.iteration}`, hasRoles && row.role, row.steps > 1 && count(row.steps, "step")];
+  const facts = [
+    row.episode,
+    `iteration ${row.iteration}`,
+    hasRoles && row.role,
+    row.steps > 1 && count(row.steps, "step"),
+  ];
   return [
     verdict(row.correct),
     h("span.preview", row.reply || h("span.quiet", "(an empty reply)")),
@@ -114,14 +149,18 @@ function listRow(row, hasRoles) {
 function groupHeading(group, picked, split) {
   const rewards = group.rewards[picked.role];
   const part = group.total > group.episodes.length ? `${group.episodes.length} of ` : "";
+  const whose = Object.keys(group.rewards).length > 1 ? `${picked.role}'s ` : "";
   const isFlat = split === "train" && rewards.length > 1 && rewards.every((reward) => reward === rewards[0]);
   const link = (changes, text) => h("a", { href: address({ ...NO_FILTERS, task: group.task, ...changes }) }, text);
   return [
     h("h2", group.task, isFlat && h("span.tag.warning", "no signal: all rewards are equal")),
     h(
       "p",
-      `Iteration ${picked.iteration} · ${part}${count(group.total, "rollout")} · mean reward ${number(mean(rewards))} · `,
-      split === "val" ? link({ view: "compare" }, "before and after") : link({ iteration: "all" }, "in every iteration"),
+      `Iteration ${picked.iteration} · ${part}${count(group.total, "rollout")} · `,
+      `${whose}mean reward ${number(mean(rewards))} · `,
+      split === "val"
+        ? link({ view: "compare" }, "before and after")
+        : link({ iteration: "all" }, "in every iteration"),
     ),
   ];
 }
@@ -135,7 +174,7 @@ function showGroup(body, group, picked, isValidation) {
   const chosen = group.episodes.find((trajectories) => trajectories.some((each) => each.row === picked.row));
   const episodes = get("alone") && chosen ? [chosen] : group.episodes;
   const opening = sharedOpening(episodes);
-  const card = (each) => episodeCard(each, { title: `Rollout ${attemptOf(each)}`, isValidation, skipsOpening: Boolean(opening) });
+  const card = (each) => episodeCard(each, { title: `Rollout ${attemptOf(each)}`, isValidation, opening });
   const cards = () => h(opening && episodes.every(isBrief) ? "div.cards.brief" : "div.cards", episodes.map(card));
   if (redraw(body, episodes, () => [opening && openingPrompt(opening), cards()])) body.scrollTop = 0;
   body.querySelectorAll(".card").forEach((element, index) => {

@@ -13,11 +13,18 @@ export function failuresView() {
     picker.sync(runs);
     const failures = await wait(askRun(chosenRun(runs), "failures"));
     if (!failures.total) {
-      return emptyState(causes, "No episode has failed", "One whose flow, tool or reward raises is shown here, with its traceback.");
+      return emptyState(
+        causes,
+        "No episode has failed",
+        "One whose flow, tool or reward raises is shown here, with its traceback.",
+      );
     }
     const some = failures.distinct > failures.causes.length ? ` These are the latest ${failures.causes.length}.` : "";
     const summary = `${count(failures.total, "episode")} failed, from ${count(failures.distinct, "cause")}.${some}`;
-    redraw(causes, failures, () => [h("p", summary, " They are left out of training and of every mean."), failures.causes.map(cause)]);
+    redraw(causes, failures, () => [
+      h("p", summary, " They are left out of training and of every mean."),
+      failures.causes.map(cause),
+    ]);
   }
 
   return { element: h("section.scrolling", h("div.toolbar", picker.element), causes), refresh };

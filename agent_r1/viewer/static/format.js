@@ -18,6 +18,11 @@ export const count = (times, noun) => `${times.toLocaleString("en")} ${noun}${ti
 export const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
 
 export function ago(elapsed) {
-  const [length, unit] = [[86400, "day"], [3600, "hour"], [60, "minute"]].find(([size]) => elapsed >= size) ?? [];
+  const [length, unit] =
+    [
+      [86400, "day"],
+      [3600, "hour"],
+      [60, "minute"],
+    ].find(([size]) => elapsed >= size) ?? [];
   return length ? `${count(Math.floor(elapsed / length), unit)} ago` : "just now";
 }

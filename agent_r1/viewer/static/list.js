@@ -14,7 +14,12 @@ export function pickList({ noun, keyOf, describe, pinned = () => ({}) }) {
   const pick = (row) => set({ ...pinned(), pick: keyOf(row) }, { replace: true });
   const turnTo = (page, pick = "") => set({ ...pinned(), page: page || "", pick });
   const pickedIndex = () =>
-    get("pick") === "last" ? listing.rows.length - 1 : Math.max(0, listing.rows.findIndex((row) => keyOf(row) === get("pick")));
+    get("pick") === "last"
+      ? listing.rows.length - 1
+      : Math.max(
+          0,
+          listing.rows.findIndex((row) => keyOf(row) === get("pick")),
+        );
 
   function move(by) {
     const row = listing.rows[pickedIndex() + by];
@@ -28,7 +33,11 @@ export function pickList({ noun, keyOf, describe, pinned = () => ({}) }) {
     const { total, page, pages } = listing;
     const button = (to, label, text) =>
       h("button", { onclick: () => turnTo(to), "aria-label": label, disabled: hasPage(to) ? null : "" }, text);
-    const turning = [button(page - 1, "Previous page", "‹"), `${page + 1} of ${pages}`, button(page + 1, "Next page", "›")];
+    const turning = [
+      button(page - 1, "Previous page", "‹"),
+      `${page + 1} of ${pages}`,
+      button(page + 1, "Next page", "›"),
+    ];
     return [h("span.total", count(total, noun)), pages > 1 && h("span.pager", turning)];
   }
 
@@ -54,6 +63,10 @@ export function pickList({ noun, keyOf, describe, pinned = () => ({}) }) {
 export const NO_ROWS = { rows: [], total: 0, page: 0, pages: 1 };
 
 export function verdict(isCorrect) {
-  const label = isCorrect ? "correct" : "not correct";
-  return h(isCorrect ? "span.verdict.good" : "span.verdict", { role: "img", "aria-label": label, title: label }, isCorrect ? "✓" : "✕");
+  const label = isCorrect ? "the episode is correct" : "the episode is not correct";
+  return h(
+    isCorrect ? "span.verdict.good" : "span.verdict",
+    { role: "img", "aria-label": label, title: label },
+    isCorrect ? "✓" : "✕",
+  );
 }

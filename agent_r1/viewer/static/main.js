@@ -93,7 +93,10 @@ function onKey(event) {
   }
 }
 
-fill(tabs, VIEWS.map((view) => h("button", { onclick: () => open(view) }, view.title)));
+fill(
+  tabs,
+  VIEWS.map((view) => h("button", { onclick: () => open(view) }, view.title)),
+);
 document.getElementById("show-keys").addEventListener("click", () => help.showModal());
 addEventListener("keydown", onKey);
 addEventListener("hashchange", refresh);

@@ -17,11 +17,16 @@ export function settingsView() {
     const rows = [...new Set(configs.flatMap(Object.keys))]
       .filter((key) => key.toLowerCase().includes(get("setting").toLowerCase()))
       .map((key) => ({ key, values: configs.map((config) => text(config[key])) }))
-      .map((row) => ({ ...row, differs: new Set(row.values).size > 1 }))
+      .map((row) => ({ ...row, differs: new Set(row.values.filter((value) => value !== MISSING)).size > 1 }))
       .sort((a, b) => b.differs - a.differs);
     if (!rows.length) return emptyState(table, "No setting to show", "No name in config.yaml matches.");
     const heading = (run) => h("th", h("i.swatch", { "--run": run.colour }), run.name);
-    const line = ({ key, values, differs }) => h(differs ? "tr.differs" : "tr", h("th", key), values.map((value) => h("td", value)));
+    const line = ({ key, values, differs }) =>
+      h(
+        differs ? "tr.differs" : "tr",
+        h("th", key),
+        values.map((value) => h("td", value)),
+      );
     redraw(table, [rows, runs.map((run) => run.name)], () =>
       h("table", h("thead", h("tr", h("th", "Setting"), runs.map(heading))), h("tbody", rows.map(line))),
     );

@@ -7,7 +7,11 @@ import { get } from "./state.js";
 import { hideTooltip, showTooltip } from "./tooltip.js";
 
 const HOTTEST_NATS = 5;
-const COLOURINGS = [["", "Log-probability"], ["trained", "Trained"], ["plain", "Plain"]];
+const COLOURINGS = [
+  ["", "Log-probability"],
+  ["trained", "Trained"],
+  ["plain", "Plain"],
+];
 
 /** The switch and its legend. The colours of everything in `container` follow it. */
 export function colourControl(container) {
@@ -15,7 +19,10 @@ export function colourControl(container) {
   const sample = (kind, text, logprob = 0) => h(`span.token.${kind}`, { "--heat": heat(logprob) }, text);
   const legend = h(
     "span.legend",
-    h("span.by-logprob", [1, 0.7, 0.3, 0.1, 0.01].map((chance) => sample("sampled", percent(chance), Math.log(chance)))),
+    h(
+      "span.by-logprob",
+      [1, 0.7, 0.3, 0.1, 0.01].map((chance) => sample("sampled", percent(chance), Math.log(chance))),
+    ),
     h("span.by-trained", sample("trained", "trained")),
     sample("masked", "not trained"),
   );
@@ -42,7 +49,8 @@ function tokenRow(step, isValidation) {
   const spans = step.response_ids.map((_, index) => {
     const text = step.tokens?.[index] ?? "";
     const kind = isMasked(step, index) ? "masked" : isValidation ? "sampled" : "sampled.trained";
-    return h(`span.token.${kind}${text.trim() === "" && text.includes("\n") ? ".newline" : ""}`, { "--heat": heat(step.logprobs[index]) }, text);
+    const isNewline = text.trim() === "" && text.includes("\n");
+    return h(`span.token.${kind}${isNewline ? ".newline" : ""}`, { "--heat": heat(step.logprobs[index]) }, text);
   });
   let pointed = -1;
 
@@ -80,6 +88,13 @@ function details(step, index, isValidation) {
     ...(wasSampled && logprob !== null ? [["probability", percent(Math.exp(logprob))]] : []),
     ["trained", isValidation ? "no (validation)" : isMasked(step, index) ? "no (masked)" : "yes"],
   ];
-  const title = text === undefined ? "Token" : text === "" ? "Part of the next character" : h("code", JSON.stringify(text));
-  return [h("strong", title), h("dl", facts.map(([name, value]) => [h("dt", name), h("dd", value)]))];
+  const title =
+    text === undefined ? "Token" : text === "" ? "Part of the next character" : h("code", JSON.stringify(text));
+  return [
+    h("strong", title),
+    h(
+      "dl",
+      facts.map(([name, value]) => [h("dt", name), h("dd", value)]),
+    ),
+  ];
 }
