@@ -19,6 +19,7 @@ from agent_r1.services.http import ServiceClient, ServiceError
 from agent_r1.services.managed import stop_services
 from recipes.paper_search import prompts
 from recipes.paper_search.env import paper_client, paper_server, selector_server
+from recipes.paper_search.env.cross_encoder import CrossEncoder
 from recipes.paper_search.env.paper_client import PaperClient
 from recipes.paper_search.papers import Paper
 from tests.conftest import ROOT
@@ -276,6 +277,13 @@ def test_the_selector_gives_the_cross_encoders_probability_in_any_batch(selector
         classify(selector, {"input": texts, "model": "another"})
 
 
+def test_a_device_changes_no_score(device):
+    pairs = [("What erupts?", row["title"]) for row in PAPERS[:5]]
+    alone, batched = (CrossEncoder(selector_server.DEFAULT_MODEL, each) for each in ("cpu", device))
+    batched._pairs_per_pass = 3
+    assert batched.scores(pairs) == pytest.approx(alone.scores(pairs), rel=1e-3)
+
+
 def test_a_model_without_a_trained_head_is_no_selector(tiny_model):
     with pytest.raises(ConfigError, match="no trained classifier"):
         selector_server.create_app(str(tiny_model), "cpu")
@@ -297,10 +305,12 @@ def test_an_expert_finds_the_real_answers(chat, real_data, selector, tmp_path):
     known = {task.instruction: [titles[each] for each in task.ground_truth if each in titles][:2] for task in tasks}
 
     def knowing(prompt):
-        request = prompt.rpartition("Request: ")[2].partition("\n")[0]
+        request = prompt.rpartition("Request: ")[2].partition("<|im_end|>")[0]
         return "".join(tool_call("search", query=title) for title in known[request])
 
     labelled, _ = play(chat, knowing, tasks, *overrides, "recipe.reward=labels")
     assert len(tasks) == 30 and sum(each.reward for each in labelled) >= 0.9 * sum(map(len, known.values()))
-    good, bad = (play(chat, policy, tasks[:8], *overrides)[0] for policy in (knowing, off_topic))
-    assert fmean(each.reward for each in good) > 0.4 and fmean(each.reward for each in bad) < 0.01
+    policies = knowing, lambda prompt: tool_call("search", query="compressed sensing")
+    good, bad = (play(chat, policy, tasks[:8], *overrides)[0] for policy in policies)
+    assert not any(each.error for each in bad)
+    assert fmean(each.reward for each in good) > 1 and fmean(each.reward for each in bad) < 0.01
