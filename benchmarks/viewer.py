@@ -45,8 +45,8 @@ OFFLINE = "--disable-gpu --disable-quic --disable-background-networking --disabl
 def chromium() -> Iterator[Browser]:
     if not (program := shutil.which("chromium")):
         raise SystemExit("There is no chromium on PATH. Install it, as with `apt-get install chromium`.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE.split())
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=program, args=OFFLINE.split()) as browser:
+        yield browser
 
 
 @contextmanager
@@ -119,7 +119,7 @@ def open_page(browser: Browser, folder: Path, state: str, drawn: str) -> tuple[f
 
 
 def measure(browser: Browser, folder: Path, iterations: int) -> list[Any]:
-    # A list across 100,000 files reads each of them, which takes minutes.
+    # A list across 100,000 files reads each of them, which is too slow to repeat.
     pages = list(PAGES.values())[: 2 if iterations == STEPS else None]
     trials = [[open_page(browser, folder, *page) for _ in range(REPEATS)] for page in pages]
     starts, _, peaks = zip(*(trial for page in trials for trial in page), strict=True)

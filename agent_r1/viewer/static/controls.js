@@ -1,7 +1,7 @@
 // Fields that are tied to a name in the URL's state. Each has `sync`, which shows the present value.
 
 import { h, redraw } from "./dom.js";
-import { NO_FILTERS, NO_SELECTION, chosenRun, get, set } from "./state.js";
+import { FRESH_RUN, NO_SELECTION, chosenRun, get, set } from "./state.js";
 
 const labelled = (label, control) => h("label.field", h("span", label), control);
 
@@ -26,7 +26,7 @@ export function select(name, label, resets = NO_SELECTION) {
 }
 
 export function runPicker() {
-  const { element, sync } = select("run", "Run", { ...NO_FILTERS, iteration: "", split: "", before: "", after: "" });
+  const { element, sync } = select("run", "Run", FRESH_RUN);
   return {
     element,
     sync: (runs) =>

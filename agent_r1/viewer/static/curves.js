@@ -5,7 +5,7 @@ import { chart } from "./chart.js";
 import { input } from "./controls.js";
 import { emptyState, h, redraw, svg } from "./dom.js";
 import { MISSING, count, number, percent, seconds } from "./format.js";
-import { NO_FILTERS, address, get, set } from "./state.js";
+import { FRESH_RUN, address, get, set } from "./state.js";
 import { hideTooltip } from "./tooltip.js";
 
 const DEFAULT_SMOOTHING = "0.8";
@@ -93,8 +93,7 @@ function standingsTable(runs) {
 
 function standing(run) {
   const last = (name) => run.curves[name]?.last;
-  const link = (view, text) =>
-    h("a", { href: address({ ...NO_FILTERS, view, run: run.name, before: "", after: "" }) }, text);
+  const link = (view, text) => h("a", { href: address({ ...FRESH_RUN, view, run: run.name }) }, text);
   const sources = Object.keys(run.curves).filter((name) => VALIDATION.test(name));
   const progress = (name) => {
     const { first, last, x } = run.curves[name];
@@ -154,7 +153,7 @@ function withSeries(panel, runs) {
     dash,
     open: (iteration) => {
       const split = /^val-|\/validation$/.test(name) ? "val" : "train";
-      set({ ...NO_FILTERS, view: "episodes", run: run.name, split, iteration });
+      set({ ...FRESH_RUN, view: "episodes", run: run.name, split, iteration });
     },
   });
   const series = runs.flatMap((run) => kinds.filter(({ name }) => run.curves[name]).map((kind) => line(run, kind)));

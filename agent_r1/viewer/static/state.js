@@ -22,5 +22,6 @@ export function set(changes, { replace = false } = {}) {
 
 export const NO_SELECTION = { page: "", pick: "" };
 export const NO_FILTERS = { task: "", role: "", ending: "", least: "", most: "", change: "", ...NO_SELECTION };
+export const FRESH_RUN = { iteration: "", split: "", before: "", after: "", ...NO_FILTERS };
 
 export const chosenRun = (runs) => runs.find((run) => run.name === get("run")) ?? runs[0];
