@@ -14,6 +14,7 @@ if command -v micromamba >/dev/null; then
     if micromamba create --yes --quiet --no-deps --always-copy --prefix "$scratch/env" \
         --override-channels --channel conda-forge 'spacy-model-en_core_web_sm=3.8' >&2; then
         package="$(find "$scratch/env" -type d -name en_core_web_sm -print -quit)"
+        rm -rf "$site"/en_core_web_sm-*.dist-info
         mv "$package"-*.dist-info "$package" "$site"
         exit 0
     fi

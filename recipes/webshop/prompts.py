@@ -1,5 +1,6 @@
 """WebShop prompts."""
 
+import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,11 +11,7 @@ SYSTEM = (
     "You shop in an online store, one command at a time. search[words] finds products, and click[label] presses "
     "what the page shows in brackets. Open a product that meets the instruction, click its options, then Buy Now."
 )
-EXAMPLE = hermes.join_reply("", [("env_step", '{"command": "COMMAND"}')])
-REQUESTS = {
-    "history": "Call env_step once, with one of the available actions.",
-    "short": f"Reply only with a call like this one, with the best available action in place of COMMAND:\n{EXAMPLE}",
-}
+EXAMPLE_SEARCH = "search[blue cotton shirt]"
 REMEMBERED_TURNS = 2
 REMEMBERED_PAGE_CHARACTERS = 1800
 NO_CALL = "the reply held no call of env_step"
@@ -38,5 +35,14 @@ def step_prompt(
     for turn in history[-REMEMBERED_TURNS:]:
         earlier = "" if style == "short" else f"Earlier page:\n{turn.page[:REMEMBERED_PAGE_CHARACTERS]}\n"
         parts.append(f"{earlier}Your command: {turn.command}")
-    parts += [notice, f"Current page:\n{page}", f"Available actions: {', '.join(actions)}", REQUESTS[style]]
+    parts += [notice, f"Current page:\n{page}", f"Available actions: {', '.join(actions)}", _request(style, actions)]
     return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+
+def _request(style: str, actions: Sequence[str]) -> str:
+    if style != "short":
+        return "Call env_step once, with one of the available actions."
+    # A small model copies the example, so it has to be one that the page takes.
+    command = next((action for action in actions if action.startswith("click[")), EXAMPLE_SEARCH)
+    example = hermes.join_reply("", [("env_step", json.dumps({"command": command}, ensure_ascii=False))])
+    return f"Reply only with a call like this one, with the best available action:\n{example}"

@@ -13,18 +13,18 @@ from pathlib import Path
 from filelock import FileLock
 from rich.progress import track
 
-from agent_r1 import files
 from agent_r1.data.release import fetch_release
 from agent_r1.data.tables import write_rows
 from agent_r1.data.tasks import row_errors
 from agent_r1.errors import AgentR1Error, DataError
+from agent_r1.files import write_text
 from recipes.webshop.data_preprocess.make_goals import human_goals, shuffle_and_split, synthetic_goals
 from recipes.webshop.data_preprocess.raw import RawFiles, find_raw_files, read_listings
 from recipes.webshop.data_preprocess.rows import goal_row
 from recipes.webshop.env.full_catalog import ensure_index, was_built_here, write_store
 from recipes.webshop.env.goals import Goal, goal_record
 from recipes.webshop.env.products import Product
-from recipes.webshop.layout import GOALS, INDEX, RELEASE_FOLDER, STORE, TASK_FILES
+from recipes.webshop.layout import GOALS, RELEASE_FOLDER, STORE, TASK_FILES
 
 GOAL_MAKERS = {"human": human_goals, "synthetic": synthetic_goals}
 MAX_GOALS = 100_000
@@ -52,14 +52,14 @@ def build(source: Path, target: Path, kind: str | None = None) -> None:
     with FileLock(target / ".build.lock"):
         goals: list[Goal] = []
         with closing(_products(raw, kind, goals, target)) as products:
-            write_store(target / STORE, products)
+            write_store(target, products)
         print(f"Indexing {target / STORE}")
         ensure_index(target)
         _write_goals(goals, target, f"webshop_{'small' if raw.is_small else 'full'}")
 
 
 def _products(raw: RawFiles, kind: str, goals: list[Goal], target: Path) -> Generator[Product, None, None]:
-    """Fills `goals` on the way. Only once all is read does it clear away what an earlier build left in `target`."""
+    """Fills `goals` on the way. Only once all is read does it remove the goals of an earlier build from `target`."""
     instructions = str(raw.human_instructions if kind == "human" else raw.attributes)
     for listing in track(read_listings(raw), raw.catalogue.name, transient=True):
         with row_errors(instructions, listing.product.asin):
@@ -71,13 +71,11 @@ def _products(raw: RawFiles, kind: str, goals: list[Goal], target: Path) -> Gene
         raise DataError(f"{instructions} gives {len(goals)} goals for {raw.catalogue}, and two splits need 2 or more.")
     for name in (*TASK_FILES.values(), GOALS):
         (target / name).unlink(missing_ok=True)
-    if (target / INDEX).exists():
-        files.remove(target / INDEX)
 
 
 def _write_goals(goals: list[Goal], target: Path, label: str) -> None:
     splits = shuffle_and_split(goals)
-    files.write_text(target / GOALS, json.dumps([goal_record(*numbered) for numbered in enumerate(goals)]))
+    write_text(target / GOALS, json.dumps([goal_record(*numbered) for numbered in enumerate(goals)]))
     for split, indices in splits.items():
         rows = [goal_row(goals[index], index, f"{label}_{split}", split, place) for place, index in enumerate(indices)]
         write_rows(rows, target / TASK_FILES[split])
@@ -96,7 +94,10 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--goals needs --source: the release comes with its goals")
     target = args.local_save_dir.expanduser()
     try:
-        build(args.source.expanduser(), target, args.goals) if args.source else fetch(target)
+        if args.source:
+            build(args.source.expanduser(), target, args.goals)
+        else:
+            fetch(target)
     except (AgentR1Error, OSError) as error:
         parser.exit(1, f"Error: {error}\n")
 

@@ -64,7 +64,7 @@ def _find(folder: Path, stem: str) -> Path | None:
 
 
 def read_listings(files: RawFiles) -> Iterator[Listing]:
-    """In the catalogue's order. Like the original, it drops repeated ASINs, "nan" and ASINs that are too long."""
+    """In the catalogue's order. It drops repeated, empty and overlong ASINs, and "nan"."""
     with closing(sqlite3.connect("")) as scratch:
         scratch.execute("CREATE TABLE seen (asin TEXT PRIMARY KEY) WITHOUT ROWID")
         attributes = _ByAsin(scratch, "attributes", files.attributes, dict)
@@ -72,9 +72,9 @@ def read_listings(files: RawFiles) -> Iterator[Listing]:
         any_known = False
         for place, record in iter_rows(files.catalogue, CATALOGUE_COLUMNS):
             with row_errors(str(files.catalogue), place):
-                if not (asin := text(record.get("asin"), "asin")):
+                if "asin" not in record:
                     raise ValueError("the product has no 'asin'.")
-                if asin == "nan" or len(asin) > MAX_ASIN_CHARACTERS:
+                if (asin := text(record["asin"], "asin")) in ("", "nan") or len(asin) > MAX_ASIN_CHARACTERS:
                     continue
                 if not scratch.execute("INSERT OR IGNORE INTO seen VALUES (?)", (asin,)).rowcount:
                     continue

@@ -55,14 +55,17 @@ class Catalog:
         return _stored_product(self._path, asin, found[0])[0]
 
 
-def write_store(path: Path, products: Iterable[Product]) -> None:
+def write_store(folder: Path, products: Iterable[Product]) -> None:
     """The ASINs must differ. The file appears whole or not at all."""
+    path = folder / STORE
     rows = ((product.asin, json.dumps(vars(product), ensure_ascii=False)) for product in products)
     try:
         with atomic(path) as partial, closing(sqlite3.connect(partial)) as store, store:
             store.executescript(SCHEMA)
             store.executemany("INSERT INTO products VALUES (?, ?)", rows)
             store.execute("INSERT INTO meta VALUES (?, ?)", (FORMAT_KEY, FORMAT_VERSION))
+            # Two builds may differ only in the middle, where the fingerprint does not look.
+            (folder / INDEX / FINGERPRINT).unlink(missing_ok=True)
     except sqlite3.Error as error:
         raise DataError(f"Cannot write {path} ({error}). Check the free space there and in TMPDIR.") from error
 

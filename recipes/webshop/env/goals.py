@@ -41,7 +41,7 @@ def read_goal(record: Any) -> Goal:
         raise ValueError(f"'price_upper' must be a positive number, not {cap!r:.60}.")
     # Where both are given, the longer one has the price cap.
     instruction = max((text(record.get(field), field) for field in ("instruction_text", "instruction")), key=len)
-    attributes = texts(first_of(record, "attributes", "instruction_attributes"), "attributes")
+    attributes = texts(first_of(record, "instruction_attributes", "attributes"), "attributes")
     if not instruction or not attributes:
         raise ValueError("a goal needs an instruction_text and at least one of attributes.")
     return Goal(
