@@ -263,11 +263,17 @@ def test_the_command_names_what_it_cannot_open(tmp_path, capsys):
         return capsys.readouterr().err
 
     folder = write_run(tmp_path / "run")
-    assert f"such as {folder}" in refusal(tmp_path) and "missing is not a run folder" in refusal(tmp_path / "missing")
+    assert "missing is not a run folder" in refusal(tmp_path / "missing")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another --port" in refusal(folder, "--port", taken.getsockname()[1])
     (folder / "run.json").write_text('{"format_version": 99}')
     assert "Upgrade" in refusal(folder)
+
+
+def test_a_folder_of_runs_shows_each(tmp_path):
+    for name in ("first", "project/experiment/second", "first/evaluations/1"):
+        write_run(tmp_path / name)
+    assert [run["name"] for run in open_viewer(tmp_path)("runs")] == ["first", "first/evaluations/1", "second"]
 
 
 def test_viewing_loads_neither_torch_nor_transformers(tmp_path, chat):

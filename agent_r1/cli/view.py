@@ -12,7 +12,7 @@ DEFAULT_PORT = 8741
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="agent-r1 view", description="Show runs in a browser, also as they train.")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder; several are overlaid")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or a folder of them")
     parser.add_argument("--port", type=int, default=DEFAULT_PORT, help="default: %(default)s; 0 takes a free one")
     args = parser.parse_intermixed_args(argv)
     return reporting_errors(lambda: serve(create_app(args.runs), port=args.port))

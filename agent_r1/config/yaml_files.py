@@ -15,8 +15,8 @@ MAX_ALIASED_VALUES = 20_000
 def read_yaml(path: Path) -> Any:
     try:
         text = path.read_text(encoding="utf-8-sig")
-        if "*" in text:
-            _check_aliases(yaml.compose(text, yaml.SafeLoader), path)
+        if "*" in text and (root := yaml.compose(text, yaml.SafeLoader)):
+            _check_aliases(root, path)
         return OmegaConf.to_container(OmegaConf.load(path))
     except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
         raise ConfigError(f"Cannot read {path} as YAML: {error}") from error

@@ -96,7 +96,7 @@ def _malformed_calls(iterations: Sequence[Metrics]) -> Finding | None:
     return Finding(
         "malformed_calls",
         f"{min(1, malformed / calls):.0%} of the tool calls are malformed.",
-        "Read some with `agent-r1 view`. Show a call in the prompt, lower actor_rollout_ref.rollout.temperature, or "
+        "Read some episodes. Show a call in the prompt, lower actor_rollout_ref.rollout.temperature, or "
         "set actor_rollout_ref.model.path to a model that was trained to call tools.",
     )
 

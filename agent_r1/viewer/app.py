@@ -11,7 +11,7 @@ from flask import Flask, Response, abort, request
 from flask.json.provider import DefaultJSONProvider
 
 from agent_r1.config.keys import flatten
-from agent_r1.config.recipe import read_yaml
+from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import AgentR1Error
 from agent_r1.runs.diagnosis import diagnose
 from agent_r1.services.server import LOOPBACK, create_service

@@ -58,9 +58,9 @@ class RunFiles:
 
     def check_format(self) -> None:
         if not self.locate("run.json").is_file():
-            nearby = next(self.path.glob("*/run.json"), None)
-            remedy = f", such as {nearby.parent}" if nearby else ": train and eval print theirs"
-            raise RunError(f"{self.path} is not a run folder (it has no run.json). Give one{remedy}.")
+            raise RunError(
+                f"{self.path} is not a run folder (it has no run.json). Give one: train and eval print theirs."
+            )
         if self.read_json("run.json", ["format_version"])["format_version"] not in range(FORMAT_VERSION + 1):
             raise RunError(f"{self.path} was written by a newer agent_r1. Upgrade to open it.")
 

@@ -1,11 +1,17 @@
 """The runs on show, by name. A request can name one of these, and never a path."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from agent_r1.errors import RunError
 from agent_r1.viewer.files import RunFiles
 from agent_r1.viewer.metrics import MetricsLog
 from agent_r1.viewer.trajectories import TrajectoryIndex
+
+MAX_RUNS = 100
+SEARCH_DEPTH = 3
+"""That of runs/<project>/<experiment>/<run>."""
 
 
 class Run:
@@ -17,7 +23,11 @@ class Run:
 
 class Shelf:
     def __init__(self, paths: Sequence[Path]) -> None:
-        roots = list(dict.fromkeys(path.expanduser().resolve() for path in paths))
+        roots = list(
+            dict.fromkeys(run for path in paths for run in _runs_in(path.expanduser().resolve()) or [path.resolve()])
+        )
+        if len(roots) > MAX_RUNS:
+            raise RunError(f"These are {len(roots)} runs, and the viewer shows {MAX_RUNS} at most. Name fewer.")
         self._given = {_short_name(root, roots): RunFiles(root, root) for root in roots}
         for files in self._given.values():
             files.check_format()
@@ -40,6 +50,13 @@ class Shelf:
             files.check_format()
             self._opened[files] = Run(files)
         return self._opened[files]
+
+
+def _runs_in(path: Path, depth: int = SEARCH_DEPTH) -> list[Path]:
+    if os.path.lexists(path / "run.json"):
+        return [path]
+    folders = sorted(each for each in path.glob("[!.]*/") if not each.is_symlink()) if depth else []
+    return [run for folder in folders for run in _runs_in(folder, depth - 1)]
 
 
 def _short_name(path: Path, paths: list[Path]) -> str:
