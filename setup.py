@@ -18,10 +18,11 @@ extras["mlflow"] = ["mlflow-skinny>=3.7", "sqlalchemy", "alembic"]
 for name in ("agentscope", "tinker", "tensorboard", "swanlab", "wandb", "mlflow"):
     extras["dev"] += extras[name]
 extras["test"] = ["pytest", "pyzmq"]
-extras["benchmarks"] = ["matplotlib"]
-for path in Path(__file__).parent.glob("recipes/*/requirements.txt"):
+extras["benchmarks"] = ["matplotlib", "playwright", "psutil"]
+recipes = {path.parent.name: path for path in Path(__file__).parent.glob("recipes/*/requirements.txt")}
+for name, path in recipes.items():
     lines = (line.partition("#")[0].strip() for line in path.read_text(encoding="utf-8").splitlines())
-    extras[path.parent.name] = [line for line in lines if line]
-extras["dev"] += ["psutil", *extras["alfworld"], *extras["hotpotqa"]]
+    extras[name] = [line for line in lines if line]
+extras["dev"] += ["playwright", "psutil", *(line for name in recipes for line in extras[name])]
 
 setup(extras_require=extras)
