@@ -47,9 +47,11 @@ def test_the_code_comes_from_this_installation():
     assert not [name for name in sys.modules if name.startswith("__editable__")]
 
 
-def test_every_tracked_file_but_the_readmes_is_installed():
+def test_every_file_that_a_run_needs_is_installed():
     assert {".py", ".yaml", ".tmpl", ".html", ".js", ".css"} <= {path.suffix for path in TRACKED}
-    assert [str(path) for path in TRACKED if path.name != "README.md" and not (SITE / path).is_file()] == []
+    # Shell scripts are launchers for the checkout.
+    needed = [path for path in TRACKED if path.name != "README.md" and path.suffix != ".sh"]
+    assert [str(path) for path in needed if not (SITE / path).is_file()] == []
     assert set(RECIPES) <= {extra.replace("-", "_") for extra in metadata("agent_r1").get_all("Provides-Extra")}
 
 
