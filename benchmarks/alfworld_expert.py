@@ -8,8 +8,7 @@ import argparse
 import asyncio
 import json
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,26 +17,19 @@ from agent_r1 import Episode, Task, load_config
 from agent_r1.config.load import quoted
 from agent_r1.config.schema import Config
 from agent_r1.data.tasks import load_tasks
-from agent_r1.model import hermes
 from agent_r1.model.chat import ChatFormat
 from agent_r1.model.pretrained import load_chat_format
-from agent_r1.model.sampler import Sample, SamplingParams
 from agent_r1.rollout.preflight import check_agent
 from agent_r1.rollout.runner import EpisodeRunner
 from benchmarks.common import print_table
+from benchmarks.scripted import Policy, PolicySampler, command_call
 from recipes.alfworld.data_preprocess.process_alfworld import build
-
-Policy = Callable[[str], str]
 
 
 def read_walkthroughs(source: Path) -> dict[str, dict[str, Any]]:
     """By game_relative_path."""
     lines = map(json.loads, (source / "walkthroughs.jsonl").read_text().splitlines())
     return {line["game"].removeprefix("json_2.1.1/"): line for line in lines}
-
-
-def command_call(command: str) -> str:
-    return hermes.join_reply("", [("env_step", json.dumps({"command": command}))])
 
 
 def follow(plan: Sequence[str]) -> Policy:
@@ -53,19 +45,8 @@ def follow(plan: Sequence[str]) -> Policy:
     return policy
 
 
-@dataclass
-class _Sampler:
-    chat: ChatFormat
-    policy: Policy
-    cache_tokens: int = 10**9
-
-    async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
-        ids = [*self.chat.encode(self.policy(self.chat.decode(prompt_ids))), self.chat.tokenizer.eos_token_id]
-        return Sample(ids, [0.0] * len(ids), "stop")
-
-
 async def _play(config: Config, chat: ChatFormat, task: Task, plan: Sequence[str]) -> Episode:
-    (episode,) = await EpisodeRunner(config, chat, _Sampler(chat, follow(plan))).run([task], is_validation=True)
+    (episode,) = await EpisodeRunner(config, chat, PolicySampler(chat, follow(plan))).run([task], is_validation=True)
     if episode.error:
         raise SystemExit(f"{task.id} failed:\n{episode.traceback}")
     return episode

@@ -19,8 +19,8 @@ from agent_r1.data.tasks import load_tasks
 from agent_r1.model.pretrained import load_chat_format
 from agent_r1.rollout.preflight import check_agent
 from agent_r1.rollout.runner import EpisodeRunner
-from benchmarks.alfworld_expert import Policy, _Sampler, command_call
 from benchmarks.common import print_table
+from benchmarks.scripted import Policy, PolicySampler, command_call
 from recipes.webshop.data_preprocess.process_webshop import build
 from recipes.webshop.env.goals import Goal, load_goals
 
@@ -75,7 +75,7 @@ def _measure(source: Path, kind: str, folder: Path) -> list[list[object]]:
     tasks = (test + train)[:500]
     rows: list[list[object]] = []
     for name, policy in (("oracle", oracle(load_goals(folder / "goals.json"))), ("careless", careless)):
-        episodes = asyncio.run(EpisodeRunner(config, chat, _Sampler(chat, policy)).run(tasks, is_validation=True))
+        episodes = asyncio.run(EpisodeRunner(config, chat, PolicySampler(chat, policy)).run(tasks, is_validation=True))
         if failed := next((episode for episode in episodes if episode.error), None):
             raise SystemExit(f"{failed.task.id} failed:\n{failed.traceback}")
         means = (f"{100 * fmean(each.metrics[key] for each in episodes):.1f}" for key in ("task_score", "acc"))

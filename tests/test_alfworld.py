@@ -13,7 +13,8 @@ from agent_r1.data.tasks import load_tasks
 from agent_r1.errors import ConfigError
 from agent_r1.trainer.metrics import validation_metrics
 from agent_r1.trainer.preflight import check_config
-from benchmarks.alfworld_expert import command_call, follow, read_walkthroughs
+from benchmarks.alfworld_expert import follow, read_walkthroughs
+from benchmarks.scripted import command_call
 from recipes.alfworld.data_preprocess.process_alfworld import build
 from recipes.alfworld.env.alfworld_wrapper import AlfworldEnv
 from recipes.alfworld.env.processes import Worker

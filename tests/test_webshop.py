@@ -13,7 +13,7 @@ from agent_r1.services.managed import Service, running_services, stop_services
 from agent_r1.trainer.metrics import validation_metrics
 from agent_r1.trainer.preflight import check_config
 from agent_r1.trainer.update import Updater
-from benchmarks.alfworld_expert import command_call
+from benchmarks.scripted import command_call
 from benchmarks.webshop_expert import careless, oracle
 from recipes.webshop.data_preprocess.process_webshop import build
 from recipes.webshop.env.goals import load_goals
@@ -114,7 +114,7 @@ def test_bad_replies_use_up_a_step_and_leave_the_shop_alone(shop, shirt, chat):
     assert [step.anchor == episode.steps[0].anchor for step in episode.steps] == [True] * 7 + [False] * 2
     assert prompts[-1].count("Earlier page:") == 2 and "Your command: buy ?" in prompts[6]
     counts = [episode.metrics[key] for key in ("malformed_tool_calls", "refused_commands", "purchases", "task_score")]
-    assert counts == [4, 2, 0, 0] and episode.termination == "max_steps"
+    assert counts == [3, 2, 0, 0] and episode.metrics["truncated_replies"] == 1 and episode.termination == "max_steps"
 
 
 def test_a_given_url_is_used_and_must_hold_the_tasks_goals(shop, shirt, chat, tmp_path):

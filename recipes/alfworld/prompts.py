@@ -13,8 +13,6 @@ REQUESTS = {
     "reasoning": "Reason briefly between <think> and </think>. Then call env_step once, with an admissible command.",
     "short": f"Reply only with a call like this one, with the best admissible command in place of look:\n{EXAMPLE}",
 }
-NO_CALL = "the reply held no call of env_step"
-CUT_OFF = "Your last reply was cut off before its call was whole. Be briefer."
 
 
 def split_opening(text: str) -> tuple[str, str]:

@@ -14,8 +14,6 @@ SYSTEM = (
 EXAMPLE_SEARCH = "search[blue cotton shirt]"
 REMEMBERED_TURNS = 2
 REMEMBERED_PAGE_CHARACTERS = 1800
-NO_CALL = "the reply held no call of env_step"
-CUT_OFF = "the reply was cut off before its call was whole; be briefer"
 REFUSALS = {
     "invalid_action_format": "Error: a command is search[words] or click[label].",
     "click_target_not_available": "Error: the page shows no such label.",

@@ -1,38 +1,35 @@
 """An ALFWorld game as an environment."""
 
-import math
 from contextlib import AsyncExitStack
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from agent_r1 import Action, Observation, ToolEnv
+from agent_r1 import Action, Observation
 from agent_r1.env.base import Transition
+from agent_r1.env.command_env import CommandEnv
 from agent_r1.errors import ConfigError, install_advice
-from agent_r1.model import hermes
 from recipes.alfworld.env.games import find_game
 from recipes.alfworld.env.pool import Limits, shared_pool
 from recipes.alfworld.env.tool_executor import EnvStep
-from recipes.alfworld.prompts import CUT_OFF, NO_CALL, split_opening, step_prompt
+from recipes.alfworld.prompts import split_opening, step_prompt
 from recipes.alfworld.reward_fn import compute_score
 
 
-class AlfworldEnv(ToolEnv):
-    """Each step has a fresh prompt. Only a reply's first call counts, and a reply without one uses up the step."""
+class AlfworldEnv(CommandEnv):
+    """Each step has a fresh prompt."""
 
     def __init__(self, prompt_style: str, workers: int, max_open_games: int, engine_timeout: float) -> None:
         if find_spec("alfworld") is None:
             raise ConfigError(f"This recipe needs the ALFWorld engine. {install_advice('alfworld')}")
         self._tool = EnvStep()
-        # The pool times the engine. A limit on the tool would also count the wait for a turn.
-        super().__init__([self._tool], tool_timeout=math.inf)
+        super().__init__(self._tool)
         self._style = prompt_style
         self._limits = Limits(workers, max_open_games, engine_timeout)
         self._exits = AsyncExitStack()
 
     async def reset(self, **row: Any) -> Observation:
         await super().reset(**row)
-        self._metrics["truncated_replies"] = 0
         file = find_game(Path(row["data_dir"]), row["extra_info"]["game_relative_path"])
         self._tool.game = await self._exits.enter_async_context(shared_pool(self._limits).open(file))
         self._view, self._goal = split_opening(self._tool.game.scene.text)
@@ -52,12 +49,8 @@ class AlfworldEnv(ToolEnv):
 
     async def _act(self, action: Action) -> str:
         """What to tell the model, if its reply did not reach the game."""
-        calls = hermes.parse_calls(action.text)[:1]
-        if action.truncated and not (calls and isinstance(calls[0], hermes.ToolCall)):
-            self._metrics["truncated_replies"] += 1
-            return CUT_OFF
         played = len(self._tool.commands)
-        [(result, _)] = await self._run_all(calls) if calls else [self._malformed(NO_CALL)]
+        result = await self._run_command(action)
         if len(self._tool.commands) == played:
             return result
         self._view = result

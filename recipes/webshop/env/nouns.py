@@ -6,7 +6,7 @@ import threading
 from importlib.util import find_spec
 from types import ModuleType
 
-from agent_r1.errors import ConfigError
+from agent_r1.errors import ConfigError, install_advice
 
 MODEL = "en_core_web_sm"
 UNUSED_COMPONENTS = ("ner", "lemmatizer", "senter")
@@ -16,9 +16,7 @@ def require_packages() -> None:
     """Without them there is no score: any substitute would give other numbers."""
     python = shlex.quote(sys.executable)
     if missing := [name for name in ("spacy", "thefuzz", "tantivy") if find_spec(name) is None]:
-        raise ConfigError(
-            f"WebShop needs {', '.join(missing)}. In the checkout, run:\n    {python} -m pip install -e '.[webshop]'"
-        )
+        raise ConfigError(f"WebShop needs {', '.join(missing)}. {install_advice('webshop')}")
     if find_spec(MODEL) is None:
         raise ConfigError(
             f"WebShop's score needs spaCy's English model. This installs it:\n    {python} -m spacy download {MODEL}"

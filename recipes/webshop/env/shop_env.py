@@ -3,20 +3,20 @@
 import math
 from typing import Any
 
-from agent_r1 import Action, Observation, ToolEnv
+from agent_r1 import Action, Observation
 from agent_r1.env.base import Transition
+from agent_r1.env.command_env import CommandEnv
 from agent_r1.errors import ConfigError, DataError
-from agent_r1.model import hermes
 from agent_r1.services.http import ServiceClient
 from recipes.webshop.env.tool import ShopStep
-from recipes.webshop.prompts import CUT_OFF, NO_CALL, step_prompt
+from recipes.webshop.prompts import step_prompt
 from recipes.webshop.reward_fn import compute_score
 
 REWARDED_METRIC = {"success": "acc", "task_score": "task_score"}
 
 
-class ShopEnv(ToolEnv):
-    """Each step has a fresh prompt. Only a reply's first call counts, and a reply without one uses up the step."""
+class ShopEnv(CommandEnv):
+    """Each step has a fresh prompt."""
 
     def __init__(
         self,
@@ -32,8 +32,7 @@ class ShopEnv(ToolEnv):
                 "0 or more."
             )
         self._shop = ShopStep(client)
-        # The client times each attempt.
-        super().__init__([self._shop], tool_timeout=math.inf)
+        super().__init__(self._shop)
         self._style, self._rewarded = prompt_style, REWARDED_METRIC[reward]
         self._scale, self._penalty = success_reward, invalid_tool_call_penalty
 
@@ -51,18 +50,11 @@ class ShopEnv(ToolEnv):
 
     async def step(self, action: Action) -> Transition:
         commands_before = len(self._shop.history)
-        notice = await self._first_call(action)
+        notice = await self._run_command(action)
         penalty = self._penalty if len(self._shop.history) == commands_before else 0.0
         scores = compute_score(self._row["data_source"], action.text, None, {"task_score": self._shop.task_score})
         info = self._metrics | scores | {"purchases": int(self._shop.bought), "refused_commands": self._shop.refused}
         return self._observe(notice), self._scale * scores[self._rewarded] - penalty, self._shop.bought, info
-
-    async def _first_call(self, action: Action) -> str:
-        """What went wrong with it, if anything did."""
-        first = next(iter(hermes.parse_calls(action.text)), None)
-        if action.truncated and not isinstance(first, hermes.ToolCall):
-            return self._malformed(CUT_OFF)[0]
-        return (await self._run_all([first]))[0][0] if first else self._malformed(NO_CALL)[0]
 
     def _observe(self, notice: str) -> Observation:
         shop = self._shop

@@ -1,0 +1,36 @@
+"""The base of environments that take one command per step, through one tool."""
+
+import math
+from typing import Any
+
+from agent_r1.env.base import Action, Observation
+from agent_r1.env.tool_env import ToolEnv
+from agent_r1.env.tools import BaseTool
+from agent_r1.model import hermes
+
+CUT_OFF = "Your last reply was cut off before its call was whole. Be briefer."
+
+
+class CommandEnv(ToolEnv):
+    """Only a reply's first call counts, and a reply without one uses up the step."""
+
+    def __init__(self, tool: BaseTool) -> None:
+        # The tool times its own engine or service. A limit here would also count the wait for a turn.
+        super().__init__([tool], tool_timeout=math.inf)
+        self._tool_name = tool.name
+
+    async def reset(self, **row: Any) -> Observation:
+        observation = await super().reset(**row)
+        self._metrics["truncated_replies"] = 0
+        return observation
+
+    async def _run_command(self, action: Action) -> str:
+        """The tool's response, or what kept the reply from reaching it."""
+        calls = hermes.parse_calls(action.text)[:1]
+        if action.truncated and not (calls and isinstance(calls[0], hermes.ToolCall)):
+            self._metrics["truncated_replies"] += 1
+            return CUT_OFF
+        if calls:
+            return (await self._run_all(calls))[0][0]
+        self._metrics["tool_calls"] += 1
+        return self._malformed(f"the reply held no call of {self._tool_name}")[0]

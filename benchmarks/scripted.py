@@ -1,0 +1,27 @@
+"""Scripted policies in place of a strong model."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from agent_r1.model import hermes
+from agent_r1.model.chat import ChatFormat
+from agent_r1.model.sampler import Sample, SamplingParams
+
+Policy = Callable[[str], str]
+"""From the prompt's text to the reply."""
+
+
+def command_call(command: str) -> str:
+    return hermes.join_reply("", [("env_step", json.dumps({"command": command}))])
+
+
+@dataclass
+class PolicySampler:
+    chat: ChatFormat
+    policy: Policy
+    cache_tokens: int = 10**9
+
+    async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
+        ids = [*self.chat.encode(self.policy(self.chat.decode(prompt_ids))), self.chat.tokenizer.eos_token_id]
+        return Sample(ids, [0.0] * len(ids), "stop")
