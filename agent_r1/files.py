@@ -32,7 +32,9 @@ def write_text(target: Path, text: str) -> None:
 
 def remove(target: Path) -> None:
     """Renamed first, so that a half-deleted folder never carries a real name."""
-    _delete(target.replace(_partial_name(target)))
+    aside = _partial_name(target.with_name(f"{target.name}.old"))
+    _delete(aside)
+    _delete(target.replace(aside))
 
 
 def remove_leftovers(folder: Path) -> None:

@@ -34,6 +34,9 @@ use_checkout_environment() {
     local install=("$PYTHON" -m pip install --quiet --editable "$ROOT[$extras]")
     [[ "$backend" == cluster ]] || install+=(--constraint "$ROOT/constraints.txt")
     "${install[@]}" >&2
+    if [[ "$extras" == webshop* || "$extras" == dev ]]; then
+        bash "$ROOT/scripts/spacy_model.sh" "$PYTHON"
+    fi
     echo "$wanted" >"$stamp"
 }
 

@@ -89,6 +89,10 @@ def test_a_given_url_is_checked(factory):
         with pytest.raises(ServiceError, match="(?s)not healthy.*404.*recipe.url"):
             Service("greeting", factory, url=url, url_key="recipe.url").connect()
         assert Service("greeting", factory, url=url, health_route=None).connect().url == url
+    terse = Flask(__name__)
+    terse.get("/health")(lambda: "")
+    with serve(terse) as url:
+        assert Service("terse", factory, url=url).connect().url == url
     for url in ("127.0.0.1:4111", "http://127.0.0.1:port", "http://me:secret@127.0.0.1"):
         with pytest.raises(ConfigError, match="recipe.url must be like") as refusal:
             Service("greeting", factory, url=url, url_key="recipe.url").connect()
@@ -113,13 +117,13 @@ def test_the_client_pauses_as_long_as_it_is_asked_to(monkeypatch):
     def busy():
         pause = next(asked)
         echo = {"key": request.headers["x-api-key"], "query": request.args["query"]}
-        return ("slow down", 429, {"Retry-After": pause}) if pause else echo
+        return (f"slow down, {echo['key']}", 429, {"Retry-After": pause}) if pause else echo
 
     wait = http._wait
     monkeypatch.setattr(http, "_wait", lambda state: pauses.append(wait(state)) or 0)
     with serve(app) as url:
         client = ServiceClient(url, headers={"x-api-key": "secret"})
         assert asyncio.run(client.get("busy", {"query": "a&b=ü #"})) == {"key": "secret", "query": "a&b=ü #"}
-        with pytest.raises(ServiceError, match="pause of 86400 s"):
+        with pytest.raises(ServiceError, match=r"down, \*\*\* It asks for a pause of 86400 s"):
             asyncio.run(client.get("busy", {"query": ""}))
     assert pauses == [7, pytest.approx(70, abs=30), 2] and "secret" not in repr(client)

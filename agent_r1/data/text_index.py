@@ -43,7 +43,7 @@ def build_text_index(folder: Path, documents: Iterable[tuple[str, str]]) -> int:
         count = _write(index, documents)
         (partial / MARKER).write_text(json.dumps({"format": FORMAT_VERSION}), encoding="utf-8")
         if folder.exists():
-            files.remove(folder.rename(folder.with_name(f"{folder.name}.old")))
+            files.remove(folder)
     return count
 
 

@@ -52,13 +52,30 @@ class ServiceClient:
 
     async def post(self, route: str, body: Any, *, repeatable: bool = False) -> Any:
         """The reply's JSON. Unless the call is `repeatable`, it is sent again only if it surely had no effect."""
-        return await self._call("POST", route, _Interrupted if repeatable else _NotDelivered, json=body)
+        worth_repeating = _Interrupted if repeatable else _NotDelivered
+        return self._parsed(route, await self._call("POST", route, worth_repeating, json=body))
 
     async def get(self, route: str, params: Mapping[str, str | int] | None = None) -> Any:
         """The reply's JSON."""
-        return await self._call("GET", route, _Interrupted, params=params)
+        return self._parsed(route, await self._call("GET", route, _Interrupted, params=params))
 
-    async def _call(self, method: str, route: str, worth_repeating: type[_Interrupted], **content: Any) -> Any:
+    async def check(self, route: str) -> None:
+        """Raises unless the service answers with success. The reply may be empty, as that of vLLM's /health is."""
+        if reply := await self._call("GET", route, _Interrupted):
+            self._parsed(route, reply)
+
+    def _address(self, route: str) -> str:
+        return f"{self.url.rstrip('/')}/{route.lstrip('/')}"
+
+    def _parsed(self, route: str, reply: bytes) -> Any:
+        try:
+            return json.loads(reply)
+        except (ValueError, RecursionError):
+            raise ServiceError(
+                f"{self._address(route)} gave {reply!r:.80}, which is not JSON. Check the URL."
+            ) from None
+
+    async def _call(self, method: str, route: str, worth_repeating: type[_Interrupted], **content: Any) -> bytes:
         retrying = AsyncRetrying(
             retry=retry_if_exception(lambda error: isinstance(error, worth_repeating)),
             stop=stop_after_attempt(self.attempts),
@@ -66,16 +83,11 @@ class ServiceClient:
             before_sleep=lambda state: self.check_alive(),
             reraise=True,
         )
-        address = f"{self.url.rstrip('/')}/{route.lstrip('/')}"
         try:
-            reply: bytes = await retrying(self._attempt, method, address, content)
+            return await retrying(self._attempt, method, self._address(route), content)
         except _Interrupted as error:
             self.check_alive()
             raise ServiceError(str(error), error.status) from error.__cause__
-        try:
-            return json.loads(reply)
-        except (ValueError, RecursionError):
-            raise ServiceError(f"{address} gave {reply!r:.80}, which is not JSON. Check the URL.") from None
 
     async def _attempt(self, method: str, address: str, content: dict[str, Any]) -> bytes:
         # Imported here, as it takes longer than all else that `import agent_r1` loads.
@@ -102,6 +114,8 @@ class ServiceClient:
             raise _Interrupted(f"The call to {address} broke off ({cause}). See the service's log.") from error
         if reply.status < 300:
             return bytes(received)
+        for secret in filter(None, self.headers.values()):
+            received = received.replace(secret.encode(), b"***")
         raise _refusal(address, reply.status, received, _seconds_in(reply.headers.get("Retry-After", "")))
 
 

@@ -157,7 +157,7 @@ def services_stopped_afterwards() -> Iterator[None]:
 
 def _wait_for(client: ServiceClient, route: str) -> None:
     # In a thread, as the caller may be on an event loop.
-    in_thread(lambda: asyncio.run(client.get(route))).result()
+    in_thread(lambda: asyncio.run(client.check(route))).result()
 
 
 def _is_http_address(url: str) -> bool:

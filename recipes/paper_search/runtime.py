@@ -82,8 +82,6 @@ def _selector(settings: Settings) -> Service:
         settings.selector_url,
         "recipe.selector_url",
         settings.service_timeout,
-        # vLLM's /health has an empty body, and so is no JSON.
-        health_route="v1/models" if settings.selector_url else "health",
     )
 
 

@@ -48,8 +48,7 @@ def build_corpus(papers: Path, links: Path | None, data_dir: Path, overwrite: bo
             except sqlite3.Error as error:
                 raise DataError(f"Cannot write {target} ({error}). Check the space on its disk.") from error
             if target.exists():
-                # Under its own name, it would be removed by way of the name that the new one has now.
-                files.remove(target.rename(target.with_name(f"{FOLDER}.old")))
+                files.remove(target)
     print(f"{summary} in {target}")
 
 

@@ -22,10 +22,6 @@ def create_app(model: str, device: str) -> Flask:
     def health() -> dict[str, Any]:
         return {"status": "ok"}
 
-    @app.get("/v1/models")
-    def models() -> dict[str, Any]:
-        return {"object": "list", "data": [{"id": model, "object": "model"}]}
-
     @app.post("/classify")
     def classify() -> dict[str, Any]:
         body = request.get_json(force=True)
