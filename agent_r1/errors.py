@@ -2,7 +2,8 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -40,3 +41,13 @@ def install_advice(extra: str) -> str:
     root = Path(__file__).parent.parent
     package = ["-e", f"{root}[{extra}]"] if (root / "constraints.txt").is_file() else [f"agent_r1[{extra}]"]
     return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *package])}"
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """For a script: what the user can mend ends it with the message, and no traceback."""
+    try:
+        yield
+    except (AgentR1Error, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -22,6 +22,7 @@ def history(entropies, **latest):
         (history([0.2], **{"rollout/no_signal_groups": 1.0}), "no_signal", "rollout.temperature"),
         (history([0.2], **{"rollout/no_signal_groups": 1.0, "reward/acc": 1.0}), "no_signal", "harder"),
         (history([0.2] * 5 + [0.1, 0.05] + [0.01] * 5), "entropy_collapsed", "entropy_target=0.1 "),
+        ([line | {"reward/acc": 1} for line in history([1.6] * 5 + [0.02] * 5)], "entropy_collapsed", "harmless if"),
         (history([0.1] * 20 + [0.28] * 5), "entropy_ran_away", "from 0.1 to 0.28"),
         (history([0.5 * 1.001**step for step in range(1000)]), "entropy_ran_away", "from 0.5 to 1.4"),
         (history([0.2], **{"response_length/clip_ratio": 0.75}), "cut_off", "75% of the replies"),
@@ -40,10 +41,9 @@ def test_each_fault_is_named_with_settings_that_exist(lines, name, says):
 def test_healthy_runs_get_no_finding():
     noise = random.Random(0)
     noisy = history([0.58, 0.33] + [noise.uniform(0.04, 0.16) for _ in range(200)])
-    mastered = [line | {"reward/acc": 0.97} for line in history([1.6] * 5 + [0.02] * 5)]
     recovered = history([0.3] * 5 + [0.04] * 10 + [0.3] * 5)
     some_slips = history([0.2], **{"episode/tool_calls": 4, "episode/malformed_tool_calls": 2})
-    for lines in (noisy, mastered, recovered, some_slips):
+    for lines in (noisy, recovered, some_slips):
         assert not any(diagnose(lines[:end]) for end in range(len(lines) + 1))
 
 

@@ -321,3 +321,11 @@ def test_rows_are_not_held_in_memory(tmp_path, monkeypatch, suffix):
     finally:
         tracemalloc.stop()
     assert count == 6000 and peak < 6e6
+
+
+@pytest.mark.parametrize("title", ["Data Source,Kaggle", "Task ID,17"])
+def test_a_title_or_an_own_column_that_reads_like_one_of_ours_stays_what_it_is(title, tmp_path):
+    (tmp_path / "a.csv").write_text(f"{title}\nquestion,answer,Agent Name\nWho?,Me,Bond\n")
+    reader = f"task_reader={{type:dataset_file,dataset_file:{{training:{{file_path:'{tmp_path / 'a.csv'}'}}}}}}"
+    (task,) = load_training_tasks(configure(reader), print)
+    assert (task.instruction, task.ground_truth, task["extra_info"]["Agent Name"]) == ("Who?", "Me", "Bond")

@@ -9,7 +9,8 @@ from datetime import date
 import pandas as pd
 import pytest
 
-from agent_r1.data.tasks import load_tasks
+from agent_r1 import cli
+from agent_r1.data.tasks import load_tasks, load_training_tasks
 from agent_r1.errors import DataError
 from recipes.paper_search.data_preprocess.rows import read_queries
 from recipes.paper_search.env.corpus import Corpus, Period
@@ -121,3 +122,19 @@ def test_the_releases_queries_are_fetched_and_have_no_labels(tmp_path):
     assert (len(train), len(val), val[0].ground_truth, len(release.downloads)) == (3, 1, None, 4)
     with pytest.raises(DataError, match="row 1: recipe.reward=labels needs the query's answers"):
         load_tasks(configure(*settings(tmp_path / "fetched", "recipe.reward=labels")), print)
+
+
+def test_a_run_reads_answers_and_dates_under_a_spreadsheets_headers(tmp_path):
+    (tmp_path / "q.csv").write_text("Question,Answer arXiv ID,Published Time\nWhich?,2001.00001,20240131\n")
+    (task,) = load_training_tasks(configure("recipe=paper_search", f"data.train_files={tmp_path / 'q.csv'}"), print)
+    assert (task.ground_truth, task["extra_info"]["cutoff"]) == (["2001.00001"], "2024-01-31")
+
+
+def test_training_queries_that_an_earlier_pull_holds_out_are_refused(tmp_path, capsys):
+    for name, questions in {"train": "One?", "test": "Two?", "all": "One?\nTwo?"}.items():
+        (tmp_path / f"{name}.csv").write_text(f"question\n{questions}\n")
+    pull = ["dataset", "pull", "paper_search", "--local_save_dir", str(tmp_path / "out"), "--source"]
+    assert cli.main([*pull, str(tmp_path)]) == 0
+    with pytest.raises(SystemExit):
+        cli.main([*pull, str(tmp_path / "all.csv")])
+    assert "1 of the training queries are also in" in capsys.readouterr().err

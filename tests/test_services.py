@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 
@@ -19,6 +21,7 @@ from agent_r1.services.managed import Service, running_services, services_stoppe
 from tests.test_readers_service import serve
 
 APP = """
+import subprocess
 import time
 from flask import abort, request
 from agent_r1.errors import DataError
@@ -29,6 +32,8 @@ def create_app(greeting):
         raise DataError("words.txt is missing. Pull it.")
     if greeting == "slow":
         time.sleep(60)
+    if greeting == "hej":
+        subprocess.Popen(["sleep", "60"])
     app = create_service(__name__)
     app.get("/health", endpoint="health")(lambda: {"status": "ok"})
     app.get("/crash", endpoint="crash")(lambda: 1 / 0)
@@ -45,6 +50,16 @@ def factory(tmp_path, monkeypatch):
         yield f"{tmp_path / 'greeter.py'}:create_app"
 
 
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        for _ in range(3000):
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return True
+            time.sleep(0.01)
+        return False
+    return True
+
+
 def test_a_service_starts_once_on_loopback_and_stops_with_the_run(factory):
     async def crowd(client):
         return await asyncio.gather(*(client.post("greet", str(number)) for number in range(200)))
@@ -54,19 +69,23 @@ def test_a_service_starts_once_on_loopback_and_stops_with_the_run(factory):
         assert Service("greeting", factory, {"greeting": "hej"}).connect().url == client.url
         assert asyncio.run(crowd(client)) == [{"text": f"hej {number}"} for number in range(200)]
         process = psutil.Process(running_services()["greeting"])
+        (grandchild,) = process.children()
         assert {each.laddr.ip for each in process.net_connections()} == {"127.0.0.1"}
-        for call, status, text in ((client.post("greet", ""), 400, "Say who"), (client.get("crash"), 500, "ZeroDiv")):
+        for call, status, text in (
+            (client.post("greet", ""), 400, "Say who"),
+            (client.get("crash"), 500, r"ZeroDivisionError in greeter.py:\d+"),
+        ):
             with pytest.raises(ServiceError, match=text) as refusal:
                 asyncio.run(call)
             assert refusal.value.status == status
 
         assert Service("other", "no:such", url=client.url).connect().url == client.url
         assert list(running_services()) == ["greeting"]
-    assert not process.is_running() and not running_services()
+    assert has_ended(process) and has_ended(grandchild) and not running_services()
 
 
 def test_the_death_of_a_service_is_named(factory):
-    client = Service("greeting", factory, {"greeting": "hej"}).connect()
+    client = Service("greeting", factory, {"greeting": "hi"}).connect()
     os.kill(pid := running_services()["greeting"], signal.SIGKILL)
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
     with pytest.raises(ServiceError, match="The greeting service was killed by signal 9"):
@@ -106,7 +125,7 @@ def test_a_service_does_not_outlive_a_killed_run(factory):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
         service = psutil.Process(int(run.stdout.readline()))
         run.kill()
-    assert not psutil.wait_procs([service], timeout=5)[1] or service.status() == psutil.STATUS_ZOMBIE
+    assert has_ended(service)
 
 
 def test_the_client_pauses_as_long_as_it_is_asked_to(monkeypatch):

@@ -79,12 +79,14 @@ def from_mlflow(run, name):
 
 
 def test_every_tracker_gets_each_metric_once_across_a_resume(tiny_run, capsys):
-    everywhere = [*tiny_run, "trainer.logger=[console,tensorboard,wandb,swanlab,mlflow]"]
+    everywhere = [*tiny_run, "trainer.logger=[console,tensorboard,wandb,swanlab,mlflow]", "verl.my.api_key=hush-hush"]
     # The first iteration is not tracked, and the trackers catch up with it.
     train(configure(*tiny_run, "trainer.total_training_steps=1"))
     train(configure(*everywhere))
     run = train(configure(*everywhere, "trainer.total_training_steps=3"))
     assert "The tracker" not in capsys.readouterr().out
+    stored = [path for path in [*run.glob("trackers/**/*"), run.parent / "mlflow.db"] if path.is_file()]
+    assert not [path for path in stored if b"hush-hush" in path.read_bytes()]
     for name, steps in (("reward/mean", [1, 2, 3]), (ACCURACY, [0, 1, 2, 3])):
         expected = [(step, pytest.approx(read_metrics(run)[step][name])) for step in steps]
         for read in (from_tensorboard, from_wandb, from_swanlab, from_mlflow):

@@ -7,11 +7,14 @@ from functools import lru_cache
 from typing import Any
 
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+WRITTEN_BY_PROGRAMS = ("agent_name", "data_source")
+"""A spreadsheet's "Agent Name" is more likely the user's own column than the one that chooses the flow."""
 
 
 def known_name(name: str, columns: tuple[str, ...]) -> str | None:
     """A spreadsheet's "Task ID" is task_id."""
-    return name if name in columns else next((each for each in columns if _plain(each) == _plain(name)), None)
+    known = name if name in columns else next((each for each in columns if _plain(each) == _plain(name)), None)
+    return None if known in WRITTEN_BY_PROGRAMS and known != name.strip().lower() else known
 
 
 def with_known_names(row: Mapping[str, Any], columns: Collection[str]) -> dict[str, Any]:
@@ -47,6 +50,11 @@ def require_unicode(value: Any, column: str) -> None:
     """JSON can spell half of a character, which no tokenizer or parquet file takes."""
     if isinstance(value, str) and not value.isascii() and (half := HALF_CHARACTER.search(value)):
         raise ValueError(f"the column '{column}' holds {half[0]!a}, which is half of a character. Remove it.")
+
+
+def encodable(text: str) -> str:
+    """With a question mark for each half of a character."""
+    return text.encode(errors="replace").decode()
 
 
 def as_text(value: Any) -> str:

@@ -21,6 +21,11 @@ class _Header(NamedTuple):
     cells: list[str]
     known: set[str]
 
+    @property
+    def is_spelled_out(self) -> bool:
+        """As "task_id" is. "Task ID" may as well be part of a title."""
+        return any(cell.lower() in self.known for cell in self.cells)
+
 
 def csv_rows(file: TextIO, path: Path, columns: tuple[str, ...], usual_separator: str) -> Iterator[tuple[str, dict]]:
     csv.field_size_limit(MAX_CELL_CHARACTERS)
@@ -61,7 +66,7 @@ def _find_header(file: TextIO, path: Path, columns: tuple[str, ...], usual_separ
         for separator in dict.fromkeys(usual_separator + SEPARATORS):
             cells = [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
             known = {name for cell in cells if (name := known_name(cell, columns))}
-            if known > best.known:
+            if known > best.known or (len(known) > len(best.known) and not best.is_spelled_out):
                 best = _Header(number, separator, cells, known)
     if not best.known:
         raise DataError(

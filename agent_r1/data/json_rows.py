@@ -1,7 +1,9 @@
 """The values in a JSON list, or on the lines of a file: tools write either under either name."""
 
 import codecs
+import gzip
 import json
+import zlib
 from collections.abc import Iterator
 from decimal import Decimal
 from itertools import islice
@@ -57,8 +59,7 @@ def _streamed_items(file: BinaryIO, path: Path) -> Iterator[Any]:
     """Not ijson.items, whose memory grows with the square of the nesting."""
     import ijson
 
-    if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
-        file.seek(0)
+    _skip_byte_order_mark(file)
     builder, depth = ijson.ObjectBuilder(), 0
     for event, value in islice(ijson.basic_parse(file, buf_size=2**20), 1, None):
         depth += NESTING.get(event, 0)
@@ -69,3 +70,27 @@ def _streamed_items(file: BinaryIO, path: Path) -> Iterator[Any]:
         if depth == 0:
             yield builder.value
             builder = ijson.ObjectBuilder()
+
+
+def json_entries(path: Path, kind: type, form: str) -> Iterator[tuple[str, Any]]:
+    """The keys and values of a file that is one large object, streamed. `form` says what the file must be like."""
+    import ijson
+
+    key = None
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            _skip_byte_order_mark(file)
+            for key, value in ijson.kvitems(file, "", use_float=True):
+                if not isinstance(value, kind):
+                    raise DataError(f"{path}, {key:.40}: the value is {value!r:.60}. {form}")
+                yield key, value
+    except (ijson.JSONError, ValueError, RecursionError, OSError, EOFError, zlib.error) as error:
+        place = f"after {key:.40}" if key else "at its start"
+        raise DataError(f"{path} cannot be read {place} ({error!r:.100}). {form}") from None
+    if key is None:
+        raise DataError(f"{path} has no entries. {form}")
+
+
+def _skip_byte_order_mark(file: BinaryIO | gzip.GzipFile) -> None:
+    if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
+        file.seek(0)

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from agent_r1 import files
+from agent_r1.data.columns import encodable
 from agent_r1.errors import ConfigError, DataError
 
 FORMAT_VERSION = 1
@@ -77,7 +78,7 @@ class TextIndex:
     def _any_word(self, query: str) -> Any:
         """Built from terms, so that nothing in the text is read as query syntax."""
         tantivy = self._tantivy
-        words = Counter(_analyzer().analyze(_encodable(query[:MAX_QUERY_CHARACTERS])))
+        words = Counter(_analyzer().analyze(encodable(query[:MAX_QUERY_CHARACTERS])))
         clauses = []
         for word, count in sorted(words.items()):
             term = tantivy.Query.term_query(self._schema, "text", word, "freq")
@@ -100,7 +101,7 @@ def _write(index: Any, documents: Iterable[tuple[str, str]]) -> int:
     writer = index.writer(WRITER_BYTES, num_threads=1)
     try:
         for name, text in documents:
-            document = tantivy.Document(text=_encodable(text))
+            document = tantivy.Document(text=encodable(text))
             document.add_bytes("id", name.encode())
             document.add_unsigned("position", count)
             writer.add_document(document)
@@ -123,11 +124,6 @@ def _analyzer() -> Any:
     ):
         builder = builder.filter(step)
     return builder.build()
-
-
-def _encodable(text: str) -> str:
-    """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
-    return text.encode(errors="replace").decode()
 
 
 def _tantivy() -> ModuleType:

@@ -61,8 +61,11 @@ class ToolEnv(AgentEnv):
             return None, 0.0 if calls else None, True, {**self._metrics, "termination": Termination.RESPONSE_TOO_LONG}
         if not calls:
             return None, None, True, dict(self._metrics)
+        malformed_before = self._metrics["malformed_tool_calls"]
         outcomes = await self._run_all(calls)
         results = hermes.format_results([text for text, _ in outcomes])
+        # For subclasses that write their prompt afresh, and show results only where a call went wrong.
+        self._results_if_malformed = results if self._metrics["malformed_tool_calls"] > malformed_before else ""
         self._turns += [{"role": "assistant", "content": action.text}, {"role": "user", "content": results}]
         shown = self._turns[-2 * self._window :] if self._window else self._turns
         observation = Observation(messages=[*self._row["raw_prompt"], *shown])

@@ -39,7 +39,7 @@ def _no_signal(iterations: Sequence[Metrics]) -> Finding | None:
     advice = "Check the reward with `agent-r1 recipe check` or `debug`, or explore more: raise "
     advice += f"actor_rollout_ref.rollout.n, actor_rollout_ref.rollout.temperature or {ACTOR}.entropy_coeff."
     if latest.get("reward/acc", 0) >= SOLVED_ACCURACY:
-        advice = "The model solves these tasks already. Give it harder ones, in data.train_files."
+        advice = "Nearly all count as correct. If they are, give the model harder tasks, in data.train_files."
     return Finding(
         "no_signal", f"{share:.0%} of the groups carry no signal: their rollouts all got the same reward.", advice
     )
@@ -50,12 +50,13 @@ def _entropy_collapsed(iterations: Sequence[Metrics]) -> Finding | None:
         return None
     start, now = _entropy(iterations[:ENTROPY_WINDOW]), _entropy(iterations[-ENTROPY_WINDOW:])
     solved = fmean(line.get("reward/acc", 0) for line in iterations[-ENTROPY_WINDOW:]) >= SOLVED_ACCURACY
-    if solved or now >= max(COLLAPSED_SHARE * start, min(COLLAPSED_NATS, start / 2)):
+    if now >= max(COLLAPSED_SHARE * start, min(COLLAPSED_NATS, start / 2)):
         return None
     return Finding(
         "entropy_collapsed",
         f"Entropy has collapsed, from {start:.2g} to {now:.2g} nats per token: the model has stopped exploring.",
-        f"Set {ACTOR}.entropy_target={start / 2:.2g} with an entropy_coeff above 0, or lower {ACTOR}.optim.lr.",
+        ("That is harmless if the tasks are as solved as the accuracy says. " if solved else "")
+        + f"Set {ACTOR}.entropy_target={start / 2:.2g} with an entropy_coeff above 0, or lower {ACTOR}.optim.lr.",
     )
 
 

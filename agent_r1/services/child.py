@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import sys
 import threading
@@ -15,7 +16,7 @@ def _end_with_the_run() -> None:
     # Also after kill -9, when the run has no chance to stop its services. Unbuffered: sys.stdin's lock, held here,
     # would abort the interpreter's own exit.
     os.read(sys.stdin.fileno(), 1)
-    os._exit(0)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def main() -> None:

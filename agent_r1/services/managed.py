@@ -3,6 +3,8 @@
 import asyncio
 import atexit
 import json
+import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -54,7 +56,7 @@ class Service:
     def _check_url(self, url: str) -> ServiceClient:
         if not _is_http_address(url):
             raise ConfigError(f"{self.url_key} must be like http://127.0.0.1:8000, with no password in it.")
-        client = ServiceClient(url, self.timeout, self.headers)
+        client = ServiceClient(url, self.timeout, self.headers, self.attempts)
         if self.health_route:
             try:
                 _wait_for(client, self.health_route)
@@ -126,7 +128,8 @@ class _Child:
     def stop(self) -> None:
         self._ending = self._ending or f"The {self.name} service was stopped, as its run ended."
         with self.process:
-            self.process.kill()
+            if self.process.poll() is None:
+                os.killpg(self.process.pid, signal.SIGKILL)
         self._log.unlink(missing_ok=True)
 
 

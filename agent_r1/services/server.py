@@ -3,14 +3,16 @@
 import argparse
 import logging
 import socket
+import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import waitress
 from flask import Flask
 from werkzeug.exceptions import HTTPException
 
-from agent_r1.errors import AgentR1Error, RunError
+from agent_r1.errors import RunError, exit_on_error
 
 LOOPBACK = "127.0.0.1"
 MAX_REQUEST_BYTES = 2**24
@@ -26,8 +28,11 @@ def create_service(name: str) -> Flask:
 
     @app.errorhandler(HTTPException)
     def as_json(error: HTTPException) -> tuple[dict[str, Any], int]:
-        cause = getattr(error, "original_exception", None)
-        return {"error": f"{type(cause).__name__}: {cause}" if cause else error.description}, error.code or 500
+        if cause := getattr(error, "original_exception", None):
+            # The log of a service that a run started goes with it.
+            frame = traceback.extract_tb(cause.__traceback__)[-1]
+            return {"error": f"{type(cause).__name__} in {Path(frame.filename).name}:{frame.lineno}: {cause}"}, 500
+        return {"error": error.description}, error.code or 500
 
     return app
 
@@ -76,7 +81,5 @@ def serve_command(
     parser.add_argument("--port", type=int, default=port, help="default: %(default)s")
     options = vars(parser.parse_args(argv))
     address = options.pop("host"), options.pop("port")
-    try:
+    with exit_on_error():
         serve(create_app(**options), *address)
-    except AgentR1Error as error:
-        parser.exit(1, f"Error: {error}\n")

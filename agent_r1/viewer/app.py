@@ -10,7 +10,7 @@ from typing import Any
 from flask import Flask, Response, abort, request
 from flask.json.provider import DefaultJSONProvider
 
-from agent_r1.config.keys import flatten
+from agent_r1.config.keys import flatten, without_secrets
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import AgentR1Error
 from agent_r1.runs.diagnosis import diagnose
@@ -116,7 +116,7 @@ def _comparison(before: Run, after: Run) -> Json:
 
 def _settings(files: RunFiles) -> Json:
     path = files.locate("config.yaml")
-    return flatten(read_yaml(path)) if path.is_file() else {}
+    return without_secrets(flatten(read_yaml(path))) if path.is_file() else {}
 
 
 def _split() -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any
 
+from agent_r1.data.columns import encodable, is_blank
+
 ARXIV_ID = re.compile(
     r"(?:arxiv:\s*|(?:https?://)?(?:\w+\.)?arxiv\.org/(?:abs|pdf|html)/)?"
     r"(?:(?P<month>[0-9]{1,2}(?:0[1-9]|1[0-2]))\.(?P<number>[0-9]{1,5})"
@@ -46,12 +48,12 @@ def arxiv_ids(value: Any, column: str) -> list[str]:
     """From a list, or from the text that a table's cell makes of one."""
     if isinstance(value, str):
         value = re.findall(r"""[^\s,;|\[\]'"]+""", value)
-    listed = value if isinstance(value, list) else [] if value is None or value != value else [value]
+    listed = value if isinstance(value, list) else [] if is_blank(value) else [value]
     return list(dict.fromkeys(arxiv_id(each, column) for each in listed))
 
 
 def read_date(value: Any, column: str) -> date | None:
-    if value in (None, "") or value != value:
+    if is_blank(value):
         return None
     try:
         return datetime.fromisoformat(str(value).strip().removesuffix(".0")).date()
@@ -72,5 +74,4 @@ def submitted_by(paper_id: str) -> date:
 
 
 def one_line(text: str) -> str:
-    # JSON can spell half a surrogate pair, which no tokenizer, URL or database takes.
-    return " ".join(text.encode(errors="replace").decode().split())
+    return " ".join(encodable(text).split())

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1 import files
-from agent_r1.config.keys import flatten
+from agent_r1.config.keys import flatten, without_secrets
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.runs.folder import TRACKERS
 from agent_r1.runs.trackers.libraries import LIBRARIES, Experiment
@@ -29,6 +29,7 @@ class Progress:
     step: int = -1
     names: list[str] | None = None
     """Those that were sent of that step, to which a resumed run may add its validation. None means all."""
+    format_version: int = 1
 
     def unsent(self, line: dict[str, Any]) -> dict[str, float]:
         if line["step"] < self.step:
@@ -52,7 +53,7 @@ def _lines(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _experiment(run: Path, name: str, progress: Progress) -> Experiment:
-    settings = flatten(read_yaml(run / "config.yaml"))
+    settings = without_secrets(flatten(read_yaml(run / "config.yaml")))
     folder = run / TRACKERS / name
     folder.mkdir(exist_ok=True)
     project, title = settings["trainer.project_name"] or "agent_r1", settings["trainer.experiment_name"] or run.name

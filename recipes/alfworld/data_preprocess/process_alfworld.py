@@ -11,7 +11,7 @@ from rich.progress import track
 
 from agent_r1.data.release import fetch_release
 from agent_r1.data.tables import Record, write_rows
-from agent_r1.errors import AgentR1Error, DataError
+from agent_r1.errors import DataError, exit_on_error
 from agent_r1.files import atomic
 from recipes.alfworld.data_preprocess.rows import VALIDATION_SPLITS
 from recipes.alfworld.data_preprocess.trials import GAME, trial_row
@@ -58,13 +58,11 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--source", type=Path, help="json_2.1.1, or the folder that holds it (default: download)")
     parser.add_argument("--local_save_dir", type=Path, required=True)
     args = parser.parse_args(argv)
-    try:
+    with exit_on_error():
         if args.source:
             build(args.source.expanduser(), args.local_save_dir.expanduser())
         else:
             fetch(args.local_save_dir.expanduser())
-    except (AgentR1Error, OSError) as error:
-        parser.exit(1, f"Error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from agent_r1.data.download import download_dataset_files
 from agent_r1.data.layouts import VERL_COLUMNS
 from agent_r1.data.tables import iter_rows, write_rows
 from agent_r1.data.tasks import parse_structured, row_errors
-from agent_r1.errors import AgentR1Error, DataError
+from agent_r1.errors import DataError, exit_on_error
 from recipes.countdown.data_preprocess.rows import prepare_row
 from recipes.countdown.prompts import STYLES
 from recipes.countdown.puzzles import Puzzle
@@ -53,12 +53,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--test_size", type=int, help="puzzles taken from the end (default: 500, or at most a fifth)")
     parser.add_argument("--prompt_style", choices=STYLES, default="reasoning", help="a run uses recipe.prompt_style")
     args = parser.parse_args(argv)
-    try:
+    with exit_on_error():
         paths = [args.source.expanduser()] if args.source else download_dataset_files(REPOSITORY, "*train*.parquet")
         puzzles = read_puzzles(paths, args.numbers)
         write_splits(puzzles, args.test_size, args.prompt_style, args.local_save_dir.expanduser())
-    except (AgentR1Error, OSError) as error:
-        parser.exit(1, f"Error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 from agent_r1.data.splits import data_files, one_format
 from agent_r1.data.tables import iter_rows, table_stem, write_rows
 from agent_r1.data.tasks import require_columns, row_errors
-from agent_r1.errors import AgentR1Error, DataError
+from agent_r1.errors import DataError, exit_on_error
 from recipes.gsm8k.data_preprocess.rows import RAW_COLUMNS, download_split, stored_row
 
 SPLITS = ("train", "test")
@@ -47,14 +47,12 @@ def main(argv: list[str] | None = None, mode: str = "single") -> None:
     parser.add_argument("--source", type=Path, help="a folder with train and test files, or a file (default: download)")
     parser.add_argument("--local_save_dir", type=Path, required=True)
     args = parser.parse_args(argv)
-    try:
+    with exit_on_error():
         sources = find_splits(args.source and args.source.expanduser())
         for split, rows in {split: read_split(paths, mode, split) for split, paths in sources.items()}.items():
             path = args.local_save_dir.expanduser() / f"{split}.parquet"
             write_rows(rows, path)
             print(f"{len(rows)} problems in {path}")
-    except (AgentR1Error, OSError) as error:
-        parser.exit(1, f"Error: {error}\n")
 
 
 if __name__ == "__main__":

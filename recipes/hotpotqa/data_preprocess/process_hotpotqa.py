@@ -13,7 +13,7 @@ from agent_r1.data.download import download_dataset_files
 from agent_r1.data.release import fetch_release
 from agent_r1.data.tables import write_rows
 from agent_r1.data.tasks import row_errors
-from agent_r1.errors import AgentR1Error, DataError
+from agent_r1.errors import DataError, exit_on_error
 from recipes.hotpotqa.data_preprocess.raw import find_splits, read_records
 from recipes.hotpotqa.data_preprocess.rows import recognize, stored_row
 from recipes.hotpotqa.env.build_index import add_index_options, build_index
@@ -79,18 +79,17 @@ def main(argv: list[str] | None = None) -> None:
     add_index_options(parser)
     args = parser.parse_args(argv)
     dataset, data_dir = DATASETS[args.dataset], args.local_save_dir.expanduser()
-    try:
+    with exit_on_error():
         if not (args.source or args.huggingface):
             if given := [name for name in BUILD_OPTIONS if getattr(args, name) != parser.get_default(name)]:
                 parser.error(f"--{given[0]} needs --source or --huggingface: the release is fetched as it is.")
-            return pull(dataset, data_dir)
+            pull(dataset, data_dir)
+            return
         require_extra()
         build(dataset, data_dir, _sources(args.source, dataset), args.overwrite)
         if not args.no_index:
             folder = data_dir / dataset.corpus_folder
             build_index(folder, args.embedding_model_name, args.embedding_device, args.index_type, args.overwrite)
-    except (AgentR1Error, OSError) as error:
-        parser.exit(1, f"Error: {error}\n")
 
 
 if __name__ == "__main__":

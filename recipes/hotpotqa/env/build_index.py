@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from agent_r1.errors import AgentR1Error, DataError
+from agent_r1.errors import DataError, exit_on_error
 from agent_r1.files import atomic
 from recipes.hotpotqa.env.corpus import Corpus
 from recipes.hotpotqa.env.encoder import SMALL_ENCODER, Encoder, load_encoder
@@ -96,11 +96,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--corpus_dir", type=Path, required=True, help=f"the folder that holds {CORPUS_FILE}")
     add_index_options(parser)
     args = parser.parse_args(argv)
-    try:
+    with exit_on_error():
         folder = args.corpus_dir.expanduser()
         build_index(folder, args.embedding_model_name, args.embedding_device, args.index_type, args.overwrite)
-    except (AgentR1Error, OSError) as error:
-        parser.exit(1, f"Error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from agent_r1.data.tasks import row_errors
-from agent_r1.errors import AgentR1Error, DataError
+from agent_r1.errors import DataError, exit_on_error
 from agent_r1.files import atomic
 from recipes.hotpotqa.data_preprocess.raw import find_splits, paragraphs, read_records
 from recipes.hotpotqa.layout import CORPUS_FILE, require_extra
@@ -52,12 +52,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--corpus_dir", type=Path, required=True)
     parser.add_argument("--overwrite", action="store_true", help="replace another corpus")
     args = parser.parse_args(argv)
-    try:
+    with exit_on_error():
         require_extra()
         splits = [paths for source in args.source for paths in find_splits(source.expanduser(), "train").values()]
         build_corpus([path for paths in splits for path in paths], args.corpus_dir.expanduser(), args.overwrite)
-    except (AgentR1Error, OSError) as error:
-        parser.exit(1, f"Error: {error}\n")
 
 
 if __name__ == "__main__":

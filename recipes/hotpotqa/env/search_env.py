@@ -77,7 +77,7 @@ class SearchEnv(ToolEnv):
         self._passage_characters = passage_characters
         self._first_search = force_first_search
         self._style = prompt_style
-        self._steps = self._faulty_calls = 0
+        self._steps = 0
 
     async def reset(self, **row: Any) -> Observation:
         await super().reset(**row)
@@ -90,14 +90,12 @@ class SearchEnv(ToolEnv):
         return self._observe("")
 
     async def step(self, action: Action) -> Transition:
-        conversation, reward, done, info = await super().step(action)
+        _, reward, done, info = await super().step(action)
         info = {**info, **UNANSWERED}
         if done:
             return None, reward, True, info
-        assert conversation and conversation.messages
-        faulty = info["malformed_tool_calls"] > self._faulty_calls
-        self._steps, self._faulty_calls = self._steps + 1, info["malformed_tool_calls"]
-        return self._observe(conversation.messages[-1]["content"] if faulty else ""), reward, False, info
+        self._steps += 1
+        return self._observe(self._results_if_malformed), reward, False, info
 
     def _observe(self, feedback: str) -> Observation:
         def prompt(passages: list[str]) -> list[Message]:

@@ -1,19 +1,18 @@
 """Building the local corpus from a table of papers and, if there is one, a file of links. Both are streamed."""
 
-import gzip
 import hashlib
 import sqlite3
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import ijson
 from filelock import FileLock
 from tqdm import tqdm
 
 from agent_r1 import files
+from agent_r1.data.columns import is_blank
+from agent_r1.data.json_rows import json_entries
 from agent_r1.data.tables import iter_rows
 from agent_r1.data.tasks import require_columns, row_errors
 from agent_r1.data.text_index import build_text_index
@@ -89,33 +88,24 @@ def _read_paper(row: Mapping[str, Any]) -> StoredPaper:
         raise ValueError(f"the column 'abstract' is missing (the row has: {', '.join(row)}). Add it, even if empty.")
     paper_id, published = arxiv_id(row[id_column], id_column), read_date(row.get("published"), "published")
     title, abstract = _text(row, "title", MAX_TITLE_CHARACTERS), _text(row, "abstract", MAX_ABSTRACT_CHARACTERS)
-    day = str(published) if published else None
-    return StoredPaper(paper_id, title, abstract or None, day, day or str(submitted_by(paper_id)))
+    public_by = min(filter(None, [published, submitted_by(paper_id)]))
+    return StoredPaper(paper_id, title, abstract or None, str(published) if published else None, str(public_by))
 
 
 def _text(row: Mapping[str, Any], column: str, most: int) -> str:
     value = row[column]
     if isinstance(value, list | dict):
         raise ValueError(f"the {column} must be text, but is {value!r:.60}.")
-    return "" if value is None or value != value else one_line(str(value))[:most]
+    return "" if is_blank(value) else one_line(str(value))[:most]
 
 
 def _read_links(path: Path) -> Iterator[tuple[str, str]]:
     """Such files are extracted from papers' text, so an id that is none is passed over like one of an absent paper."""
+    form = "It must be one JSON object in UTF-8 from each arXiv id to the list of those that it cites."
     is_empty = True
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            file.seek(3 if file.read(3) == b"\xef\xbb\xbf" else 0)
-            for key, references in ijson.kvitems(file, ""):
-                if not isinstance(references, list):
-                    raise ValueError(f"{key!r:.40} has {references!r:.40}")
-                if citing := find_arxiv_id(key):
-                    is_empty = False
-                    yield from ((citing, cited) for cited in map(find_arxiv_id, references) if cited)
-        if is_empty:
-            raise ValueError("it has no arXiv id as a key")
-    except (ijson.JSONError, ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise DataError(
-            f"{path} must be one JSON object in UTF-8 from each arXiv id to the list of those that it cites "
-            f"({str(error).splitlines()[0]})."
-        ) from error
+    for key, references in json_entries(path, list, form):
+        if citing := find_arxiv_id(key):
+            is_empty = False
+            yield from ((citing, cited) for cited in map(find_arxiv_id, references) if cited)
+    if is_empty:
+        raise DataError(f"{path} has no arXiv id as a key. {form}")

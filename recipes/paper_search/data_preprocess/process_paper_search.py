@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from agent_r1.data.tables import write_rows
-from agent_r1.errors import AgentR1Error, DataError
+from agent_r1.errors import DataError, exit_on_error
 from recipes.paper_search.data_preprocess.build_corpus import build_corpus
 from recipes.paper_search.data_preprocess.rows import TEST_FILE, TRAIN_FILE, Query, fetch_queries, read_queries
 from recipes.paper_search.env.corpus import Corpus
@@ -39,10 +39,20 @@ def _answerable(queries: list[Query], corpus: Corpus, path: Path) -> list[Query]
     raise DataError(f"No query of {path} has an answer in the corpus. Leave out --answerable, or add papers.")
 
 
+def _require_apart(training: list[Query], earlier_test: Path) -> None:
+    if shared := {query.text for query in training} & {query.text for query in read_queries(earlier_test)}:
+        raise DataError(
+            f"{len(shared)} of the training queries are also in {earlier_test}, from an earlier pull. "
+            "Move that file away, or leave them out."
+        )
+
+
 def prepare(args: argparse.Namespace) -> None:
     data_dir = args.local_save_dir
     sources = _query_files(args.source) if args.source else {}
     queries = {name: read_queries(path) for name, path in sources.items()}
+    if queries and TEST_FILE not in queries and (data_dir / TEST_FILE).exists():
+        _require_apart(queries[TRAIN_FILE], data_dir / TEST_FILE)
     if papers := args.corpus or (args.source and _first_file(args.source, ("papers",))):
         build_corpus(papers, args.links, data_dir, args.overwrite)
     elif args.links:
@@ -71,10 +81,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if args.answerable and not args.source:
         parser.error("--answerable needs --source: the release's queries have no answers.")
-    try:
+    with exit_on_error():
         prepare(args)
-    except (AgentR1Error, OSError) as error:
-        parser.exit(1, f"Error: {error}\n")
 
 
 if __name__ == "__main__":

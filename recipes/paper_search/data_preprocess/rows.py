@@ -7,6 +7,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
+from agent_r1.data.columns import with_known_names
 from agent_r1.data.layouts import VERL_COLUMNS
 from agent_r1.data.release import fetch_release, require_data
 from agent_r1.data.tables import read_rows
@@ -38,8 +39,8 @@ class Query:
 
     @classmethod
     def _of_raw(cls, row: Mapping[str, Any]) -> Self:
-        # A run matches only the required columns in any letter case.
-        row = {key.strip().lower(): value for key, value in row.items()}
+        # A run's reader knows only the required columns.
+        row = with_known_names(row, [*RAW_COLUMNS, "answer"])
         require_columns(row, ["question"])
         if row.get("answer") and "answer_arxiv_id" not in row:
             raise ValueError("the query has an answer but no answer_arxiv_id, and papers are matched by id. Add it.")

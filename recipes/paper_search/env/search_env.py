@@ -62,7 +62,7 @@ class PaperSearchEnv(ToolEnv):
         self._calls: list[Call] = []
         self._history: list[str] = []
         self._searched: set[str] = set()
-        self._counts = {"searches": 0, "expansions": 0, "refused_calls": 0, "malformed_tool_calls": 0}
+        self._counts = {"searches": 0, "expansions": 0, "refused_calls": 0}
 
     async def reset(self, **row: Any) -> Observation:
         await super().reset(**row)
@@ -73,15 +73,12 @@ class PaperSearchEnv(ToolEnv):
 
     async def step(self, action: Action) -> Transition:
         self._calls = []
-        conversation, _, done, info = await super().step(action)
+        _, _, done, info = await super().step(action)
         reward = math.fsum(map(self._settle, self._calls))
-        faulty = info["malformed_tool_calls"] > self._counts["malformed_tool_calls"]
-        self._counts["malformed_tool_calls"] = info["malformed_tool_calls"]
         info = {**info, **self._counts, **self._figures()}
         if done:
             return None, reward, True, info
-        assert conversation and conversation.messages
-        return self._observe(conversation.messages[-1]["content"] if faulty else ""), reward, False, info
+        return self._observe(self._results_if_malformed), reward, False, info
 
     # Calls start in the order written, so what these two do before they first wait is done in that order.
     async def _search(self, call: Call) -> None:

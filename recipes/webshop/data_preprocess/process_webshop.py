@@ -16,7 +16,7 @@ from rich.progress import track
 from agent_r1.data.release import fetch_release
 from agent_r1.data.tables import write_rows
 from agent_r1.data.tasks import row_errors
-from agent_r1.errors import AgentR1Error, DataError
+from agent_r1.errors import DataError, exit_on_error
 from agent_r1.files import write_text
 from recipes.webshop.data_preprocess.make_goals import human_goals, shuffle_and_split, synthetic_goals
 from recipes.webshop.data_preprocess.raw import RawFiles, find_raw_files, read_listings
@@ -93,13 +93,11 @@ def main(argv: list[str] | None = None) -> None:
     if args.goals and not args.source:
         parser.error("--goals needs --source: the release comes with its goals")
     target = args.local_save_dir.expanduser()
-    try:
+    with exit_on_error():
         if args.source:
             build(args.source.expanduser(), target, args.goals)
         else:
             fetch(target)
-    except (AgentR1Error, OSError) as error:
-        parser.exit(1, f"Error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -1,18 +1,14 @@
 """WebShop's own files, streamed: the catalogue has gigabytes, and its attributes a million entries."""
 
-import codecs
-import gzip
 import json
 import sqlite3
-import zlib
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import ijson
-
+from agent_r1.data.json_rows import json_entries
 from agent_r1.data.tables import iter_rows
 from agent_r1.data.tasks import row_errors
 from agent_r1.errors import DataError
@@ -103,17 +99,4 @@ class _ByAsin:
 
     def _entries(self, path: Path) -> Iterator[tuple[str, str]]:
         form = f"It must be UTF-8 JSON that maps each ASIN to {'a list' if self._kind is list else 'an object'}."
-        asin = None
-        try:
-            with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
-                if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
-                    file.seek(0)
-                for asin, value in ijson.kvitems(file, "", use_float=True):
-                    if not isinstance(value, self._kind):
-                        raise DataError(f"{path}, {asin:.40}: the value is {value!r:.60}. {form}")
-                    yield asin, json.dumps(value)
-        except (ijson.JSONError, ValueError, RecursionError, OSError, EOFError, zlib.error) as error:
-            place = f"after {asin:.40}" if asin else "at its start"
-            raise DataError(f"{path} cannot be read {place} ({error!r:.100}). {form}") from None
-        if asin is None:
-            raise DataError(f"{path} names no ASIN. {form}")
+        return ((asin, json.dumps(value)) for asin, value in json_entries(path, self._kind, form))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from agent_r1.data.columns import encodable
+
 
 def first_of(record: Mapping[str, Any], *names: str) -> Any:
     """WebShop's raw files and its loader name the same field differently."""
@@ -14,8 +16,7 @@ def text(value: Any, field: str) -> str:
         return ""
     if not isinstance(value, str):
         raise ValueError(f"'{field}' must be text, not {value!r:.60}.")
-    # JSON can carry half of a surrogate pair, which neither SQLite nor a tokenizer takes.
-    return value.encode(errors="replace").decode()
+    return encodable(value)
 
 
 def texts(value: Any, field: str) -> list[str]:

@@ -1,6 +1,7 @@
 """What a shopper is asked to buy."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,9 @@ def read_goal(record: Any) -> Goal:
     needed = ("asin", "name", "query", "product_category", "goal_options", "price_upper")
     if missing := [field for field in needed if record.get(field) is None]:
         raise ValueError(f"the goal lacks {', '.join(missing)}.")
-    if type(cap := record["price_upper"]) not in (int, float) or not cap > 0:
+    cap = record["price_upper"]
+    cap = float(cap) if isinstance(cap, str) and re.fullmatch(r" *[0-9]+(\.[0-9]+)? *", cap) else cap
+    if type(cap) not in (int, float) or not cap > 0:
         raise ValueError(f"'price_upper' must be a positive number, not {cap!r:.60}.")
     # Where both are given, the longer one has the price cap.
     instruction = max((text(record.get(field), field) for field in ("instruction_text", "instruction")), key=len)
