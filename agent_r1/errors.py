@@ -38,7 +38,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def install_advice(extra: str) -> str:
     """A sentence with the command that adds an extra. pip needs no index of a package that is installed already."""
-    root = Path(__file__).parent.parent
+    root, extra = Path(__file__).parent.parent, extra.replace("_", "-")
     package = ["-e", f"{root}[{extra}]"] if (root / "constraints.txt").is_file() else [f"agent_r1[{extra}]"]
     return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *package])}"
 

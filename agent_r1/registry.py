@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
-from agent_r1.errors import ConfigError, suggest
+from agent_r1.errors import ConfigError, install_advice, suggest
 
 T = TypeVar("T")
 SEPARATORS = ("->", ":")
@@ -54,7 +54,14 @@ def load_module(name: str) -> ModuleType:
             sys.path.append(str(Path.cwd()))
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise ConfigError(f"Cannot import '{name}': {error}. Install it, or give the path of a .py file.") from error
+        raise ConfigError(f"Cannot import '{name}': {error}. {_import_advice(name, error.name or '')}") from error
+
+
+def _import_advice(name: str, missing: str) -> str:
+    package, recipe, *_ = [*name.split("."), ""]
+    if package == "recipes" and not missing.startswith("recipes") and (BUILT_IN_RECIPES / recipe).is_dir():
+        return install_advice(recipe)
+    return "Install it, or give the path of a .py file."
 
 
 def _load_file(path: Path) -> ModuleType:

@@ -31,7 +31,8 @@ use_checkout_environment() {
         base="$(find_python ${backend:+12})"
         "$base" -m venv --clear "$venv"
     fi
-    local install=("$PYTHON" -m pip install --quiet --editable "$ROOT[$extras]")
+    # pip before 23.3 finds an extra only by its normal name, with hyphens.
+    local install=("$PYTHON" -m pip install --quiet --editable "$ROOT[${extras//_/-}]")
     [[ "$backend" == cluster ]] || install+=(--constraint "$ROOT/constraints.txt")
     "${install[@]}" >&2
     if [[ "$extras" == webshop* || "$extras" == dev ]]; then

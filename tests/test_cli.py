@@ -140,3 +140,15 @@ def test_an_installed_package_adds_an_agent_an_evaluator_and_a_recipe(tiny_model
     assert {"lenient", "solver_judge_countdown"} <= set(evaluators)
     shown = run("eval", "riddles", "--agent=theirs", "--evaluator=lenient", f"--model={tiny_model}", "profile=cpu")
     assert "Accuracy 100.0% on 1 tasks" in shown and list(tmp_path.glob("runs/eval/riddles-*/1/report.json"))
+
+
+def test_a_run_is_evaluated_with_its_own_agent_and_held_out_tasks(tiny_run, tmp_path, capsys):
+    puzzles = write_jsonl(tmp_path / "puzzles.jsonl", [{"target": n + 3, "nums": [n, 1, 2]} for n in range(3, 90)])
+    run = train(configure(*tiny_run, "recipe.mode=stepwise", f"data.train_files={puzzles}"))
+    assert cli.main(["eval", str(run), "--output", str(tmp_path / "again")]) == 0
+    assert read_rollouts(tmp_path / "again", "val_000000") == [
+        row | {"logprobs": pytest.approx(row["logprobs"], abs=1e-4)} for row in read_rollouts(run, "val_000002")
+    ]
+    assert "was trained with" not in capsys.readouterr().out
+    evaluate(tmp_path, "countdown", "profile=cpu", "--model", run / "checkpoints/step_2", "--max-examples", 1)
+    assert "trained with recipe.mode=stepwise" in capsys.readouterr().out

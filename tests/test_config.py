@@ -196,3 +196,12 @@ def test_two_overrides_of_one_section_add_up_and_the_later_wins():
 
 def test_a_recipes_number_may_stand_in_quotes():
     assert load_config(["profile=cpu", "recipe=countdown", "recipe.numbers='4'"]).recipe["numbers"] == 4
+
+
+def test_a_recipes_task_file_is_found_from_any_folder(tmp_path, monkeypatch):
+    (tmp_path / "stock").mkdir()
+    (tmp_path / "stock/base.yaml").write_text("data: {train_files: tasks.csv, val_files: [absent.csv]}")
+    (tmp_path / "stock/tasks.csv").touch()
+    monkeypatch.setenv("AGENT_R1_RECIPES", str(tmp_path))
+    data = load_config(["profile=cpu", "recipe=stock"]).data
+    assert (data.train_files, data.val_files) == ([str(tmp_path / "stock/tasks.csv")], ["absent.csv"])

@@ -329,3 +329,10 @@ def test_a_title_or_an_own_column_that_reads_like_one_of_ours_stays_what_it_is(t
     reader = f"task_reader={{type:dataset_file,dataset_file:{{training:{{file_path:'{tmp_path / 'a.csv'}'}}}}}}"
     (task,) = load_training_tasks(configure(reader), print)
     assert (task.instruction, task.ground_truth, task["extra_info"]["Agent Name"]) == ("Who?", "Me", "Bond")
+
+
+@pytest.mark.parametrize("header", ["Question;Answer", "Prompt;Ground Truth"])
+def test_training_reads_a_spreadsheet_as_inspecting_it_does(header, tmp_path):
+    (tmp_path / "a.csv").write_text(f"\ufeff{header}\r\nHow many?;50\r\n", encoding="utf-8")
+    (task,) = load_training_tasks(configure(f"data.train_files={tmp_path / 'a.csv'}"), print)
+    assert (task.instruction, task.ground_truth) == ("How many?", "50")

@@ -7,9 +7,14 @@ from pathlib import Path
 
 from agent_r1.cli.common import positive, reporting_errors
 from agent_r1.cli.export import policy_folder
+from agent_r1.config.keys import flatten
 from agent_r1.config.load import AGENT, load_config, quoted
+from agent_r1.config.recipe import installed_recipes
+from agent_r1.config.schema import Config
+from agent_r1.config.yaml_files import read_yaml
 from agent_r1.data.catalog import dataset_overrides
-from agent_r1.data.tasks import load_validation_tasks
+from agent_r1.data.tasks import load_tasks, load_validation_tasks
+from agent_r1.errors import DataError
 from agent_r1.rollout.endpoint import Endpoint
 from agent_r1.rollout.preflight import check_agent
 from agent_r1.runs.folder import RunFolder
@@ -18,7 +23,10 @@ from agent_r1.trainer.evaluation import WITHOUT_TRAINING, evaluate
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agent-r1 eval", description="Measure a model with an agent on a data set.")
-    parser.add_argument("dataset", help="a recipe, a task file, or a Hugging Face repository or folder")
+    parser.add_argument(
+        "dataset",
+        help="a run (with its own settings and model), a recipe, a task file, or a Hugging Face repository or folder",
+    )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for train")
     parser.add_argument("--conf", metavar="FILE", help="as for train")
     parser.add_argument("--agent", help="a name from `agent-r1 agent list`, or module:object (default: the recipe's)")
@@ -42,25 +50,49 @@ def main(argv: list[str]) -> int:
 
 
 def _run(args: argparse.Namespace) -> None:
+    run = Path(args.dataset).expanduser()
+    is_run = args.dataset not in installed_recipes() and (run / "run.json").is_file()
+    if is_run:
+        args.conf, args.model = args.conf or run / "config.yaml", args.model or str(run)
     endpoint = Endpoint(args.base_url, args.model, args.api_key_env) if args.base_url else None
     flags = {
         # The cpu profile's prompts and lengths are cut down for a tiny model.
-        "profile": "gpu" if endpoint else None,
+        "profile": "gpu" if endpoint and not is_run else None,
         f"{AGENT}.default_agent_flow": args.agent,
         f"{AGENT}.evaluator": args.evaluator,
         f"{AGENT}.max_concurrency": args.concurrency,
         "actor_rollout_ref.model.path": args.model and os.path.expanduser(args.model),
         "actor_rollout_ref.rollout.val_kwargs.n": args.attempts,
         "actor_rollout_ref.rollout.val_kwargs.temperature": 1.0 if (args.attempts or 1) > 1 else None,
-        "data.val_max_samples": args.max_examples or -1,
+        # A run's own value decides which tasks it held out.
+        "data.val_max_samples": None if is_run else args.max_examples or -1,
     }
     chosen = [f"{key}={quoted(value) if isinstance(value, str) else value}" for key, value in flags.items() if value]
-    config = load_config([*dataset_overrides(args.dataset), *chosen, *args.overrides, *WITHOUT_TRAINING], args.conf)
-    check_agent(config)
-    tasks = load_validation_tasks(config, print)
+    dataset = [] if is_run else dataset_overrides(args.dataset)
+    config = load_config([*dataset, *chosen, *args.overrides, *WITHOUT_TRAINING], args.conf)
     model = config.actor_rollout_ref.model
+    if not (args.agent or args.conf):
+        _warn_of_another_agent(config, Path(model.path))
+    check_agent(config)
+    tasks = load_tasks(config, print)[1][: args.max_examples] if is_run else load_validation_tasks(config, print)
+    if not tasks:
+        raise DataError(f"The run in {run} has no validation tasks. Give a data set, with --model and --conf.")
     name = re.sub(r"[^\w-]", "_", f"{Path(args.dataset).stem}-{Path(model.path).name}")
     folder = RunFolder(args.output or RunFolder(Path("runs/eval")).unused_subfolder(name))
     if endpoint is None and Path(model.path).is_dir():
         model.path = str(policy_folder(Path(model.path)).resolve())
     evaluate(config, tasks, folder, endpoint)
+
+
+def _warn_of_another_agent(config: Config, model: Path) -> None:
+    run = next((folder for folder in [model, *model.parents[:3]] if (folder / "run.json").is_file()), None)
+    if run is None or not model.is_dir():
+        return
+    stored, current = flatten(read_yaml(run / "config.yaml")), flatten(config.model_dump(mode="json"))
+    for key in ("recipe.name", "recipe.mode", f"{AGENT}.default_agent_flow"):
+        if stored.get(key) != current.get(key):
+            print(
+                f"Warning: this model was trained with {key}={stored.get(key)}, and is now measured with "
+                f"{current.get(key)}. For the settings of its run, add --conf {run / 'config.yaml'}"
+            )
+            return

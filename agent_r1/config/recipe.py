@@ -19,6 +19,7 @@ from agent_r1.errors import ConfigError, suggest
 from agent_r1.registry import BUILT_IN_RECIPES, recipe_folders
 
 Flat = dict[str, Any]
+TASK_FILE_KEYS = ("data.train_files", "data.val_files")
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ def read_recipe(name: str | None) -> RecipeFile:
             raise ConfigError(f"{path}: '{key}' is not a setting under `recipe`. {suggest(str(key), own_keys)}")
 
     def checked(block: Flat) -> Flat:
-        return canonical(flatten(block), own_keys, str(path))
+        flat = canonical(flatten(block), own_keys, str(path))
+        return flat | {key: _task_files(flat[key], path.parent) for key in TASK_FILE_KEYS if key in flat}
 
     return RecipeFile(
         checked(settings),
@@ -114,6 +116,12 @@ def read_recipe(name: str | None) -> RecipeFile:
         [(checked(variant.pop("when")), checked(variant)) for variant in variants],
         [key.removeprefix("recipe.") for key in resources],
     )
+
+
+def _task_files(names: Any, folder: Path) -> list[Any]:
+    """A task file that is not in the current folder may lie in the recipe's."""
+    beside = {name: folder / str(name) for name in as_list(names) if not Path(str(name)).exists()}
+    return [str(beside[name]) if name in beside and beside[name].is_file() else name for name in as_list(names)]
 
 
 def _locate(name: str) -> Path:

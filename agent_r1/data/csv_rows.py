@@ -15,6 +15,10 @@ MAX_CONTENDER_CHARACTERS = 10_000
 MAX_CELL_CHARACTERS = 2**24
 
 
+class MissingHeader(DataError):
+    pass
+
+
 class _Header(NamedTuple):
     line: int
     separator: str
@@ -69,7 +73,7 @@ def _find_header(file: TextIO, path: Path, columns: tuple[str, ...], usual_separ
             if known > best.known or (len(known) > len(best.known) and not best.is_spelled_out):
                 best = _Header(number, separator, cells, known)
     if not best.known:
-        raise DataError(
+        raise MissingHeader(
             f"{path} has no header line. It needs one that names its columns, out of: {', '.join(columns)}."
         )
     if len(set(names := list(filter(None, best.cells)))) < len(names):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from agent_r1.data.columns import is_blank, require_unicode, with_known_names
+from agent_r1.data.columns import is_blank, known_name, require_unicode, with_known_names
 from agent_r1.data.tables import Record
 from agent_r1.trajectory import Message
 
@@ -34,12 +34,16 @@ def with_prompt(row: Record, raw_columns: Sequence[str]) -> Record:
     return row
 
 
+def answer_in(row: Record) -> Any:
+    keys = (key for column in ANSWER_COLUMNS for key in (column, *row) if known_name(key, (column,)))
+    return next((row[key] for key in keys if not is_blank(row.get(key))), None)
+
+
 def with_reward_inputs(row: Record) -> Record:
     """A reward function sees only `ground_truth` and `extra_info`, so they default to the answer and the columns."""
-    answers = [row[column] for column in ANSWER_COLUMNS if not is_blank(row.get(column))]
     defaults: Record = {"extra_info": {key: value for key, value in row.items() if key not in VERL_COLUMNS}}
-    if answers:
-        defaults["reward_model"] = {"ground_truth": answers[0]}
+    if (answer := answer_in(row)) is not None:
+        defaults["reward_model"] = {"ground_truth": answer}
     return row | {key: value for key, value in defaults.items() if not row.get(key)}
 
 

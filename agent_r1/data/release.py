@@ -66,7 +66,7 @@ def require_data(
         command = shlex.join([_program(), "dataset", "pull", recipe, *options, *elsewhere])
         raise DataError(
             f"{missing[0].absolute()} is missing. This command downloads it ({_size(megabytes)}):\n    {command}\n"
-            "If you have the data elsewhere, set recipe.data_dir."
+            "If you have the data elsewhere, set recipe.data_dir. If you have its raw files, add --source to that."
         )
 
 

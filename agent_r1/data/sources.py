@@ -1,14 +1,16 @@
 """Where the rows of a run come from: its task reader, its files or its recipe."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from agent_r1.config.schema import Config
 from agent_r1.data import huggingface
+from agent_r1.data.csv_rows import MissingHeader
 from agent_r1.data.generation import generated_table
 from agent_r1.data.layouts import READER_COLUMNS, VERL_COLUMNS
 from agent_r1.data.service_tasks import service_table
-from agent_r1.data.tables import Table, numbered, read_rows
+from agent_r1.data.tables import Located, Table, numbered, read_rows
 from agent_r1.errors import ConfigError, DataError, Notify
 from agent_r1.registry import load_object
 
@@ -58,10 +60,18 @@ def _recipe_table(split: str, config: Config) -> Table:
 
 
 def _file_tables(files: Sequence[str | Path], config: Config) -> list[Table]:
-    columns = [*config.data.raw_columns, *(READER_COLUMNS if config.task_reader.type else ()), *VERL_COLUMNS]
     paths = [Path(file).expanduser() for file in files]
     names = [path.name for path in paths]
     return [
-        Table(str(path), path.name if names.count(path.name) == 1 else f"{path.name}({n})", read_rows(path, columns))
+        Table(str(path), path.name if names.count(path.name) == 1 else f"{path.name}({n})", _read_tasks(path, config))
         for n, path in enumerate(paths, 1)
     ]
+
+
+def _read_tasks(path: Path, config: Config) -> list[Located]:
+    if not config.task_reader.type:
+        # Beside a prompt, a row's other columns reach the flow under the names that the file gives them.
+        with suppress(MissingHeader):
+            return read_rows(path, [*config.data.raw_columns, *VERL_COLUMNS])
+    plain = READER_COLUMNS if config.task_reader.type or not config.data.raw_columns else ()
+    return read_rows(path, [*config.data.raw_columns, *plain, *VERL_COLUMNS])

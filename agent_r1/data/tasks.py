@@ -11,7 +11,14 @@ from typing import Any
 
 from agent_r1.config.schema import Config
 from agent_r1.data.columns import is_blank, require_unicode, with_known_names
-from agent_r1.data.layouts import VERL_COLUMNS, prompt_messages, with_prompt, with_reward_inputs
+from agent_r1.data.layouts import (
+    READER_COLUMNS,
+    VERL_COLUMNS,
+    answer_in,
+    prompt_messages,
+    with_prompt,
+    with_reward_inputs,
+)
 from agent_r1.data.sources import training_tables, validation_tables
 from agent_r1.data.tables import Record, Table
 from agent_r1.errors import DataError, Notify
@@ -41,7 +48,10 @@ def load_validation_tasks(config: Config, notify: Notify) -> list[Task]:
     val = _to_tasks(validation_tables(config, notify), config)
     if not val:
         val = _hold_out(load_training_tasks(config, notify), config, notify)[1]
-        notify(f"Warning: a run with data.val_max_samples below {len(val)} has trained on the rest of them.")
+        notify(
+            f"Warning: a run whose data.val_max_samples was below {len(val)} has trained on the rest of them. "
+            "`agent-r1 eval RUN` takes a run's own."
+        )
     return _first(val, config.data.val_max_samples)
 
 
@@ -57,11 +67,12 @@ def _to_tasks(tables: Iterable[Table], config: Config) -> list[Task]:
         for place, row in rows:
             with row_errors(source, place):
                 row = parse_structured(row)
-                row = with_prompt(row, raw_columns) if from_reader else row
+                is_plain = from_reader or not (raw_columns or prepare or "prompt" in row)
+                row = with_prompt(with_known_names(row, READER_COLUMNS), raw_columns) if is_plain else row
                 if not row.get("prompt"):
                     require_columns(row, raw_columns or ["prompt"])
                 row = prepare(row, config.recipe) if prepare else row
-                row = with_reward_inputs(row) if from_reader else row
+                row = with_reward_inputs(row) if is_plain else row
                 tasks.append(_to_task(f"{label}:{place.split()[-1]}", row))
     return _with_own_ids(tasks) if from_reader else tasks
 
@@ -113,7 +124,7 @@ def _from_json(key: str, value: Any) -> Any:
 
 
 def _to_task(task_id: str, row: Record) -> Task:
-    ground_truth = (row.get("reward_model") or {}).get("ground_truth")
+    ground_truth = row["reward_model"].get("ground_truth") if row.get("reward_model") else answer_in(row)
     return Task(task_id, prompt_messages(row["prompt"]), str(row.get("data_source") or "default"), ground_truth, row)
 
 
@@ -133,4 +144,4 @@ def _hold_out(tasks: list[Task], config: Config, notify: Notify) -> tuple[list[T
 
 def _content(task: Task) -> str:
     """A question with a known answer is its prompt. Other tasks may share a prompt and differ in any column."""
-    return repr(task.metadata if task.ground_truth is None else task.messages)
+    return repr(task.messages if task.ground_truth is not None and task.get("reward_model") else task.metadata)

@@ -52,7 +52,7 @@ class FlowFactory:
             except TypeError as error:
                 raise ConfigError(
                     f"Cannot build the agent flow '{name}' for task {task.id}: {error}. "
-                    "Check actor_rollout_ref.rollout.agent.flow_args and the row's env_kwargs."
+                    "Check actor_rollout_ref.rollout.agent.default_agent_flow, its flow_args and the row's env_kwargs."
                 ) from error
 
 

@@ -9,11 +9,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from agent_r1.data.columns import encodable
 from agent_r1.files import atomic
 from agent_r1.model.chat import ChatFormat
 from agent_r1.trajectory import Episode, Step
 
 ROWS_PER_GROUP = 1024
+GROUND_TRUTH_CHARACTERS = 500
 BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 MAX_PENDING_TOKENS = 64
 """Decoding grows with the square of a stretch of tokens that each end inside a character, so it is cut here."""
@@ -37,6 +39,7 @@ SCHEMA = pa.schema(
         "termination": pa.string(),
         "is_correct": pa.bool_(),
         "response_tokens": pa.list_(pa.string()),
+        "ground_truth": pa.string(),
     }
 )
 
@@ -95,7 +98,12 @@ def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict
                     "termination": episode.termination.value,
                     "is_correct": episode.is_correct,
                     "response_tokens": token_texts(step.response_ids) if token_texts else [],
+                    "ground_truth": _excerpt(episode.task.ground_truth),
                 }
+
+
+def _excerpt(value: Any) -> str | None:
+    return None if value is None else encodable(str(value)[:GROUND_TRUTH_CHARACTERS])
 
 
 def _transcript(step: Step) -> str:

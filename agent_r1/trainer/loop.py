@@ -67,6 +67,8 @@ class Trainer:
                 if self.step:
                     self._save()
                     self.terminal.say(f"Stopped and saved at step {self.step}. Run the same command again to resume.")
+                else:
+                    self.terminal.say("Stopped before the first iteration was done, so there is nothing to save.")
                 raise
 
     def _catch_up(self) -> None:

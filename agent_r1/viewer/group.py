@@ -17,6 +17,7 @@ MAX_EPISODES = 16
 """Shown at once. A larger group is shown by the part that holds the chosen episode."""
 SHOWN_AS_STORED = ("reward", "value", "advantage", "anchor", "response_ids", "response_mask", "logprobs")
 COLUMNS = [*SHOWN_AS_STORED, "prompt_ids", "prompt_text", "response_text"]
+OPTIONAL_COLUMNS = ("response_tokens", "ground_truth")
 
 Row = dict[str, Any]
 Speller = Callable[[list[int], str], list[str] | None]
@@ -33,14 +34,15 @@ def read_group(files: RunFiles, name: str, summary: pa.Table, task: str, chosen_
     shown = episodes[first : first + MAX_EPISODES]
     spans = [(each, range(each["row"], each["row"] + each["steps"])) for own in shown for each in own]
     with files.parquet(name) as file:
-        columns = [*COLUMNS, "response_tokens"] if "response_tokens" in file.schema_arrow.names else COLUMNS
+        columns = [*COLUMNS, *(column for column in OPTIONAL_COLUMNS if column in file.schema_arrow.names)]
         rows = read_rows(file, [row for _, span in spans for row in span], columns)
     for trajectory, span in spans:
         trajectory["steps"] = list(_steps([rows[row] for row in span], spell))
     rewards: dict[str, list[float]] = {}
     for trajectory in members:
         rewards.setdefault(trajectory["role"], []).append(trajectory["reward"])
-    return {"task": task, "episodes": shown, "total": len(episodes), "rewards": rewards}
+    truth = rows[spans[0][1].start]["ground_truth"][0].as_py() if "ground_truth" in columns else None
+    return {"task": task, "truth": truth, "episodes": shown, "total": len(episodes), "rewards": rewards}
 
 
 def _steps(rows: list[pa.Table], spell: Speller) -> Iterator[Row]:

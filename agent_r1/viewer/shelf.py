@@ -56,10 +56,12 @@ def _runs_in(path: Path, depth: int = SEARCH_DEPTH) -> list[Path]:
     if os.path.lexists(path / "run.json"):
         return [path]
     folders = sorted(each for each in path.glob("[!.]*/") if not each.is_symlink()) if depth else []
-    return [run for folder in folders for run in _runs_in(folder, depth - 1)]
+    runs = [run for folder in folders for run in _runs_in(folder, depth - 1)]
+    # The first is the one that the page opens with, so evaluations go last.
+    return sorted(runs, key=lambda run: (run / "report.json").exists())
 
 
 def _short_name(path: Path, paths: list[Path]) -> str:
-    """The shortest end of the path that tells it from the others."""
-    ends = (path.parts[-length:] for length in range(1, len(path.parts) + 1))
+    """The shortest end of the path that tells it from the others. `eval` only numbers its folders."""
+    ends = (path.parts[-length:] for length in range(1 + path.name.isdigit(), len(path.parts) + 1))
     return "/".join(next(end for end in ends if sum(other.parts[-len(end) :] == end for other in paths) == 1))

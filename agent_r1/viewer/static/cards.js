@@ -20,6 +20,8 @@ export const openingPrompt = (step) =>
     promptBox("Prompt", step, () => step.prompt),
   );
 
+export const groundTruth = ({ truth }) => truth !== null && h("p", "Ground truth: ", h("code", truth));
+
 export const attemptOf = ([trajectory]) => trajectory.episode.split(":").at(-1);
 
 export const ending = (name) => h(CUT_SHORT.includes(name) ? "span.tag.warning" : "span.tag", name);
@@ -57,7 +59,7 @@ function stepBlock(steps, index, isValidation, skipsPrompt) {
   return h(
     "section.step",
     steps.length > 1 && h("h5", { title: step.anchor && `Anchor: ${step.anchor}` }, `Step ${index}`),
-    !skipsPrompt && promptBox(label, step, () => wholePrompt(steps, index)),
+    !skipsPrompt && promptBox(label, withoutShownEnd(step, steps[index - 1]), () => wholePrompt(steps, index)),
     reply(step, isValidation),
     step.calls.map(toolCall),
     figures([
@@ -66,6 +68,13 @@ function stepBlock(steps, index, isValidation, skipsPrompt) {
       advantage !== null && ["advantage", signed(advantage), advantage > 0 ? "good" : advantage < 0 && "bad"],
     ]),
   );
+}
+
+/** The token that ended a reply is shown with that reply, and would seem doubled at the start of the next prompt. */
+function withoutShownEnd(step, previous) {
+  const end = previous?.tokens?.at(-1);
+  const isShown = step.repeated && end && !previous.reply.endsWith(end) && step.prompt.startsWith(end);
+  return isShown ? { ...step, prompt: step.prompt.slice(end.length).replace(/^\n/, "") } : step;
 }
 
 /** The server sends only what a prompt adds to the prompt and reply before it. */

@@ -1,7 +1,7 @@
 // The same validation tasks at two moments, of one run or of two.
 
 import { askAbout, askRun } from "./api.js";
-import { attemptOf, episodeCard, openingPrompt, sharedOpening } from "./cards.js";
+import { attemptOf, episodeCard, groundTruth, openingPrompt, sharedOpening } from "./cards.js";
 import { input, runPicker, select, switcher } from "./controls.js";
 import { emptyState, h, redraw } from "./dom.js";
 import { count, percent } from "./format.js";
@@ -64,7 +64,7 @@ export function comparisonView() {
     const group = ({ run, iteration }) => askRun(run, "group", { split: "val", iteration, task: picked.task });
     const groups = await wait(Promise.all(sides.map(group)));
     const accuracy = `Accuracy ${percent(picked.before.accuracy)} → ${percent(picked.after.accuracy)}`;
-    redraw(heading, picked, () => [h("h2", picked.task), h("p", accuracy)]);
+    redraw(heading, picked, () => [h("h2", picked.task), h("p", accuracy), groundTruth(groups[1])]);
     if (redraw(body, [groups, moments], () => sideBySide(sides, groups))) body.scrollTop = 0;
   }
 

@@ -1,7 +1,7 @@
 // A run's trajectories, filtered, and beside them the group of the picked one.
 
 import { askRun } from "./api.js";
-import { attemptOf, ending, episodeCard, openingPrompt, sharedOpening } from "./cards.js";
+import { attemptOf, ending, episodeCard, groundTruth, openingPrompt, sharedOpening } from "./cards.js";
 import { input, runPicker, select, switcher } from "./controls.js";
 import { emptyState, h, redraw } from "./dom.js";
 import { count, mean, number } from "./format.js";
@@ -162,6 +162,7 @@ function groupHeading(group, picked, split) {
         ? link({ view: "compare" }, "before and after")
         : link({ iteration: "all" }, "in every iteration"),
     ),
+    groundTruth(group),
   ];
 }
 
