@@ -59,6 +59,20 @@ def test_logprobs_equal_plain_rows_under_any_budget(family, capacity, step_token
     assert alone[0].token_ids == samples[0].token_ids
 
 
+@pytest.mark.parametrize(("family", "shape"), [("llama", {}), ("qwen3", {"num_attention_heads": 14, "head_dim": 80})])
+@pytest.mark.parametrize("capacity", [4096, 400])
+def test_long_replies_read_only_their_own_paths(family, shape, capacity, monkeypatch):
+    """With the small cache, later requests get the slots of earlier ones, in any order."""
+    monkeypatch.setattr(kv_pool, "COST_PER_KEY", 2)
+    passes, paths = [], kv_pool.SparsePaths
+    monkeypatch.setattr(kv_pool, "SparsePaths", lambda own: passes.append(set(map(len, own))) or paths(own))
+    plain = tiny.make_model(family, initializer_range=0.05, **shape)
+    for prompts in ([PROMPT] * 20, [PROMPT * (1 + number % 3) for number in range(20)]):
+        samples = sample_all(make_sampler(plain, capacity, eos_ids=range(3)), prompts, max_tokens=30)
+        assert_plain_logprobs(plain, prompts, samples, 1.0)
+    assert {len(lengths) > 1 for lengths in passes} == {False, True}
+
+
 @pytest.mark.parametrize("family", OTHER_ARCHITECTURES)
 def test_other_architectures_sample_on_their_own_cache(family):
     plain = tiny.make_model(family, **OTHER_ARCHITECTURES[family][0])

@@ -9,6 +9,7 @@ import torch
 
 from agent_r1.backends.local.attention import BlockVisibility, additive_mask, hidden_states
 from agent_r1.backends.local.network import Network
+from agent_r1.backends.local.sparse_attention import COST_PER_KEY, SparsePaths
 
 BLOCK_PATHS = 32
 BLOCK_QUERIES = 256
@@ -62,12 +63,38 @@ class MaskedPasses:
         self.pool = KVPool(0, self._network.dtype)
 
     def run(self, entries: list[Entry], tokens: list[int], positions: list[int]) -> None:
-        visibility = PoolVisibility(self.pool, entries, self._network.device)
+        visibility = self._visibility(entries)
         # Grown as it fills, the pool fits into the memory that training has freed.
         if (needed := int(visibility.slots.max()) + 1) > self.pool.capacity:
             self.pool.grow(min(self._capacity, math.ceil(GROWTH * needed)))
         hidden = hidden_states(self._network.model.base_model, np.array(tokens), np.array(positions), visibility)
         self.pool.write("hidden", visibility.slots, hidden)
+
+    def _visibility(self, entries: list[Entry]) -> "PoolVisibility | PathVisibility":
+        device, paths = self._network.device, [path for path, _ in entries]
+        if device.type == "cpu" and self._network.dtype == torch.float32 and all(new == 1 for _, new in entries):
+            blocks = (paths[start : start + BLOCK_PATHS] for start in range(0, len(paths), BLOCK_PATHS))
+            masked_keys = sum(len(block) * np.count_nonzero(np.bincount(np.concatenate(block))) for block in blocks)
+            if masked_keys > COST_PER_KEY * len(paths) * max(map(len, paths)):
+                return PathVisibility(self.pool, paths)
+        return PoolVisibility(self.pool, entries, device)
+
+
+class PathVisibility:
+    """The last token of each path is new, and reads no key outside it."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, pool: KVPool, paths: list[np.ndarray]) -> None:
+        self._pool = pool
+        self._paths = SparsePaths(paths)
+        self.slots = torch.from_numpy(np.array([path[-1] for path in paths]))
+
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
+    ) -> torch.Tensor:
+        keys = self._pool.write(f"key{layer}", self.slots, key)
+        return self._paths.attend(query, keys, self._pool.write(f"value{layer}", self.slots, value), scale)
 
 
 class PoolVisibility(BlockVisibility):
