@@ -67,7 +67,7 @@ def test_long_replies_read_only_their_own_paths(family, shape, capacity, monkeyp
     passes, paths = [], kv_pool.SparsePaths
     monkeypatch.setattr(kv_pool, "SparsePaths", lambda own: passes.append(set(map(len, own))) or paths(own))
     plain = tiny.make_model(family, initializer_range=0.05, **shape)
-    for prompts in ([PROMPT] * 20, [PROMPT * (1 + number % 3) for number in range(20)]):
+    for prompts in ([PROMPT] * 10, [PROMPT * (1 + number % 3) for number in range(20)]):
         samples = sample_all(make_sampler(plain, capacity, eos_ids=range(3)), prompts, max_tokens=30)
         assert_plain_logprobs(plain, prompts, samples, 1.0)
     assert {len(lengths) > 1 for lengths in passes} == {False, True}

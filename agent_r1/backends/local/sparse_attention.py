@@ -22,7 +22,7 @@ class SparsePaths:
     def __init__(self, paths: Sequence[np.ndarray]) -> None:
         self._real = np.arange(max(map(len, paths))) < np.array([len(path) for path in paths])[:, None]
         # Shorter paths are filled up with a slot that is written, and gets the weight 0.
-        self._slots = np.full(self._real.shape, paths[0][0])
+        self._slots: np.ndarray = np.full(self._real.shape, paths[0][0])
         self._slots[self._real] = np.concatenate([np.sort(path) for path in paths])
         self._shape: tuple[int, int, int] | None = None
 
