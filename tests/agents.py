@@ -2,8 +2,10 @@
 
 import os
 import signal
+from itertools import islice
 
 from agent_r1 import AgentEnv, Observation
+from recipes.countdown.puzzles import generate
 
 
 def length_score(data_source, solution_str, ground_truth, extra_info=None):
@@ -71,3 +73,9 @@ class LengthJudge:
 
     def compute_reward(self, workflow_task, workflow_output):
         return len(workflow_output.metadata["final_answer"]), False
+
+
+def few_puzzles(split, recipe):
+    """Countdown's own validation puzzles come first. Its 8,000 for training would take longer than a tiny run."""
+    puzzles = islice(generate(recipe["numbers"]), *{"val": (0, 20), "train": (20, 100)}[split])
+    return [{"target": puzzle.target, "nums": list(puzzle.numbers)} for puzzle in puzzles]

@@ -56,6 +56,7 @@ def tiny_run(tiny_model, tmp_path):
         f"trainer.default_local_dir={tmp_path / 'run'}",
         f"custom_reward_function.path={ROOT / 'tests/agents.py'}",
         "custom_reward_function.name=length_score",
+        f"data.default_rows={ROOT / 'tests/agents.py'}:few_puzzles",
         "data.train_batch_size=3",
         "data.max_response_length=5",
         "data.val_max_samples=4",

@@ -43,7 +43,8 @@ def test_healthy_runs_get_no_finding():
     noisy = history([0.58, 0.33] + [noise.uniform(0.04, 0.16) for _ in range(200)])
     recovered = history([0.3] * 5 + [0.04] * 10 + [0.3] * 5)
     some_slips = history([0.2], **{"episode/tool_calls": 4, "episode/malformed_tool_calls": 2})
-    for lines in (noisy, recovered, some_slips):
+    one_flat_batch = history([0.2] * 4, **{"rollout/no_signal_groups": 1.0})
+    for lines in (noisy, one_flat_batch, recovered, some_slips):
         assert not any(diagnose(lines[:end]) for end in range(len(lines) + 1))
 
 

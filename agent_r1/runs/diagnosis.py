@@ -11,8 +11,8 @@ NO_SIGNAL_SHARE = 0.9
 MOST = 0.5
 LARGE_LOGPROB_GAP = 0.05
 SOLVED_ACCURACY = 0.9
-ENTROPY_WINDOW = 5
-"""Iterations. Between two batches, a healthy run's entropy can differ threefold."""
+WINDOW = 5
+"""Iterations. A healthy run has a batch without signal now and then, and its entropy can triple between two."""
 COLLAPSED_SHARE = 0.1
 COLLAPSED_NATS = 0.01
 RUNAWAY_FACTOR = 2.5
@@ -34,7 +34,8 @@ def diagnose(history: Sequence[Metrics]) -> list[Finding]:
 
 def _no_signal(iterations: Sequence[Metrics]) -> Finding | None:
     latest = iterations[-1]
-    if (share := latest.get("rollout/no_signal_groups", 0)) < NO_SIGNAL_SHARE:
+    share = fmean(line.get("rollout/no_signal_groups", 0) for line in iterations[-WINDOW:])
+    if share < NO_SIGNAL_SHARE:
         return None
     advice = "Check the reward with `agent-r1 recipe check` or `debug`, or explore more: raise "
     advice += f"actor_rollout_ref.rollout.n, actor_rollout_ref.rollout.temperature or {ACTOR}.entropy_coeff."
@@ -46,10 +47,10 @@ def _no_signal(iterations: Sequence[Metrics]) -> Finding | None:
 
 
 def _entropy_collapsed(iterations: Sequence[Metrics]) -> Finding | None:
-    if len(iterations) < 2 * ENTROPY_WINDOW:
+    if len(iterations) < 2 * WINDOW:
         return None
-    start, now = _entropy(iterations[:ENTROPY_WINDOW]), _entropy(iterations[-ENTROPY_WINDOW:])
-    solved = fmean(line.get("reward/acc", 0) for line in iterations[-ENTROPY_WINDOW:]) >= SOLVED_ACCURACY
+    start, now = _entropy(iterations[:WINDOW]), _entropy(iterations[-WINDOW:])
+    solved = fmean(line.get("reward/acc", 0) for line in iterations[-WINDOW:]) >= SOLVED_ACCURACY
     if now >= max(COLLAPSED_SHARE * start, min(COLLAPSED_NATS, start / 2)):
         return None
     return Finding(
@@ -61,13 +62,13 @@ def _entropy_collapsed(iterations: Sequence[Metrics]) -> Finding | None:
 
 
 def _entropy_ran_away(iterations: Sequence[Metrics]) -> Finding | None:
-    if len(iterations) < 2 * ENTROPY_WINDOW:
+    if len(iterations) < 2 * WINDOW:
         return None
-    starts = range(0, len(iterations) - 2 * ENTROPY_WINDOW + 1, ENTROPY_WINDOW)
-    lowest = min(_entropy(iterations[start : start + ENTROPY_WINDOW]) for start in starts)
+    starts = range(0, len(iterations) - 2 * WINDOW + 1, WINDOW)
+    lowest = min(_entropy(iterations[start : start + WINDOW]) for start in starts)
     # Coming back from a collapse to where the run began is a cure.
-    usual = max(lowest, _entropy(iterations[:ENTROPY_WINDOW]) / 2)
-    now = _entropy(iterations[-ENTROPY_WINDOW:])
+    usual = max(lowest, _entropy(iterations[:WINDOW]) / 2)
+    now = _entropy(iterations[-WINDOW:])
     if now <= max(RUNAWAY_FACTOR * usual, usual + RUNAWAY_NATS):
         return None
     return Finding(
