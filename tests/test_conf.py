@@ -114,3 +114,12 @@ def test_a_dry_run_takes_a_file(tmp_path, capsys):
     assert (printed["recipe"]["name"], printed["profile"], printed["trainer"]["seed"]) == ("countdown", "gpu", 4)
     assert cli.main(["train", "--conf", str(tmp_path / "b.yaml")]) == 1
     assert "b.yaml does not exist" in capsys.readouterr().err
+
+
+def test_an_override_of_a_recipes_setting_reaches_the_flow_past_a_runs_own_file(tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        to_yaml(load_config(["profile=cpu", "recipe=webshop", "recipe.reward=task_score"]))
+    )
+    config = load_config(["recipe.data_dir=elsewhere"], conf=tmp_path / "config.yaml")
+    arguments = config.actor_rollout_ref.rollout.agent.flow_args
+    assert (arguments["data_dir"], arguments["reward"]) == ("elsewhere", "task_score")

@@ -15,6 +15,7 @@ from benchmarks.viewer import chromium, viewing  # noqa: E402
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 PATIENCE_MS = 60_000
+NO_SIGNAL = {"rollout/no_signal_groups": 1.0}
 HEALTHY = {"reward/acc": 0.5, "actor/entropy": 1, "actor/kl_loss": 0.1, "timing_s/step": 3, "timing_s/gen": 2}
 ACCURACY = "val-core/sums/acc/mean@1"
 CALL = tool_call("add", a=1) + "<tool_call>oops"
@@ -30,8 +31,8 @@ def write_main_run(path, chat):
         make_episode("sum:0", solver=turns, judge=[make_step(chat, "fair?", "yes")]),
         make_episode("sum:1", "max_steps", solver=[make_step(chat, "🙂 sum?", "no idea")]),
     ]
-    lines = [{"step": 0, ACCURACY: 0.25}, *(line | HEALTHY for line in rewards(0.2, 0.4))]
-    lines[2] |= {ACCURACY: 0.75, "actor/grad_norm": 7, "rollout/no_signal_groups": 1.0}
+    lines = [{"step": 0, ACCURACY: 0.25}, *(line | HEALTHY | NO_SIGNAL for line in rewards(0.2, 0.4))]
+    lines[2] |= {ACCURACY: 0.75, "actor/grad_norm": 7}
     before = [one_step(chat, "a:0", "a right", 1), one_step(chat, "b:0", "b wrong", 0)]
     after = [one_step(chat, "a:0", "a still right", 1), one_step(chat, "b:0", "b right", 1)]
     early = [one_step(chat, f"early{number}:0", f"reply {number}", 0) for number in range(101)]

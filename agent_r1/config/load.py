@@ -44,6 +44,7 @@ def resolve_config(overrides: Sequence[str], conf: str | Path | None, default_pr
     )
     given = canonical(respell(given, "the overrides"), recipe.own_keys, "the overrides")
     from_file = file.settings_for(groups | recipe.settings, given, recipe.own_keys)
+    from_file = recipe.without_copies(from_file, given)
     for layer in (from_file, given):
         if "trainer.total_epochs" in layer:
             layer.setdefault("trainer.total_training_steps", None)

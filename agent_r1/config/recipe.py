@@ -42,6 +42,16 @@ class RecipeFile:
                 settings.update(extra)
         return settings
 
+    def without_copies(self, stored: Flat, overridden: Flat) -> Flat:
+        """A run's config.yaml holds what `${recipe.x}` came to, which must not outlast an override of recipe.x."""
+        copies = {
+            key
+            for own in self.own_keys & stored.keys() & overridden.keys()
+            for key, value in self.settings.items()
+            if value == f"${{{own}}}" and stored.get(key) == stored[own]
+        }
+        return {key: value for key, value in stored.items() if key not in copies}
+
     def with_own_types(self, values: Flat) -> Flat:
         """A number or a truth value in quotes counts as one, as it does for every other key."""
         values = dict(values)

@@ -121,9 +121,8 @@ class _Child:
         said = "\n".join(self._log.read_text(encoding="utf-8", errors="replace").splitlines()[-LOG_LINES_SHOWN:])
         if not self.was_healthy:
             return f"The {self.name} service could not start: {said or f'it {how}.'}"
-        return f"The {self.name} service {how}. A new run starts it again." + (
-            f" Its log ends:\n{said}" if said else ""
-        )
+        last_words = f" Its log ends:\n{said}" if said else ""
+        return f"The {self.name} service {how}. A new run starts it again.{last_words}"
 
     def stop(self) -> None:
         self._ending = self._ending or f"The {self.name} service was stopped, as its run ended."
