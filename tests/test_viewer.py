@@ -3,6 +3,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from statistics import fmean
 
 import pandas as pd
@@ -288,3 +289,10 @@ assert group["episodes"][0][0]["steps"][0]["tokens"] == ["", "é"]
 assert not {{"torch", "transformers"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_a_group_shows_its_ground_truth(tmp_path, chat):
+    episode = one_step(chat, "t:0", "x", 1)
+    episode.task = replace(episode.task, ground_truth={"target": 7})
+    ask = open_viewer(write_run(tmp_path, chat, train_1=[episode, one_step(chat, "u:0", "x", 1)]))
+    assert [ask("group", iteration=1, task=task)["truth"] for task in "tu"] == ["{'target': 7}", None]

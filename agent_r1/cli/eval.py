@@ -77,7 +77,8 @@ def _run(args: argparse.Namespace) -> None:
     tasks = load_tasks(config, print)[1][: args.max_examples] if is_run else load_validation_tasks(config, print)
     if not tasks:
         raise DataError(f"The run in {run} has no validation tasks. Give a data set, with --model and --conf.")
-    name = re.sub(r"[^\w-]", "_", f"{Path(args.dataset).stem}-{Path(model.path).name}")
+    data_name = "" if is_run and args.model == str(run) else f"{Path(args.dataset).stem}-"
+    name = re.sub(r"[^\w-]", "_", data_name + Path(model.path).name) or "run"
     folder = RunFolder(args.output or RunFolder(Path("runs/eval")).unused_subfolder(name))
     if endpoint is None and Path(model.path).is_dir():
         model.path = str(policy_folder(Path(model.path)).resolve())
