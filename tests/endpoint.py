@@ -1,10 +1,11 @@
 """Someone else's OpenAI-compatible endpoint, on loopback."""
 
 import json
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
+
+from tests.loopback import serving
 
 
 @contextmanager
@@ -30,10 +31,6 @@ def chat_endpoint(answer):
         def log_message(self, *args):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        seen.url = f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield seen
-        finally:
-            server.shutdown()
+    with serving(Handler) as server:
+        seen.url = f"{server.url}/v1"
+        yield seen

@@ -3,15 +3,15 @@
 import hashlib
 import json
 import os
-import threading
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import PurePosixPath
 from unittest import mock
 from urllib.parse import parse_qsl, urlsplit
 
 from agent_r1.data.release import REPOSITORY
+from tests.loopback import serving
 
 ROUTE = f"/api/v1/datasets/{REPOSITORY}/repo"
 
@@ -67,19 +67,15 @@ def serve_release(files, home):
 
     `files` maps paths such as "alfworld/train.parquet" to bytes. Gives a Release.
     """
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with serving(Handler) as server:
         server.release = Release(dict(files))
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         settings = {
-            "MODELSCOPE_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "MODELSCOPE_ENDPOINT": server.url,
             "MODELSCOPE_HOME": str(home / "home"),
             "MODELSCOPE_CACHE": str(home / "cache"),
             "MODELSCOPE_API_TOKEN": "",
             # Read once, when the SDK is imported.
             "MODELSCOPE_DOWNLOAD_MAX_RETRIES": "1",
         }
-        try:
-            with mock.patch.dict(os.environ, settings):
-                yield server.release
-        finally:
-            server.shutdown()
+        with mock.patch.dict(os.environ, settings):
+            yield server.release

@@ -2,14 +2,14 @@
 
 import json
 import re
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from agent_r1.data.tasks import load_tasks
 from recipes.paper_search.data_preprocess import process_paper_search
+from tests.loopback import serving
 from tests.support import configure, tool_call, write_jsonl
 
 TOPICS = [
@@ -107,16 +107,9 @@ def json_server(answer):
         def log_message(self, *args):
             pass
 
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 64
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        seen.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            yield seen
-        finally:
-            server.shutdown()
+    with serving(Handler) as server:
+        seen.url = server.url
+        yield seen
 
 
 SCORES = {"A survey": 0.9, "Origins": 0.5, "Beyond": 0.3, "The future": 0.8}
