@@ -29,7 +29,7 @@ class StoredPaper(NamedTuple):
     abstract: str | None
     published: str | None
     public_by: str
-    """The day of publication or, where that is unknown, the last day of the arXiv id's month."""
+    """The earlier of the day of publication and the last day of the arXiv id's month."""
 
 
 class Period(NamedTuple):

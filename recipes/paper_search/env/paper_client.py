@@ -92,8 +92,8 @@ class PaperClient:
         self._interval = 1 / requests_per_second if requests_per_second else 0.0
         self._next_request = 0.0
         self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
-        self._listings = SharedResults(self._read_listings, 1, CACHED_CALLS)
-        self._records = SharedResults(self._read_records, 1, CACHED_CALLS)
+        self._listings = SharedResults.one_by_one(self._read_pages, CACHED_CALLS)
+        self._records = SharedResults.one_by_one(self._read_record, CACHED_CALLS)
 
     async def search(self, query: str, limit: int, before: date | None) -> list[Paper]:
         # The API finds nothing for a hyphenated word.
@@ -110,13 +110,13 @@ class PaperClient:
         """Those that the service knows."""
         return [paper for record in await self._records.get(arxiv_ids) if record and (paper := record.paper(before))]
 
-    async def _read_records(self, arxiv_ids: list[str]) -> list[Record | None]:
-        return [await self._get(Record, f"paper/ARXIV:{each}", {}) for each in arxiv_ids]
+    async def _read_record(self, arxiv_id: str) -> Record | None:
+        return await self._get(Record, f"paper/ARXIV:{arxiv_id}", {})
 
-    async def _read_listings(self, listings: list[Listing]) -> list[list[Paper]]:
-        return [await self._read_pages(*listing) if listing.limit else [] for listing in listings]
-
-    async def _read_pages(self, route: str, limit: int, before: date | None, query: str | None) -> list[Paper]:
+    async def _read_pages(self, listing: Listing) -> list[Paper]:
+        route, limit, before, query = listing
+        if not limit:
+            return []
         params: dict[str, Any] = {"offset": 0, "limit": PAGE_SIZE}
         if query is not None:
             params |= {"query": query, "limit": min(2 * limit, PAGE_SIZE)}

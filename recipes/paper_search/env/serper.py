@@ -30,14 +30,11 @@ class SerperSearch:
         self._client = client
         self._papers = papers
         self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
-        self._hits = SharedResults(self._ask_all, 1, CACHED_CALLS)
+        self._hits = SharedResults.one_by_one(self._ask, CACHED_CALLS)
 
     async def search(self, query: str, limit: int, before: date | None) -> list[Paper]:
         (ids,) = await self._hits.get([f"{query} site:arxiv.org" + (f" before:{before}" if before else "")])
         return (await self._papers.look_up(ids, before))[:limit]
-
-    async def _ask_all(self, queries: list[str]) -> list[list[str]]:
-        return [await self._ask(query) for query in queries]
 
     async def _ask(self, query: str) -> list[str]:
         async with self._slots:

@@ -1,7 +1,7 @@
 """A cache whose entries are shared from the moment that they are first asked for."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +20,15 @@ class SharedResults(Generic[K, V]):
         self._compute = compute
         self._batch_size = batch_size
         self._entries: LRUCache[K, tuple[asyncio.Task[list[V]], int]] = LRUCache(capacity)
+
+    @classmethod
+    def one_by_one(cls, compute: Callable[[K], Awaitable[V]], capacity: int) -> "SharedResults[K, V]":
+        """For a service that takes no batches."""
+
+        async def compute_each(keys: list[K]) -> list[V]:
+            return [await compute(key) for key in keys]
+
+        return cls(compute_each, 1, capacity)
 
     async def get(self, keys: Sequence[K]) -> list[V]:
         entries = {key: self._entries[key] for key in keys if key in self._entries}
