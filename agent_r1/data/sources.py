@@ -1,7 +1,6 @@
 """Where the rows of a run come from: its task reader, its files or its recipe."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from agent_r1.config.schema import Config
@@ -69,9 +68,12 @@ def _file_tables(files: Sequence[str | Path], config: Config) -> list[Table]:
 
 
 def _read_tasks(path: Path, config: Config) -> list[Located]:
+    raw_columns = config.data.raw_columns
     if not config.task_reader.type:
-        # Beside a prompt, a row's other columns reach the flow under the names that the file gives them.
-        with suppress(MissingHeader):
-            return read_rows(path, [*config.data.raw_columns, *VERL_COLUMNS])
-    plain = READER_COLUMNS if config.task_reader.type or not config.data.raw_columns else ()
-    return read_rows(path, [*config.data.raw_columns, *plain, *VERL_COLUMNS])
+        try:
+            # Beside a prompt, a row's other columns reach the flow under the names that the file gives them.
+            return read_rows(path, [*raw_columns, *VERL_COLUMNS])
+        except MissingHeader:
+            if raw_columns:
+                raise
+    return read_rows(path, [*raw_columns, *READER_COLUMNS, *VERL_COLUMNS])
