@@ -8,11 +8,11 @@ import torch
 
 from agent_r1 import load_config, train
 from agent_r1.backends.local.backend import LocalBackend
-from agent_r1.backends.local.request import Request
 from agent_r1.backends.merging import merge
 from agent_r1.backends.verl import preflight
 from agent_r1.backends.verl.rows import deal
 from agent_r1.config.keys import ignored_keys
+from agent_r1.engine.request import Request
 from agent_r1.errors import ConfigError
 from agent_r1.runs.naming import run_directory
 from agent_r1.trainer.main_agent_ppo import main

@@ -8,12 +8,12 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from agent_r1.backends.local import kv_pool
-from agent_r1.backends.local.architecture import enable_tree
-from agent_r1.backends.local.cpu_tuning import speed_up_decoding
-from agent_r1.backends.local.engines import PlainEngine, TreeEngine
-from agent_r1.backends.local.network import Network
-from agent_r1.backends.local.sampler import LocalSampler
+from agent_r1.engine import kv_pool
+from agent_r1.engine.architecture import enable_tree
+from agent_r1.engine.cpu_tuning import speed_up_decoding
+from agent_r1.engine.engines import PlainEngine, TreeEngine
+from agent_r1.engine.network import Network
+from agent_r1.engine.sampler import LocalSampler
 from agent_r1.errors import RunError
 from agent_r1.model.sampler import SamplingParams
 from tests import tiny

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from agent_r1.backends.local import logprobs, tree
-from agent_r1.backends.local.architecture import enable_tree
 from agent_r1.backends.local.learner import LocalLearner
-from agent_r1.backends.local.models import enable_gradient_checkpointing
-from agent_r1.backends.local.network import Network
 from agent_r1.config.schema import OptimConfig
+from agent_r1.engine import logprobs, tree
+from agent_r1.engine.architecture import enable_tree
+from agent_r1.engine.models import enable_gradient_checkpointing
+from agent_r1.engine.network import Network
 from tests import tiny
 from tests.support import make_row
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from agent_r1.backends.chains import chains
+from agent_r1.engine.chains import chains
 from agent_r1.model.learner import Row
 
 

@@ -35,7 +35,7 @@ def _export(policy: Path, output: Path) -> None:
         raise RunError(f"{output} already exists. Choose a new folder.")
     with atomic(output) as partial:
         if (policy / "adapter_config.json").is_file():
-            from agent_r1.backends.local.models import merge_adapter
+            from agent_r1.engine.models import merge_adapter
 
             merge_adapter(policy, partial)
         else:

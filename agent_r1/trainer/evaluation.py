@@ -64,7 +64,7 @@ def _load_model(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
 
     from agent_r1.backends import choice
     from agent_r1.backends.local.backend import LocalBackend
-    from agent_r1.backends.local.models import merge_adapter
+    from agent_r1.engine.models import merge_adapter
     from agent_r1.model.pretrained import load_chat_format
 
     disable_progress_bar()

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from agent_r1.backends.local.architecture import enable_tree
-from agent_r1.backends.local.cpu_tuning import keep_freed_memory, speed_up_decoding
-from agent_r1.backends.local.engines import Engine, PlainEngine, TreeEngine
-from agent_r1.backends.local.kv_pool import bytes_per_token
 from agent_r1.backends.local.learner import LocalLearner
-from agent_r1.backends.local.models import choose_trainable, enable_gradient_checkpointing, load_model
-from agent_r1.backends.local.network import Network
-from agent_r1.backends.local.sampler import LocalSampler
 from agent_r1.config.schema import Config
+from agent_r1.engine.architecture import enable_tree
+from agent_r1.engine.cpu_tuning import keep_freed_memory, speed_up_decoding
+from agent_r1.engine.engines import Engine, PlainEngine, TreeEngine
+from agent_r1.engine.kv_pool import bytes_per_token
+from agent_r1.engine.models import choose_trainable, enable_gradient_checkpointing, load_model
+from agent_r1.engine.network import Network
+from agent_r1.engine.sampler import LocalSampler
 from agent_r1.errors import ConfigError
 from agent_r1.model.chat import ChatFormat
 from agent_r1.model.learner import POLICY_FOLDER, Row

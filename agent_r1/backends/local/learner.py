@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from agent_r1.backends.local.network import Network
 from agent_r1.config.schema import OptimConfig
+from agent_r1.engine.network import Network
 from agent_r1.model.learner import Loss, Row, TokenBatch, UpdateResult
 
 

@@ -13,8 +13,8 @@ from verl.utils.transformers_compat import drop_tied_target_keys
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
-from agent_r1.backends.local.models import freeze_all_but
 from agent_r1.backends.verl.cluster import ENGINE_VENDOR
+from agent_r1.engine.models import freeze_all_but
 
 WHERE = {"backend": "fsdp2", "device": ["cuda", "cpu"], "vendor": ENGINE_VENDOR}
 

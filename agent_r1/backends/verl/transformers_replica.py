@@ -13,12 +13,12 @@ from verl.utils.device import get_device_name
 from verl.workers.rollout import base
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
 
-from agent_r1.backends.local.architecture import enable_tree
-from agent_r1.backends.local.engines import PlainEngine, TreeEngine
-from agent_r1.backends.local.models import load_model
-from agent_r1.backends.local.network import Network
-from agent_r1.backends.local.sampler import LocalSampler
 from agent_r1.backends.verl.settings import TRANSFORMERS_SAMPLER
+from agent_r1.engine.architecture import enable_tree
+from agent_r1.engine.engines import PlainEngine, TreeEngine
+from agent_r1.engine.models import load_model
+from agent_r1.engine.network import Network
+from agent_r1.engine.sampler import LocalSampler
 from agent_r1.model.sampler import SamplingParams
 
 CACHED_ROWS = 64

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from agent_r1.backends.local.attention import BlockVisibility, additive_mask, hidden_states
-from agent_r1.backends.local.network import Network
-from agent_r1.backends.local.sparse_attention import COST_PER_KEY, SparsePaths
+from agent_r1.engine.attention import BlockVisibility, additive_mask, hidden_states
+from agent_r1.engine.network import Network
+from agent_r1.engine.sparse_attention import COST_PER_KEY, SparsePaths
 
 BLOCK_PATHS = 32
 BLOCK_QUERIES = 256

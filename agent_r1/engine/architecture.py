@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from agent_r1.backends.local.attention import TREE_ATTENTION
-from agent_r1.backends.local.network import Network
+from agent_r1.engine.attention import TREE_ATTENTION
+from agent_r1.engine.network import Network
 from agent_r1.model.learner import Row
 
 PROBE_ROWS = [[5, 6, 7, 8, 9, 3], [5, 6, 7, 4, 3, 8, 9], [5, 6, 9, 7, 7], [4, 6, 7, 8]]

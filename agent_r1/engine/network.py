@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from agent_r1.backends.local.attention import hidden_states
-from agent_r1.backends.local.logprobs import logprobs_and_entropy
-from agent_r1.backends.local.tree import TreeVisibility, pack
+from agent_r1.engine.attention import hidden_states
+from agent_r1.engine.logprobs import logprobs_and_entropy
+from agent_r1.engine.tree import TreeVisibility, pack
 from agent_r1.model.learner import Row
 
 Outputs = dict[str, torch.Tensor]

@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from agent_r1.backends.local.kv_pool import Entry, KVPool, MaskedPasses
-from agent_r1.backends.local.logprobs import LOGITS_PER_CHUNK
-from agent_r1.backends.local.network import Network
-from agent_r1.backends.local.prefix_cache import Node, PrefixCache
-from agent_r1.backends.local.request import Request, draw
+from agent_r1.engine.kv_pool import Entry, KVPool, MaskedPasses
+from agent_r1.engine.logprobs import LOGITS_PER_CHUNK
+from agent_r1.engine.network import Network
+from agent_r1.engine.prefix_cache import Node, PrefixCache
+from agent_r1.engine.request import Request, draw
 
 PLAIN_ENGINE_REQUESTS = 8
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -49,7 +49,7 @@ class Passes(Protocol):
 
 def _make_passes(network: Network, capacity: int) -> Passes:
     if network.device.type == "cuda" and importlib.util.find_spec("triton"):
-        from agent_r1.backends.local.cuda_passes import CudaPasses
+        from agent_r1.engine.cuda_passes import CudaPasses
 
         return CudaPasses(network, capacity)
     return MaskedPasses(network, capacity)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from agent_r1.backends.local.attention import hidden_states
-from agent_r1.backends.local.kv_pool import Entry, KVPool
-from agent_r1.backends.local.network import Network
-from agent_r1.backends.local.path_attention import attend_paths
+from agent_r1.engine.attention import hidden_states
+from agent_r1.engine.kv_pool import Entry, KVPool
+from agent_r1.engine.network import Network
+from agent_r1.engine.path_attention import attend_paths
 
 GRAPH_SIZES = (16, 64, 128, 256, 512, 1024)
 FIRST_PATHS_SIZE = 2**20

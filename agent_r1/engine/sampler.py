@@ -5,8 +5,8 @@ from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Executor
 
-from agent_r1.backends.local.engines import Engine
-from agent_r1.backends.local.request import Request
+from agent_r1.engine.engines import Engine
+from agent_r1.engine.request import Request
 from agent_r1.errors import RunError
 from agent_r1.model.sampler import Sample, SamplingParams
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from agent_r1.backends.chains import chains, shared_length
-from agent_r1.backends.local.attention import BlockVisibility, additive_mask
+from agent_r1.engine.attention import BlockVisibility, additive_mask
+from agent_r1.engine.chains import chains, shared_length
 
 MIN_BLOCK_QUERIES = {"cpu": 128, "cuda": 2048}
 BLOCKS_PER_DEPTH = 4
