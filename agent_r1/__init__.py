@@ -1,7 +1,5 @@
 """Reinforcement learning for LLM agents. The names here, and in agent_r1.algorithms, are the public interface."""
 
-from typing import TYPE_CHECKING
-
 from agent_r1.config.load import load_config
 from agent_r1.env.base import Action, AgentEnv, Observation, register_env
 from agent_r1.env.tool_env import ToolEnv
@@ -10,15 +8,13 @@ from agent_r1.errors import AgentR1Error
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, AgentFlowStep, PromptTooLongError, register_flow
 from agent_r1.flow.env_loop import AgentEnvLoop
 from agent_r1.flow.evaluators import EvalOutput, Signal, evaluator
-from agent_r1.flow.rollouts import AgentConfig
+from agent_r1.flow.functions import AgentConfig, rollout
 from agent_r1.flow.workflow import Judge, Tuner, Workflow, WorkflowOutput, WorkflowTask
+from agent_r1.moved import keep_old_imports
 from agent_r1.trainer import train
 from agent_r1.trajectory import Episode, Step, Task, Termination, Trajectory
 
-if TYPE_CHECKING:
-    from agent_r1.flow.rollouts import rollout
-else:
-    from agent_r1 import rollout
+keep_old_imports()
 
 __all__ = [
     "Action",

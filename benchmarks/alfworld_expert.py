@@ -14,13 +14,13 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from agent_r1 import Episode, Task, load_config
+from agent_r1.chat.format import ChatFormat
+from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.load import quoted
 from agent_r1.config.schema import Config
 from agent_r1.data.tasks import load_tasks
-from agent_r1.model.chat import ChatFormat
-from agent_r1.model.pretrained import load_chat_format
-from agent_r1.rollout.preflight import check_agent
-from agent_r1.rollout.runner import EpisodeRunner
+from agent_r1.episodes.agent_checks import check_agent
+from agent_r1.episodes.runner import EpisodeRunner
 from benchmarks.common import print_table
 from benchmarks.scripted import Policy, PolicySampler, command_call
 from recipes.alfworld.data_preprocess.process_alfworld import build

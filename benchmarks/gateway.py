@@ -14,11 +14,11 @@ from openai import OpenAI
 
 from agent_r1 import AgentConfig, Task, load_config
 from agent_r1.backends.local.backend import LocalBackend
+from agent_r1.chat.loading import load_chat_format
 from agent_r1.data.order import TaskOrder
 from agent_r1.data.tasks import load_tasks
-from agent_r1.model.pretrained import load_chat_format
-from agent_r1.rollout.preflight import check_agent
-from agent_r1.rollout.runner import EpisodeRunner
+from agent_r1.episodes.agent_checks import check_agent
+from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.trainer.launch import libraries_left_uncollected
 from agent_r1.trainer.update import Updater
 from benchmarks.common import print_table

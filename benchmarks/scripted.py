@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from agent_r1.model import hermes
-from agent_r1.model.chat import ChatFormat
+from agent_r1.chat import hermes
+from agent_r1.chat.format import ChatFormat
 from agent_r1.model.sampler import Sample, SamplingParams
 
 Policy = Callable[[str], str]

@@ -20,8 +20,8 @@ import pyarrow.parquet as pq
 from playwright.sync_api import Browser, sync_playwright
 
 from agent_r1 import Episode, Step, Task, Trajectory
-from agent_r1.model.chat import ChatFormat
-from agent_r1.model.pretrained import load_chat_format
+from agent_r1.chat.format import ChatFormat
+from agent_r1.chat.loading import load_chat_format
 from agent_r1.runs.folder import FORMAT_VERSION
 from agent_r1.runs.rollouts import ROWS_PER_GROUP, write_rollouts
 from benchmarks.common import ROOT, print_table

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from agent_r1.model.pretrained import load_chat_format
+from agent_r1.chat.loading import load_chat_format
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from agent_r1 import Task, load_config
+from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.flow.base import FLOWS
 from agent_r1.flow.evaluators import EVALUATORS
 from agent_r1.model.learner import Row
 from agent_r1.model.sampler import Sample
 from agent_r1.registry import load_module
-from agent_r1.rollout.runner import EpisodeRunner
 
 SHORT_NAMES = {name: f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout")}
 SHORT_NAMES["agent"] = "actor_rollout_ref.rollout.agent"

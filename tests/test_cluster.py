@@ -9,7 +9,7 @@ import torch
 from agent_r1 import load_config, train
 from agent_r1.backends.local.backend import LocalBackend
 from agent_r1.backends.merging import merge
-from agent_r1.backends.verl import preflight
+from agent_r1.backends.verl import cluster_checks
 from agent_r1.backends.verl.rows import deal
 from agent_r1.config.keys import ignored_keys
 from agent_r1.engine.request import Request
@@ -123,9 +123,9 @@ def test_a_dry_run_names_what_the_cluster_would_refuse(overrides, message, capsy
 )
 def test_a_wrong_version_gets_its_install_command(device, changes, message, monkeypatch):
     installed = {"verl": "0.9.1", "transformers": "5.9.0", "ray": "2.61.0", "fastapi": "1", "cachetools": "1"}
-    monkeypatch.setattr(preflight, "_version", (installed | changes).get)
+    monkeypatch.setattr(cluster_checks, "_version", (installed | changes).get)
     with pytest.raises(ConfigError, match=message):
-        preflight.check_machine(configure("backend=verl", f"trainer.device={device}"), pytest.fail)
+        cluster_checks.check_machine(configure("backend=verl", f"trainer.device={device}"), pytest.fail)
 
 
 def test_keys_without_effect_on_verl_are_named():

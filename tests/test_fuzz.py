@@ -8,9 +8,9 @@ from fractions import Fraction
 import pytest
 
 from agent_r1 import Action
+from agent_r1.chat import hermes
 from agent_r1.data.task_writer import _task_in
-from agent_r1.model import hermes
-from agent_r1.rollout.gateway.request import Refusal, parse
+from agent_r1.gateway.request import Refusal, parse
 from recipes.countdown import reward_fn as countdown
 from recipes.countdown.env.stepwise import StepwiseCountdown
 from recipes.countdown.expression import OPERATORS, evaluate

@@ -9,8 +9,8 @@ import openai
 import pytest
 
 from agent_r1 import Episode, Step, Termination, Trajectory
-from agent_r1.model.chat import ChatFormat
-from agent_r1.rollout.gateway import server, session
+from agent_r1.chat.format import ChatFormat
+from agent_r1.gateway import server, session
 from tests import tiny
 from tests.endpoint import chat_endpoint
 from tests.support import ScriptedSampler, make_task, play_flow, tool_call

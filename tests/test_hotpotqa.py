@@ -9,9 +9,9 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from agent_r1 import cli
+from agent_r1.chat import hermes
 from agent_r1.data.tasks import load_tasks
 from agent_r1.errors import ConfigError
-from agent_r1.model import hermes
 from recipes.hotpotqa import prompts
 from recipes.hotpotqa.env.encoder import Encoder
 from recipes.hotpotqa.env.retriever import Retriever

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from agent_r1.data.tasks import load_tasks, load_training_tasks
+from agent_r1.episodes.flows import FlowFactory
 from agent_r1.errors import DataError
-from agent_r1.rollout.flows import FlowFactory
 from recipes.hotpotqa.data_preprocess import process_hotpotqa
 from recipes.hotpotqa.env import build_index, build_retrieval_corpus, loading, retriever
 from recipes.hotpotqa.env.corpus import Corpus

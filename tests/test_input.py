@@ -18,8 +18,8 @@ from agent_r1.data.generation import _read_examples
 from agent_r1.data.splits import subsets_by_name, subsets_in_card
 from agent_r1.data.tables import iter_rows, read_rows, write_rows
 from agent_r1.data.tasks import load_training_tasks
+from agent_r1.episodes.flows import _read_declarations
 from agent_r1.errors import ConfigError, DataError
-from agent_r1.rollout.flows import _read_declarations
 from recipes.alfworld.data_preprocess.trials import trial_row
 from recipes.alfworld.env.games import GameFile
 from recipes.countdown.data_preprocess.process_countdown import read_puzzles

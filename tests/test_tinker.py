@@ -16,12 +16,12 @@ from transformers import AutoModelForCausalLM
 
 from agent_r1 import cli, train
 from agent_r1.backends import choice
-from agent_r1.backends.tinker import preflight
+from agent_r1.backends.tinker import service_checks
 from agent_r1.backends.tinker.download import download_adapter
 from agent_r1.backends.tinker.learner import entropy_estimate
+from agent_r1.chat.format import ChatFormat
 from agent_r1.config.keys import ignored_keys
 from agent_r1.errors import ConfigError, RunError
-from agent_r1.model.chat import ChatFormat
 from agent_r1.model.sampler import SamplingParams
 from agent_r1.trainer.main_agent_ppo import main
 from agent_r1.trainer.update import Updater
@@ -291,13 +291,13 @@ def test_other_back_ends_name_tinker_keys_as_ignored(backend, ignored):
 def test_a_missing_key_or_sdk_gets_its_command(monkeypatch):
     monkeypatch.delenv("TINKER_API_KEY")
     with pytest.raises(ConfigError, match="export TINKER_API_KEY"):
-        preflight.check_machine()
+        service_checks.check_machine()
     monkeypatch.setattr(metadata, "version", lambda name: "0.22.0")
     with pytest.raises(ConfigError, match="but 0.22.0 is installed"):
-        preflight.check_machine()
+        service_checks.check_machine()
     monkeypatch.setattr(metadata, "version", lambda name: metadata.distribution("not-installed").version)
     with pytest.raises(ConfigError, match=r"none is installed.*pip install .*\[tinker\]"):
-        preflight.check_machine()
+        service_checks.check_machine()
 
 
 def test_the_launcher_adds_the_sdk_to_the_usual_environment_once(tmp_path):

@@ -6,9 +6,9 @@ from typing import Literal
 import pytest
 
 from agent_r1 import AgentR1Error, BaseTool, Termination, ToolError, ToolResponse, register_tool
+from agent_r1.chat import hermes
+from agent_r1.chat.format import ChatFormat
 from agent_r1.env.tools import make_tool
-from agent_r1.model import hermes
-from agent_r1.model.chat import ChatFormat
 from tests import tiny
 from tests.support import make_task, play, tool_call
 from tests.test_episodes import ECHO_REWARD

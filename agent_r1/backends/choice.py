@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from agent_r1.backends.tinker import preflight as tinker
-from agent_r1.backends.verl import preflight as verl
+from agent_r1.backends.tinker import service_checks as tinker
+from agent_r1.backends.verl import cluster_checks as verl
+from agent_r1.chat.format import ChatFormat
 from agent_r1.config.keys import ignored_keys
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, Notify
-from agent_r1.model.chat import ChatFormat
 from agent_r1.model.learner import Backend
 
 

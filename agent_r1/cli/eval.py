@@ -14,10 +14,10 @@ from agent_r1.config.schema import Config
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.data.catalog import dataset_overrides
 from agent_r1.data.tasks import load_tasks, load_validation_tasks
+from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.errors import DataError
-from agent_r1.rollout.endpoint import Endpoint
-from agent_r1.rollout.preflight import check_agent
 from agent_r1.runs.folder import RunFolder
+from agent_r1.services.endpoint import Endpoint
 from agent_r1.trainer.evaluation import WITHOUT_TRAINING, evaluate
 
 

@@ -127,7 +127,7 @@ class RoleConfig(Section):
     api_key_env: str = "OPENAI_API_KEY"
 
 
-class AgentConfig(Section):
+class EpisodeConfig(Section):
     default_agent_flow: str = "single_step_agent"
     evaluator: str | None = None
     roles: dict[str, RoleConfig] = {}
@@ -160,7 +160,7 @@ class RolloutConfig(Section):
     stop: Annotated[list[StopString], BeforeValidator(as_list)] = []
     cache_gb: PositiveFloat = 1.0
     val_kwargs: ValidationSamplingConfig = ValidationSamplingConfig()
-    agent: AgentConfig = AgentConfig()
+    agent: EpisodeConfig = EpisodeConfig()
     name: str = "vllm"
     tensor_model_parallel_size: Count = 1
     gpu_memory_utilization: Share = 0.5

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from agent_r1.chat import hermes
 from agent_r1.env.base import Action, Observation
 from agent_r1.env.tool_env import ToolEnv
 from agent_r1.env.tools import BaseTool
-from agent_r1.model import hermes
 
 CUT_OFF = "Your last reply was cut off before its call was whole. Be briefer."
 

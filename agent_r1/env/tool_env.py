@@ -7,10 +7,10 @@ from typing import Any, Literal
 from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 
+from agent_r1.chat import hermes
 from agent_r1.env.base import Action, AgentEnv, Observation, Transition, register_env
 from agent_r1.env.tools import BaseTool, ToolError, ToolSpec, make_tool
 from agent_r1.errors import ConfigError
-from agent_r1.model import hermes
 from agent_r1.trajectory import Message, Termination
 
 Outcome = tuple[str, float]

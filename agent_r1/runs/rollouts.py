@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from agent_r1.chat.format import ChatFormat
 from agent_r1.data.columns import encodable
 from agent_r1.files import atomic
-from agent_r1.model.chat import ChatFormat
 from agent_r1.trajectory import Episode, Step
 
 ROWS_PER_GROUP = 1024

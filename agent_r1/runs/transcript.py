@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from agent_r1.model.chat import ChatFormat
+from agent_r1.chat.format import ChatFormat
 from agent_r1.trajectory import Episode, Step
 
 Piece = tuple[str, str]

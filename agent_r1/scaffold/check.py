@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import mean
 
+from agent_r1.chat.format import ChatFormat
+from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.load import load_config, quoted
 from agent_r1.config.recipe import installed_recipes
 from agent_r1.config.schema import Config
 from agent_r1.data.order import TaskOrder
 from agent_r1.data.tasks import load_tasks
+from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.errors import RunError
-from agent_r1.model.chat import ChatFormat
-from agent_r1.model.pretrained import load_chat_format
 from agent_r1.model.sampler import Sample, SamplingParams
-from agent_r1.rollout.runner import EpisodeRunner
 from agent_r1.runs.diagnosis import diagnose
 from agent_r1.runs.terminal import Terminal
 from agent_r1.trainer.evaluation import WITHOUT_TRAINING, player

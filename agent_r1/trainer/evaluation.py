@@ -9,17 +9,17 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from agent_r1 import files
+from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
+from agent_r1.episodes.flows import FlowFactory
+from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.errors import RunError
-from agent_r1.model.chat import ChatFormat
 from agent_r1.model.sampler import Sampler
-from agent_r1.rollout.endpoint import Endpoint
-from agent_r1.rollout.flows import FlowFactory
-from agent_r1.rollout.runner import EpisodeRunner
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.report import Report
 from agent_r1.runs.rollouts import write_rollouts
 from agent_r1.runs.terminal import Terminal
+from agent_r1.services.endpoint import Endpoint
 from agent_r1.services.managed import services_stopped_afterwards
 from agent_r1.trainer.metrics import too_many_failed, validation_metrics
 from agent_r1.trajectory import Episode, Task
@@ -64,8 +64,8 @@ def _load_model(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
 
     from agent_r1.backends import choice
     from agent_r1.backends.local.backend import LocalBackend
+    from agent_r1.chat.loading import load_chat_format
     from agent_r1.engine.models import merge_adapter
-    from agent_r1.model.pretrained import load_chat_format
 
     disable_progress_bar()
     choice.check_machine(config, terminal.warn)

@@ -10,14 +10,15 @@ from transformers.utils.logging import disable_progress_bar
 
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.backends import choice
+from agent_r1.chat.format import ChatFormat
+from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.schema import Config
 from agent_r1.data.order import TaskOrder
 from agent_r1.data.tasks import load_tasks
+from agent_r1.episodes.flows import FlowFactory
 from agent_r1.errors import ConfigError
-from agent_r1.model.chat import ChatFormat
 from agent_r1.model.learner import POLICY_FOLDER
-from agent_r1.model.pretrained import load_chat_format, load_model_config
-from agent_r1.rollout.flows import FlowFactory
+from agent_r1.model.pretrained import load_model_config
 from agent_r1.runs.folder import START_OVER, RunFolder
 from agent_r1.runs.naming import run_directory
 from agent_r1.runs.terminal import Terminal

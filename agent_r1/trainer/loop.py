@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.data.order import TaskOrder
+from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.errors import RunError
-from agent_r1.model.chat import ChatFormat
 from agent_r1.model.learner import Backend
-from agent_r1.rollout.runner import EpisodeRunner
 from agent_r1.runs.diagnosis import diagnose
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.rollouts import write_rollouts

@@ -7,10 +7,10 @@ from jinja2 import TemplateError
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.algorithms.losses import POLICY_LOSSES
 from agent_r1.backends import choice
+from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
+from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.errors import ConfigError, DataError, Notify
-from agent_r1.model.chat import ChatFormat
-from agent_r1.rollout.preflight import check_agent
 from agent_r1.runs.trackers import installed_trackers
 from agent_r1.trajectory import Task
 

@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from agent_r1.chat import hermes
 from agent_r1.errors import RunError
-from agent_r1.model import hermes
 from agent_r1.viewer.files import RunFiles, read_rows
 
 MAX_EPISODES = 16

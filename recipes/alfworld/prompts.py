@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from agent_r1.model import hermes
+from agent_r1.chat import hermes
 from agent_r1.trajectory import Message
 
 GOAL_MARK = "Your task is to:"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from decimal import Context, Decimal
 from typing import Any
 
-from agent_r1.model.hermes import OPEN
+from agent_r1.chat.hermes import OPEN
 
 MARKED = re.compile(r"####\s*(?P<line>[^\n#]*)|\\boxed\s*\{(?P<box>[^{}]*(?:\{[^{}]*\}[^{}]*)?)\}")
 NUMBER = re.compile(

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from agent_r1.model.hermes import join_reply
+from agent_r1.chat.hermes import join_reply
 from agent_r1.trajectory import Message
 
 SYSTEM = "You answer questions from Wikipedia passages. A question often needs facts from two or more of them."

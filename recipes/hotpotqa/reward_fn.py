@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from agent_r1.model.hermes import OPEN
+from agent_r1.chat.hermes import OPEN
 
 ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.IGNORECASE | re.DOTALL)
 WORD = re.compile(r"\S{1,256}")

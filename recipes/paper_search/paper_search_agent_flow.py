@@ -3,7 +3,7 @@
 from typing import Any
 
 from agent_r1 import AgentEnv, AgentEnvLoop, AgentFlowOutput, register_flow
-from agent_r1.model.hermes import describe_tools
+from agent_r1.chat.hermes import describe_tools
 from agent_r1.trajectory import Message
 from recipes.paper_search.env.search_env import PaperSearchEnv
 from recipes.paper_search.runtime import connect

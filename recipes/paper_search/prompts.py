@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from agent_r1.model.hermes import join_reply
+from agent_r1.chat.hermes import join_reply
 from agent_r1.trajectory import Message
 from recipes.paper_search.papers import Paper, one_line
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agent_r1.model import hermes
+from agent_r1.chat import hermes
 from agent_r1.trajectory import Message
 
 SYSTEM = (

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from agent_r1.backends.verl.cluster import verl_environment
-from agent_r1.model.pretrained import load_chat_format
+from agent_r1.chat.loading import load_chat_format
 from tests import tiny
 from tests.support import configure
 

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from agent_r1.backends.local.learner import LocalLearner
+from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.cpu_tuning import keep_freed_memory, speed_up_decoding
@@ -19,7 +20,6 @@ from agent_r1.engine.models import choose_trainable, enable_gradient_checkpointi
 from agent_r1.engine.network import Network
 from agent_r1.engine.sampler import LocalSampler
 from agent_r1.errors import ConfigError
-from agent_r1.model.chat import ChatFormat
 from agent_r1.model.learner import POLICY_FOLDER, Row
 
 T = TypeVar("T")

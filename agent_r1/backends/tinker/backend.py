@@ -14,10 +14,10 @@ from agent_r1.backends.tinker.learner import TinkerLearner, end_to_end, target_p
 from agent_r1.backends.tinker.pointer import how_to_download, read_pointer, write_pointer
 from agent_r1.backends.tinker.sampler import TinkerSampler
 from agent_r1.backends.tinker.service import Service
+from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
 from agent_r1.files import PARTIAL_SUFFIX, atomic
-from agent_r1.model.chat import ChatFormat
 from agent_r1.model.learner import POLICY_FOLDER, Row
 from agent_r1.model.pretrained import absolute_path
 

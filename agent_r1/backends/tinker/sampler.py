@@ -6,8 +6,8 @@ import tinker
 
 from agent_r1.backends.remote_sampler import RemoteSampler
 from agent_r1.backends.tinker.service import Service
+from agent_r1.chat.format import ChatFormat
 from agent_r1.errors import RunError
-from agent_r1.model.chat import ChatFormat
 from agent_r1.model.sampler import Sample, SamplingParams
 
 SEEDS = 2**31

@@ -21,8 +21,8 @@ from agent_r1.backends.verl.learner import make_learners
 from agent_r1.backends.verl.sampler import ReplicaSampler
 from agent_r1.backends.verl.settings import TRANSFORMERS_SAMPLER, sampler_name, verl_settings
 from agent_r1.backends.verl.worker import Worker
+from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
-from agent_r1.model.chat import ChatFormat
 from agent_r1.model.learner import POLICY_FOLDER, Row
 
 DOING = {"build": "loading the models", "score": "scoring", "learn": "updating", "save": "saving", "load": "resuming"}

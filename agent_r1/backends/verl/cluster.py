@@ -12,7 +12,7 @@ from typing import Any
 
 from rich.text import Text
 
-from agent_r1.backends.verl.preflight import ray_address
+from agent_r1.backends.verl.cluster_checks import ray_address
 from agent_r1.config.schema import Config
 from agent_r1.errors import AgentR1Error, ConfigError, RunError
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from agent_r1.backends.remote_sampler import RemoteSampler
 from agent_r1.backends.verl.cluster import failures_explained
+from agent_r1.chat.format import ChatFormat
 from agent_r1.errors import RunError
-from agent_r1.model.chat import ChatFormat
 from agent_r1.model.sampler import Sample, SamplingParams
 
 

@@ -13,11 +13,11 @@ from agent_r1.config.load import load_config, quoted
 from agent_r1.config.recipe import read_recipe
 from agent_r1.config.schema import Config
 from agent_r1.data.tasks import row_errors
+from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.errors import RunError
-from agent_r1.rollout.endpoint import Endpoint
-from agent_r1.rollout.preflight import check_agent
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.terminal import Terminal
+from agent_r1.services.endpoint import Endpoint
 from agent_r1.trainer.evaluation import WITHOUT_TRAINING, player
 from agent_r1.trainer.metrics import too_many_failed
 from agent_r1.trajectory import Task

@@ -12,12 +12,12 @@ from agent_r1.concurrency import call, call_aside
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError
 from agent_r1.flow.base import PromptTooLongError
-from agent_r1.flow.rollouts import AgentConfig, Rollout
-from agent_r1.rollout.endpoint import Endpoint
-from agent_r1.rollout.gateway import pairing
-from agent_r1.rollout.gateway.responders import OtherModel, OwnModel
-from agent_r1.rollout.gateway.server import Gateway
-from agent_r1.rollout.gateway.session import PROMPT_TOO_LONG
+from agent_r1.flow.functions import AgentConfig, Rollout
+from agent_r1.gateway import pairing
+from agent_r1.gateway.responders import OtherModel, OwnModel
+from agent_r1.gateway.server import Gateway
+from agent_r1.gateway.session import PROMPT_TOO_LONG
+from agent_r1.services.endpoint import Endpoint
 from agent_r1.trajectory import Episode, Task
 
 

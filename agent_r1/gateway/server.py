@@ -9,9 +9,9 @@ from typing import Any
 
 from aiohttp import web
 
-from agent_r1.rollout.gateway.request import Refusal
-from agent_r1.rollout.gateway.responders import OtherModel, OwnModel
-from agent_r1.rollout.gateway.session import Session
+from agent_r1.gateway.request import Refusal
+from agent_r1.gateway.responders import OtherModel, OwnModel
+from agent_r1.gateway.session import Session
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 16 * 2**20

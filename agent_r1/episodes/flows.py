@@ -5,19 +5,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agent_r1.config.schema import AgentConfig
+from agent_r1.config.schema import EpisodeConfig
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import ConfigError
 from agent_r1.flow.base import FLOWS, AgentFlowBase
 from agent_r1.flow.env_loop import AgentEnvLoop
-from agent_r1.flow.rollouts import Rollout
+from agent_r1.flow.functions import Rollout
 from agent_r1.flow.workflow import Workflow, as_rollout
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Task
 
 
 class FlowFactory:
-    def __init__(self, config: AgentConfig) -> None:
+    def __init__(self, config: EpisodeConfig) -> None:
         self._config = config
         self._declared = _read_declarations(config.agent_flow_config_path) if config.agent_flow_config_path else {}
 

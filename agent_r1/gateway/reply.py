@@ -5,8 +5,8 @@ import secrets
 import time
 from typing import Any
 
-from agent_r1.model import hermes
-from agent_r1.rollout.gateway.request import ChatRequest
+from agent_r1.chat import hermes
+from agent_r1.gateway.request import ChatRequest
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from agent_r1.concurrency import being_cancelled
 from agent_r1.flow.base import PromptTooLongError
-from agent_r1.rollout.endpoint import RequestRejected
-from agent_r1.rollout.gateway import reply
-from agent_r1.rollout.gateway.request import Refusal, parse
-from agent_r1.rollout.gateway.responders import Answer, OtherModel, OwnModel
+from agent_r1.gateway import reply
+from agent_r1.gateway.request import Refusal, parse
+from agent_r1.gateway.responders import Answer, OtherModel, OwnModel
+from agent_r1.services.endpoint import RequestRejected
 
 MAX_CALLS = 2000
 PROMPT_TOO_LONG = "context_length_exceeded"

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from agent_r1.flow.functions import DEFAULT_ROLE
 from agent_r1.flow.reward import finite_reward, numbers_in
-from agent_r1.flow.rollouts import DEFAULT_ROLE
-from agent_r1.rollout.gateway.session import Lane, Session
+from agent_r1.gateway.session import Lane, Session
 from agent_r1.trajectory import Episode, Step, Termination, Trajectory
 
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
+from agent_r1.chat.format import ChatFormat, Prefix, Tools
 from agent_r1.config.schema import Config
+from agent_r1.episodes.history_budget import HistoryBudget
 from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
-from agent_r1.model.chat import ChatFormat, Prefix, Tools
 from agent_r1.model.sampler import Sample, Sampler, SamplingParams
-from agent_r1.rollout.history_budget import HistoryBudget
 from agent_r1.trajectory import Step
 
 ADJUSTABLE = ("max_tokens", "stop")

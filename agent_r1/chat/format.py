@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from agent_r1.model import hermes
+from agent_r1.chat import hermes
 from agent_r1.trajectory import Message
 
 Tools = list[dict[str, Any]]

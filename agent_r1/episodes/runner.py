@@ -9,19 +9,20 @@ from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from functools import cache
 
+from agent_r1.chat.format import ChatFormat
 from agent_r1.concurrency import being_cancelled
 from agent_r1.config.schema import Config
+from agent_r1.episodes.clients import ClientPlayer
+from agent_r1.episodes.endpoint_recorder import EndpointRecorder
+from agent_r1.episodes.flows import FlowFactory
+from agent_r1.episodes.history_budget import HistoryBudget
+from agent_r1.episodes.recorder import Recorder
+from agent_r1.episodes.scoring import Scorer
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, PromptTooLongError
 from agent_r1.flow.reward import finite_reward, numbers_in
-from agent_r1.model.chat import ChatFormat
+from agent_r1.gateway.responders import OtherModel, OwnModel
 from agent_r1.model.sampler import Sampler, SamplingParams
-from agent_r1.rollout.clients import ClientPlayer
-from agent_r1.rollout.endpoint import Endpoint, EndpointRecorder
-from agent_r1.rollout.flows import FlowFactory
-from agent_r1.rollout.gateway.responders import OtherModel, OwnModel
-from agent_r1.rollout.history_budget import HistoryBudget
-from agent_r1.rollout.recorder import Recorder
-from agent_r1.rollout.scoring import Scorer
+from agent_r1.services.endpoint import Endpoint
 from agent_r1.trajectory import Episode, Task, Termination, Trajectory
 
 IDLE_SECONDS = 5.0

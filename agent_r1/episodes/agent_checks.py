@@ -1,11 +1,11 @@
 """Checks of the agent's settings that need neither tasks nor torch."""
 
 from agent_r1.config.schema import Config
+from agent_r1.episodes.clients import role_endpoints
 from agent_r1.errors import ConfigError
 from agent_r1.flow.evaluators import load_evaluator
 from agent_r1.flow.reward import RewardFunction
 from agent_r1.registry import load_module
-from agent_r1.rollout.clients import role_endpoints
 
 
 def check_agent(config: Config) -> None:

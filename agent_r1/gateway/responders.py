@@ -1,24 +1,36 @@
 """Answering a chat request: from the run's own model, or from another endpoint."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any
+from typing import Any, Protocol
 
 from jinja2 import TemplateError
 
-from agent_r1.flow.base import AgentFlowStep
-from agent_r1.model import hermes
-from agent_r1.model.chat import ChatFormat
+from agent_r1.chat import hermes
+from agent_r1.chat.format import ChatFormat, Tools
+from agent_r1.flow.base import AgentFlowStep, Prompt
+from agent_r1.gateway.reply import Reply
+from agent_r1.gateway.request import SET_BY_THE_RUN, ChatRequest, Refusal
 from agent_r1.model.sampler import SamplingParams
-from agent_r1.rollout.endpoint import Endpoint, request_settings
-from agent_r1.rollout.gateway.reply import Reply
-from agent_r1.rollout.gateway.request import SET_BY_THE_RUN, ChatRequest, Refusal
-from agent_r1.rollout.recorder import Recorder
+from agent_r1.services.endpoint import Endpoint, request_settings
 from agent_r1.trajectory import Message, Step
 
 ANSWERED_HERE = ("stream", "stream_options", "metadata", "model")
+
+
+class Recorder(Protocol):
+    """An episode's handle on the policy."""
+
+    @property
+    def sampling_params(self) -> dict[str, Any]: ...
+
+    async def generate(
+        self, prompt: Prompt, sampling_params: Mapping[str, Any], tools: Tools | None, prefill: str, seed: str | None
+    ) -> AgentFlowStep: ...
+
+    def verified(self, step: AgentFlowStep) -> Step: ...
 
 
 @dataclass(frozen=True)

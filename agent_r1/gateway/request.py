@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
+from agent_r1.chat import hermes
 from agent_r1.config.fields import as_list
-from agent_r1.model import hermes
 from agent_r1.trajectory import Message
 
 WITHOUT_EFFECT = {

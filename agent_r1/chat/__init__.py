@@ -1,0 +1,1 @@
+"""Between a model's tokens and messages, reasoning and tool calls."""

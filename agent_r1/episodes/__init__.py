@@ -1,0 +1,1 @@
+"""Running episodes concurrently, and recording their model calls."""

@@ -1,0 +1,48 @@
+"""An episode's handle on a model behind someone else's endpoint."""
+
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any
+
+from agent_r1.chat import hermes
+from agent_r1.chat.format import Tools, with_system_text
+from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
+from agent_r1.model.sampler import SamplingParams
+from agent_r1.services.endpoint import Endpoint, RequestRejected, request_settings
+from agent_r1.trajectory import Step
+
+
+class EndpointRecorder:
+    """In a Recorder's place, for flows that call `generate`. Its steps hold text and no tokens."""
+
+    unused_calls = 0
+
+    def __init__(self, endpoint: Endpoint, params: SamplingParams) -> None:
+        self._endpoint = endpoint
+        self._params = params
+        self.sampling_params = params.for_flows()
+
+    async def generate(self, prompt: Prompt, sampling_params: Mapping[str, Any], tools: Tools | None) -> AgentFlowStep:
+        messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if messages and isinstance(messages[0], Integral):
+            raise TypeError("This flow sends token ids, which a remote endpoint does not take. Use a local model.")
+        messages = with_system_text(messages, hermes.describe_tools(tools)) if tools else messages
+        fields = request_settings(self._params) | {"messages": messages}
+        fields["max_tokens"] = min(self._params.max_tokens, sampling_params.get("max_tokens", self._params.max_tokens))
+        if stop := sampling_params.get("stop", self._params.stop):
+            fields["stop"] = stop
+        try:
+            choice, _ = await self._endpoint.complete(fields)
+        except RequestRejected as error:
+            if error.code == "context_length_exceeded":
+                raise PromptTooLongError(str(error)) from None
+            raise
+        text, truncated = choice["message"].get("content") or "", choice["finish_reason"] == "length"
+        return AgentFlowStep([], [], text=text, truncated=truncated, extra_fields={"messages": messages})
+
+    def verified(self, step: AgentFlowStep) -> Step:
+        messages = step.extra_fields.get("messages", [])
+        return Step(model_response=step.text, chat_completions=messages, truncated=step.truncated)
+
+    def close(self) -> None:
+        pass
