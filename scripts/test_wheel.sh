@@ -20,7 +20,7 @@ git init --quiet
 git add .
 git -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false commit --quiet --message "Copy"
 mkdir "$scratch/tests"
-cp tests/installed/check_installation.py tests/tiny.py "$scratch/tests"
+cp tests/installed/check_installation.py tests/helpers/tiny.py "$scratch/tests"
 git ls-files agent_r1 recipes >"$scratch/tests/tracked.txt"
 cd "$scratch/tests"
 "${pip[@]}" wheel --no-deps --wheel-dir "$scratch/dist" "$scratch/source"

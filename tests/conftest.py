@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from agent_r1.chat.loading import load_chat_format
-from tests import tiny
+from tests.helpers import tiny
+from tests.helpers.support import ROOT
 
-ROOT = Path(__file__).parent.parent
 # Tiny models gain nothing from threads, and lose much to them on a busy machine.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -54,9 +54,9 @@ def tiny_run(tiny_model, tmp_path):
         f"model.path={tiny_model}",
         "model.train_only=[]",
         f"trainer.default_local_dir={tmp_path / 'run'}",
-        f"custom_reward_function.path={ROOT / 'tests/agents.py'}",
+        f"custom_reward_function.path={ROOT / 'tests/helpers/agents.py'}",
         "custom_reward_function.name=length_score",
-        f"data.default_rows={ROOT / 'tests/agents.py'}:few_puzzles",
+        f"data.default_rows={ROOT / 'tests/helpers/agents.py'}:few_puzzles",
         "data.train_batch_size=3",
         "data.max_response_length=5",
         "data.val_max_samples=4",

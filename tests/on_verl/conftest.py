@@ -9,8 +9,8 @@ import torch
 
 from agent_r1.backends.verl.cluster import verl_environment
 from agent_r1.chat.loading import load_chat_format
-from tests import tiny
-from tests.support import configure
+from tests.helpers import tiny
+from tests.helpers.support import configure
 
 
 @dataclass(frozen=True)

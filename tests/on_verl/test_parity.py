@@ -15,10 +15,9 @@ from agent_r1.backends.verl.learner import make_learners
 from agent_r1.backends.verl.settings import verl_settings
 from agent_r1.registry import load_module
 from agent_r1.trainer.update import Updater
-from tests import tiny
-from tests.support import configure, make_row
-from tests.test_training import ALGORITHMS
-from tests.test_update import batch, episode
+from tests.helpers import tiny
+from tests.helpers.support import ALGORITHMS, configure, make_row
+from tests.helpers.updates import batch, episode
 
 COMMON = [
     *("data={max_prompt_length:16,max_response_length:56}", "actor.ppo_max_token_len_per_gpu=16"),

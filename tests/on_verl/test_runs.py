@@ -17,9 +17,8 @@ from agent_r1 import cli
 from agent_r1.backends.verl.cluster import LOOPBACK, NO_TELEMETRY, SOCKET_OFFSET
 from agent_r1.registry import load_module
 from agent_r1.trainer.main_agent_ppo import main
-from tests.conftest import ROOT
-from tests.support import expand, read_metrics, read_rollouts
-from tests.test_training import assert_sampled_by
+from tests.helpers.support import ROOT, expand, read_metrics, read_rollouts
+from tests.helpers.tiny import assert_sampled_by
 
 PATIENCE_SECONDS = 600
 ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -165,7 +164,7 @@ def test_our_keys_and_those_under_verl_reach_verls_own_classes(tiny_run):
     from verl.utils.config import omega_conf_to_dataclass
 
     from agent_r1.backends.verl.settings import verl_settings
-    from tests.support import configure
+    from tests.helpers.support import configure
 
     config = configure(
         *(*tiny_run, "backend=verl", "trainer={device:cuda,n_gpus_per_node:4}", "model.dtype=bfloat16"),

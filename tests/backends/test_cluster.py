@@ -1,0 +1,162 @@
+"""What the verl back end does that needs no verl. The rest is in tests/on_verl."""
+
+import random
+import subprocess
+
+import pytest
+import torch
+
+from agent_r1 import load_config, train
+from agent_r1.backends.local.backend import LocalBackend
+from agent_r1.backends.merging import merge
+from agent_r1.backends.verl import cluster_checks
+from agent_r1.backends.verl.rows import deal
+from agent_r1.config.keys import ignored_keys
+from agent_r1.engine.request import Request
+from agent_r1.errors import ConfigError
+from agent_r1.runs.naming import run_directory
+from agent_r1.trainer.main_agent_ppo import main
+from tests.helpers import tiny
+from tests.helpers.support import ROOT, configure, expand, make_row, read_metrics
+from tests.helpers.tiny import branching_pairs
+from tests.helpers.updates import Harness, assert_close, batch, gradient
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_steps_on_any_ranks_are_each_there_once(seed):
+    rng = random.Random(seed)
+    pairs = rng.choices(branching_pairs(seed), k=rng.randrange(30))
+    rows, ranks = [make_row(*pair) for pair in pairs], rng.randint(1, 9)
+    shares = deal(merge(rows, with_last_target=True), ranks)
+    assert len(shares) == ranks and len({len(share) for share in shares}) == 1 and shares[0]
+    found = [(index, merged) for share in shares for merged in share for index in merged.steps]
+    assert sorted(index for index, _ in found) == list(range(len(rows)))
+    for index, merged in found:
+        assert merged.tokens[: len(rows[index].tokens)].tolist() == rows[index].tokens.tolist()
+    loads = [sum(len(merged.tokens) for merged in share) for share in shares]
+    assert max(loads) - min(loads) <= max((len(row.tokens) for row in rows), default=0)
+
+
+def test_steps_merge_only_when_they_extend_each_other_token_for_token():
+    turns = [make_row([1, 2], [3]), make_row([1, 2, 3, 4], [5, 6]), make_row([1, 2, 3, 4, 5, 6, 7], [8])]
+    merged = merge([*turns, make_row([1, 2, 9, 4], [5]), turns[1]], with_last_target=True)
+    assert [(each.tokens.tolist(), sorted(each.steps)) for each in merged] == [
+        ([1, 2, 3, 4, 5, 6, 7, 8], [0, 1, 2, 4]),
+        ([1, 2, 9, 4, 5], [3]),
+    ]
+    (values,) = merge([make_row([1, 2], [3]), make_row([1, 2], [4])], with_last_target=False)
+    assert values.tokens.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+def test_importance_weights_are_truncated_and_carry_no_gradient(tiny_model, chat, level):
+    correction = f"algorithm.rollout_correction={{rollout_is:{level},rollout_is_threshold:1.2}}"
+    harness = Harness(tiny_model, chat, correction, "actor.use_kl_loss=false")
+    plain, episodes, without_signal = tiny.make_model(vocab_size=len(chat.tokenizer)), batch()[:3], batch()[3:]
+    steps = [step for episode in episodes for step in episode.steps]
+    exact = [tiny.plain_logprobs(plain, step.prompt_ids, step.response_ids) for step in steps]
+    torch.manual_seed(0)
+    gaps = [0.2 * torch.randn(len(each)) for each in exact]
+    for step, logprobs, gap in zip(steps, exact, gaps, strict=True):
+        step.logprobs = (logprobs - gap).tolist()
+    metrics = harness.updater.update([*episodes, *without_signal], 1)
+    weights = [(gap if level == "token" else gap.sum().expand(len(gap))).exp().clamp(max=1.2) for gap in gaps]
+    terms = [-step.advantage * weight * each for step, weight, each in zip(steps, weights, exact, strict=True)]
+    (torch.cat(terms).sum() / sum(len(step.logprobs) for each in batch() for step in each.steps)).backward()
+    assert_close(harness.gradients[0], gradient(plain))
+    assert 0 < metrics["actor/rollout_is_truncated"] < 1
+    assert metrics["actor/rollout_is_weight"] == pytest.approx(torch.cat(weights).mean().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("separate", [True, False])
+def test_a_sampler_that_disagrees_is_measured_and_named(separate, tiny_run, monkeypatch, capsys):
+    append = Request.append
+    monkeypatch.setattr(LocalBackend, "sampler_is_separate", separate)
+    monkeypatch.setattr(Request, "append", lambda request, token, logprob: append(request, token, logprob - 0.25))
+    history = read_metrics(train(configure(*tiny_run)))
+    assert [line["rollout/logprob_gap"] for line in history[1:]] == pytest.approx([0.25, 0.25], abs=1e-4)
+    assert "disagree by 0.25 nats" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("overrides", "published"),
+    [
+        ("recipe=countdown", ("Qwen/Qwen2.5-7B-Instruct", 8, 32, 4, None)),
+        ("recipe=gsm8k algorithm=steppo", ("Qwen/Qwen2.5-3B-Instruct", 2, 1024, 1, 128)),
+        ("recipe=gsm8k algorithm=steppo recipe.mode=tool", ("Qwen/Qwen3-4B-Instruct-2507", 2, 256, 1, 32)),
+    ],
+)
+def test_the_cluster_profile_holds_the_published_sizes(overrides, published, capsys):
+    config = load_config(["profile=cluster", *overrides.split()])
+    roles = config.actor_rollout_ref
+    sizes = config.trainer.n_gpus_per_node, config.data.train_batch_size, roles.rollout.n
+    assert (roles.model.path, *sizes, roles.actor.ppo_mini_batch_size) == published
+    assert main(["profile=cluster", *overrides.split(), "--dry-run"]) == 0
+    shown = capsys.readouterr()
+    assert "backend: verl" in shown.out and not shown.err
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("trainer.n_gpus_per_node=0", "1 or more"),
+        ("trainer.n_gpus_per_node=3 rollout.tensor_model_parallel_size=2", "a divisor of trainer.n_gpus_per_node"),
+        ("trainer={nnodes:2,n_gpus_per_node:3} rollout.tensor_model_parallel_size=2", "does not fit evenly on 2 x 3"),
+        ("trainer.device=cuda rollout.temperature=2.5", "from 0.01 to 2"),
+        ("trainer.device=cuda rollout.name=sglang", "Choose from: vllm, transformers"),
+    ],
+)
+def test_a_dry_run_names_what_the_cluster_would_refuse(overrides, message, capsys):
+    assert main(expand(["recipe=countdown", "backend=verl", *overrides.split(), "--dry-run"])) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("device", "changes", "message"),
+    [
+        ("cpu", {"verl": None}, r"needs verl==0.9.1, but none is installed.*\[verl\]"),
+        ("cpu", {"transformers": "5.27.1"}, "needs transformers>=5.9,<5.11, but 5.27.1"),
+        ("cpu", {"trl": "1.20.0"}, "pip uninstall trl"),
+        ("cuda", {"vllm": "0.33.0"}, r"needs vllm==0.24.*\[cluster\]"),
+    ],
+)
+def test_a_wrong_version_gets_its_install_command(device, changes, message, monkeypatch):
+    installed = {"verl": "0.9.1", "transformers": "5.9.0", "ray": "2.61.0", "fastapi": "1", "cachetools": "1"}
+    monkeypatch.setattr(cluster_checks, "_version", (installed | changes).get)
+    with pytest.raises(ConfigError, match=message):
+        cluster_checks.check_machine(configure("backend=verl", f"trainer.device={device}"), pytest.fail)
+
+
+def test_keys_without_effect_on_verl_are_named():
+    idle = ["verl.trainer.total_epochs", "verl.actor_rollout_ref.actor.optim.lr", "actor_rollout_ref.rollout.cache_gb"]
+    used = ["verl.actor_rollout_ref.rollout.max_num_seqs", "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu"]
+    assert set(ignored_keys(configure("backend=verl", *(f"{key}=2" for key in idle + used)))) == set(idle)
+
+
+def test_a_rehearsal_gets_a_folder_of_its_own_and_local_runs_keep_theirs():
+    assert run_directory(configure("recipe=countdown")).name == "countdown-single-grpo-SmolLM2-135M-Instruct-9d6f1b"
+    assert "-verl-" in run_directory(configure("recipe=countdown", "backend=verl")).name
+
+
+@pytest.mark.parametrize(
+    ("overrides", "extra"),
+    [
+        ("profile=cpu", ""),
+        ("profile=cluster backend=local", ""),
+        ("backend=verl profile=cpu trainer.n_gpus_per_node=2", "verl"),
+        ("profile=cluster trainer.device=cpu", "verl"),
+        ("profile=cpu ++profile='cluster'", "cluster"),
+        ("profile=gpu backend=verl", "cluster"),
+        ("backend=tinker", "tinker"),
+        ("backend=tinker profile=cluster", "tinker"),
+    ],
+)
+def test_the_launcher_picks_the_extra_that_a_run_needs(overrides, extra):
+    command = ["bash", "-euc", 'source scripts/environment.sh; backend_extra "$@"', "-", *overrides.split()]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip() == extra
+
+
+def test_the_launcher_installs_the_trackers_that_a_run_names():
+    overrides = ["trainer.logger=[console,mlflow,wandb]", "data.train_files=tensorboard.csv"]
+    command = ["bash", "-euc", 'source scripts/environment.sh; tracker_extras "$@"', "-", *overrides]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout == ",wandb,mlflow"

@@ -1,0 +1,123 @@
+"""The prefix tree is an optimisation only: it must agree with plain transformers on plain rows."""
+
+import copy
+import re
+
+import numpy as np
+import pytest
+import torch
+
+from agent_r1.backends.local.learner import LocalLearner
+from agent_r1.config.schema import OptimConfig
+from agent_r1.engine import logprobs, tree
+from agent_r1.engine.architecture import enable_tree
+from agent_r1.engine.models import enable_gradient_checkpointing
+from agent_r1.engine.network import Network
+from tests.helpers import tiny
+from tests.helpers.support import make_row
+from tests.helpers.tiny import OTHER_ARCHITECTURES, branching_pairs
+
+
+def weighted_loss(batch):
+    return (batch.fields["weight"] * batch.outputs["logprobs"] + 0.3 * batch.outputs["entropy"]).sum(), {}
+
+
+def assert_matches_plain(model, plain, uses_tree, max_tokens, temperature):
+    pairs = branching_pairs(max_tokens)
+    rows = [make_row(prompt, reply, weight=index - 6.5) for index, (prompt, reply) in enumerate(pairs)]
+    learner = LocalLearner(Network(model, uses_tree, max_tokens, temperature), OptimConfig())
+    for (prompt, reply), row, scores in zip(pairs, rows, learner.score(rows), strict=True):
+        log_p = tiny.plain_log_softmax(plain, prompt, reply, temperature)
+        chosen = log_p[range(len(reply)), reply]
+        np.testing.assert_allclose(scores, chosen.detach(), atol=1e-4)
+        (row.fields["weight"][0] * chosen.sum() - 0.3 * (log_p.exp() * log_p).sum()).backward()
+    learner.accumulate_gradients(rows, weighted_loss)
+    for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
+        assert (ours.grad.cpu() - theirs.grad).norm() <= 1e-4 * theirs.grad.norm() + 1e-4, name
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize(("max_tokens", "temperature"), [(1, 1.0), (45, 0.6), (4096, 1.7)])
+def test_logprobs_and_gradients_equal_plain_rows(family, max_tokens, temperature, device, monkeypatch):
+    monkeypatch.setitem(tree.MIN_BLOCK_QUERIES, device, 16)
+    monkeypatch.setitem(logprobs.LOGITS_PER_CHUNK, device, 300 * 20)
+    monkeypatch.setattr(logprobs, "KEPT_LOGITS", 300 * 45)
+    plain = tiny.make_model(family, tie_word_embeddings=family == "qwen2")
+    model = copy.deepcopy(plain).to(device)
+    assert enable_tree(model, 512) is None
+    assert_matches_plain(model, plain, True, max_tokens, temperature)
+
+
+def test_gradient_checkpointing_recomputes_and_changes_nothing():
+    plain = tiny.make_model(attention_dropout=0.5)
+    model = copy.deepcopy(plain)
+    enable_tree(model, 512)
+    enable_gradient_checkpointing(model)
+    passes = []
+    model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: passes.append(1))
+    assert_matches_plain(model, plain, True, 4096, 0.8)
+    assert len(passes) == 3  # scoring, the forward pass, and its recomputation
+
+
+@pytest.mark.parametrize("family", OTHER_ARCHITECTURES)
+def test_a_model_for_which_the_tree_is_wrong_takes_plain_rows(family):
+    changes, reason = OTHER_ARCHITECTURES[family]
+    plain = tiny.make_model(family, **changes)
+    model = copy.deepcopy(plain)
+    assert re.search(reason, enable_tree(model, 512))
+    assert_matches_plain(model, plain, False, 64, 0.7)
+
+
+def test_a_window_longer_than_any_row_is_no_obstacle():
+    plain = tiny.make_model("mistral", sliding_window=512)
+    model = copy.deepcopy(plain)
+    assert enable_tree(model, 512) is None
+    assert_matches_plain(model, plain, True, 64, 1.0)
+
+
+@pytest.mark.parametrize("uses_tree", [True, False])
+def test_values_and_their_gradients_equal_plain_rows(uses_tree):
+    plain, plain_head = tiny.make_model(), torch.nn.Linear(32, 1)
+    model, head = copy.deepcopy(plain), copy.deepcopy(plain_head)
+    if uses_tree:
+        enable_tree(model, 512)
+    pairs = branching_pairs(3)
+    rows = [make_row(*pair) for pair in pairs]
+    learner = LocalLearner(Network(model, uses_tree, 50, value_head=head), OptimConfig())
+    for (prompt, reply), values in zip(pairs, learner.score(rows), strict=True):
+        expected = plain_head(plain.model(torch.tensor([prompt + reply])).last_hidden_state)[0, len(prompt) - 1 : -1, 0]
+        np.testing.assert_allclose(values, expected.detach(), atol=1e-5)
+        expected.square().sum().backward()
+    learner.accumulate_gradients(rows, lambda batch: (batch.outputs["values"].square().sum(), {}))
+    for ours, theirs in zip([*model.model.parameters(), head.weight], [*plain.model.parameters(), plain_head.weight]):  # noqa: B905
+        assert (ours.grad - theirs.grad).norm() <= 1e-4 * theirs.grad.norm()
+
+
+def test_bfloat16_arithmetic_stays_close(device):
+    model = tiny.make_model(initializer_range=0.05).to(device)
+    enable_tree(model, 512)
+    rows = [make_row(*pair, weight=1.0) for pair in branching_pairs(1)]
+    gradients = []
+    for dtype in (torch.float32, torch.bfloat16):
+        model.zero_grad()
+        LocalLearner(Network(model, True, 64, dtype=dtype), OptimConfig()).accumulate_gradients(rows, weighted_loss)
+        gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
+    assert 0 < (gradients[0] - gradients[1]).norm() < 0.05 * gradients[0].norm()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packing_keeps_every_row_and_the_budget(seed):
+    sequences = [np.array(prompt + reply) for prompt, reply in branching_pairs(seed, 30)]
+    trees = list(tree.pack(sequences, 40))
+    assert sorted(index for each in trees for index in each.paths) == list(range(len(sequences)))
+    for each in trees:
+        assert len(each.tokens) <= max(40, *(1.5 * len(sequences[index]) for index in each.paths))
+        for index, path in each.paths.items():
+            assert each.tokens[path].tolist() == sequences[index].tolist()
+    (whole,) = tree.pack(sequences, 10**6)
+    assert len(whole.tokens) == len({tuple(tokens[: end + 1]) for tokens in sequences for end in range(len(tokens))})
+
+
+def test_a_prompt_over_the_budget_is_still_shared():
+    (only,) = tree.pack([np.array([1] * 1030 + [reply] * 10) for reply in range(2, 10)], 1024)
+    assert len(only.tokens) == 1030 + 80

@@ -1,0 +1,67 @@
+"""Each algorithm learns a two-step task with a delayed reward, and does not when its advantages are negated."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from agent_r1 import train
+from agent_r1.algorithms import register_estimator
+from agent_r1.algorithms.advantages import ESTIMATORS
+from tests.helpers import tiny
+from tests.helpers.agents import Doors
+from tests.helpers.support import ALGORITHMS, configure, read_metrics, write_jsonl
+
+
+def register_negated(name):
+    original = ESTIMATORS.get(name)
+
+    @register_estimator(f"negated_{name}", critic=original.critic, needs_group=original.needs_group)
+    def negated(batch, config):
+        estimate = original.estimate(batch, config)
+        return replace(estimate, advantages=[-advantage for advantage in estimate.advantages])
+
+
+for estimator in ("grpo", "rloo", "reinforce", "gigpo", "gae", "token_gae"):
+    register_negated(estimator)
+
+
+@pytest.fixture(scope="module")
+def doors(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("doors")
+    tiny.save_model(folder, tokenizer=tiny.word_tokenizer(Doors.WORDS), initializer_range=0.02)
+    rows = [{"prompt": "go", "signs": signs} for signs in itertools.product(Doors.WORDS[:2], repeat=2)]
+    tasks = write_jsonl(folder / "tasks.jsonl", rows)
+    return [
+        f"model.path={folder}",
+        f"data.train_files={tasks}",
+        f"data.val_files={tasks}",
+        "data.max_response_length=1",
+        "agent.default_agent_flow=agent_env_loop",
+        "agent.flow_args.env_type=tests.helpers.agents:Doors",
+        "rollout.n=32",
+        "rollout.val_kwargs={n:50,temperature:1}",
+        "actor.optim.lr=3e-3",
+        "critic.optim.lr=1e-3",
+        "trainer.total_training_steps=50",
+        "trainer.test_freq=50",
+        "trainer.save_freq=-1",
+    ]
+
+
+def sampled_accuracy(overrides, folder):
+    history = read_metrics(train(configure(*overrides, f"trainer.default_local_dir={folder}")))
+    return [line["val-core/default/acc/mean@50"] for line in (history[0], history[-1])]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_learns_from_chance_to_over_ninety_percent(doors, algorithm, tmp_path):
+    before, after = sampled_accuracy([*doors, f"algorithm={algorithm}"], tmp_path)
+    assert before < 0.1 and after > 0.9
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_does_not_learn_with_negated_advantages(doors, algorithm, tmp_path):
+    negated = f"algorithm.adv_estimator=negated_{configure(f'algorithm={algorithm}').algorithm.adv_estimator}"
+    before, after = sampled_accuracy([*doors, f"algorithm={algorithm}", negated], tmp_path)
+    assert after <= before < 0.1
