@@ -24,12 +24,10 @@ ONLY_ON_VERL = (
     "*.fsdp_config.*",
     "*_micro_batch_size_per_gpu",
     "*.use_remove_padding",
-    "*.rollout.name",
-    "*.rollout.tensor_model_parallel_size",
-    "*.rollout.gpu_memory_utilization",
     "trainer.ray_address",
 )
-ONLY_ON_LOCAL = ("*.rollout.cache_gb", "*.use_prefix_tree")
+ONLY_ON_OUR_VLLM = ("*.rollout.name", "*.rollout.tensor_model_parallel_size", "*.rollout.gpu_memory_utilization")
+ONLY_ON_LOCAL = ("*.rollout.cache_gb", "*.use_prefix_tree", "*.rollout.server_args")
 ONLY_ON_TINKER = ("tinker.*",)
 NOT_ON_TINKER = (
     "*.model.dtype",
@@ -56,9 +54,11 @@ VERL_KEYS_OF_ITS_OWN_LOOP = tuple(
     )
 )
 IGNORED_BY = {
-    "local": (*ONLY_ON_VERL, *ONLY_ON_TINKER),
+    "local": (*ONLY_ON_VERL, *ONLY_ON_TINKER, *ONLY_ON_OUR_VLLM, "*.rollout.server_args", "*.rollout.timeout"),
+    "started server": (*ONLY_ON_VERL, *ONLY_ON_TINKER, "*.rollout.cache_gb"),
+    "joined server": (*ONLY_ON_VERL, *ONLY_ON_TINKER, *ONLY_ON_OUR_VLLM, "*.rollout.cache_gb", "*.rollout.server_args"),
     "verl": (*ONLY_ON_LOCAL, *ONLY_ON_TINKER, *VERL_KEYS_OF_ITS_OWN_LOOP),
-    "tinker": (*ONLY_ON_LOCAL, *ONLY_ON_VERL, *NOT_ON_TINKER),
+    "tinker": (*ONLY_ON_LOCAL, *ONLY_ON_VERL, *ONLY_ON_OUR_VLLM, *NOT_ON_TINKER, "*.rollout.timeout"),
 }
 IGNORED_BY_ALL = ("*.rollout.trace.*", "*.agent.num_workers", "data.return_raw_chat", "trainer.validation_data_dir")
 
@@ -110,9 +110,11 @@ def _nearest(key: str, known: set[str]) -> str:
 
 def ignored_keys(config: Config) -> list[str]:
     """The keys that were set, and that the chosen back end has no use for."""
+    server = config.actor_rollout_ref.rollout.server
+    setup = config.backend if server is None else "started server" if server == "start" else "joined server"
     return [
         key
         for key in flatten(config.model_dump(exclude_unset=True))
-        if any(fnmatchcase(key, pattern) for pattern in (*IGNORED_BY[config.backend], *IGNORED_BY_ALL))
+        if any(fnmatchcase(key, pattern) for pattern in (*IGNORED_BY[setup], *IGNORED_BY_ALL))
         or (key.startswith("verl.") and not key.startswith(VERL_SECTIONS_IN_USE))
     ]

@@ -1,5 +1,6 @@
 """Every setting, with its type, range and default. docs/configuration.md says what each does."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
@@ -152,6 +153,12 @@ class TraceConfig(Section):
     max_samples_per_step_per_worker: int | None = None
 
 
+def _start_or_url(text: str) -> str:
+    if not re.fullmatch(r"start|https?://[^@\s?#]+", text):
+        raise ValueError("write `start`, or a URL like http://127.0.0.1:8000 with no password in it")
+    return text.rstrip("/").removesuffix("/v1")
+
+
 class RolloutConfig(Section):
     n: Count = 8
     temperature: PositiveFloat = 1.0
@@ -162,6 +169,9 @@ class RolloutConfig(Section):
     val_kwargs: ValidationSamplingConfig = ValidationSamplingConfig()
     agent: EpisodeConfig = EpisodeConfig()
     name: str = "vllm"
+    server: Annotated[str, AfterValidator(_start_or_url)] | None = None
+    server_args: Names = []
+    timeout: PositiveFloat = 600.0
     tensor_model_parallel_size: Count = 1
     gpu_memory_utilization: Share = 0.5
     log_prob_micro_batch_size_per_gpu: Count | None = None
