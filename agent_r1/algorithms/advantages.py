@@ -88,6 +88,12 @@ def reinforce(batch: Batch, config: AlgorithmConfig) -> Estimate:
     return Estimate(_whiten(_rewards_to_go(batch, config.gamma)))
 
 
+@register_estimator("reinforce_plus_plus")
+def reinforce_plus_plus(batch: Batch, config: AlgorithmConfig) -> Estimate:
+    returns = np.concatenate([_discounted_sums(_timeline(trajectory), config.gamma) for trajectory in batch])
+    return Estimate(_by_step(_whiten(returns), batch))
+
+
 @register_estimator("gigpo", needs_group=True)
 def gigpo(batch: Batch, config: AlgorithmConfig) -> Estimate:
     compare = _standardize if config.gigpo.mode == "mean_std_norm" else _center
@@ -108,12 +114,8 @@ def step_gae(batch: Batch, config: AlgorithmConfig) -> Estimate:
 
 @register_estimator("token_gae", critic="token")
 def token_gae(batch: Batch, config: AlgorithmConfig) -> Estimate:
-    timelines = [np.concatenate([step.token_rewards for step in trajectory.steps]) for trajectory in batch]
-    raw = np.concatenate(
-        [_gae(rewards, _values([trajectory]), config) for rewards, trajectory in zip(timelines, batch, strict=True)]
-    )
-    ends = np.cumsum([len(step.token_rewards) for trajectory in batch for step in trajectory.steps])[:-1]
-    return Estimate(np.split(_whiten(raw), ends), returns=np.split(raw + _values(batch), ends))
+    raw = np.concatenate([_gae(_timeline(trajectory), _values([trajectory]), config) for trajectory in batch])
+    return Estimate(_by_step(_whiten(raw), batch), returns=_by_step(raw + _values(batch), batch))
 
 
 def is_uniform(scores: np.ndarray) -> bool:
@@ -167,6 +169,14 @@ def _discounted_sums(terms: np.ndarray, discount: float) -> np.ndarray:
 
 def _rewards_to_go(batch: Batch, gamma: float) -> np.ndarray:
     return np.concatenate([_discounted_sums(trajectory.step_rewards, gamma) for trajectory in batch])
+
+
+def _timeline(trajectory: RewardedTrajectory) -> np.ndarray:
+    return np.concatenate([step.token_rewards for step in trajectory.steps])
+
+
+def _by_step(per_token: np.ndarray, batch: Batch) -> list[np.ndarray]:
+    return np.split(per_token, np.cumsum([len(step.token_rewards) for each in batch for step in each.steps])[:-1])
 
 
 def _values(batch: Batch) -> np.ndarray:

@@ -8,7 +8,7 @@ from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.config.schema import AlgorithmConfig
 from agent_r1.errors import RunError
 
-NAMES = ["grpo", "rloo", "reinforce", "gigpo", "gae", "token_gae"]
+NAMES = ["grpo", "rloo", "reinforce", "reinforce_plus_plus", "gigpo", "gae", "token_gae"]
 
 
 def trajectory(name, rewards, values=None, anchors=None, group="task"):
@@ -61,6 +61,14 @@ def test_token_gae_runs_across_steps():
     result = estimate("token_gae", [trajectory("a", [[0, 0], [0, 1]], [[0.5, 0.4], [0.6, 0.8]])])
     np.testing.assert_allclose(result.advantages, [[-1.2658, 1.0826], [0.4149, -0.2317]], atol=1e-4)
     np.testing.assert_allclose(result.returns, [[0.5977, 0.7301], [0.8640, 1]], atol=1e-4)
+
+
+def test_reinforce_plus_plus_discounts_per_token_across_steps_and_whitens_over_tokens():
+    batch = [trajectory("a", [[0, -0.5], [2]]), trajectory("b", [[0, 1]], group="another")]
+    # At gamma 0.5 the returns are [0.25, 0.5, 2] and [0.5, 1]: their mean is 0.85, and their deviation 0.6982.
+    advantages = estimate("reinforce_plus_plus", batch, gamma=0.5).advantages
+    assert [len(step) for step in advantages] == [2, 1, 2]
+    np.testing.assert_allclose(np.concatenate(advantages), [-0.8593, -0.5013, 1.6471, -0.5013, 0.2148], atol=1e-4)
 
 
 def test_a_trajectory_counts_once_however_many_steps_it_has():

@@ -76,7 +76,7 @@ def test_the_generated_tests_pass_and_a_script_works_from_any_folder(tmp_path):
     for number, kind in enumerate(KINDS):
         new(f"task{number}", kind)
     assert "8 passed" in run("pytest", "-q")
-    assert len(list(Path("examples/task0").iterdir())) == 7
+    assert len(list(Path("examples/task0").iterdir())) == 8
     shown = run("my repository/examples/task0/run_rloo.sh", "profile=cpu", "--dry-run", cwd=tmp_path)
     assert "name: task0" in shown and "adv_estimator: rloo" in shown
 
