@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
+from agent_r1.config import verl
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError
 
@@ -13,12 +14,20 @@ ALIASES = {
     "actor_rollout_ref.rollout.prompt_length": "data.max_prompt_length",
     "actor_rollout_ref.rollout.response_length": "data.max_response_length",
     "actor_rollout_ref.actor.grad_clip": "actor_rollout_ref.actor.optim.clip_grad",
+    "critic.grad_clip": "critic.optim.clip_grad",
+    "actor_rollout_ref.rollout.agent.default_agent_loop": "actor_rollout_ref.rollout.agent.default_agent_flow",
+    "actor_rollout_ref.rollout.multi_turn.max_assistant_turns": "actor_rollout_ref.rollout.agent.max_steps",
     "trainer.max_critic_ckpt_to_keep": "trainer.max_actor_ckpt_to_keep",
     "rollout.user_workflow": "actor_rollout_ref.rollout.agent.default_agent_flow",
     "task_judge.judge_protocol": "actor_rollout_ref.rollout.agent.evaluator",
 }
 SECRET_NAME = re.compile(r"(?i)([._-]|api|access)(key|token|secret|password|authorization)$")
-OPEN_SECTIONS = ("verl.", "actor_rollout_ref.rollout.agent.flow_args.", "actor_rollout_ref.rollout.agent.roles.")
+OPEN_SECTIONS = (
+    "verl.",
+    "actor_rollout_ref.rollout.agent.flow_args.",
+    "actor_rollout_ref.rollout.agent.roles.",
+    "custom_reward_function.reward_kwargs.",
+)
 ONLY_ON_VERL = (
     "verl.*",
     "*.fsdp_config.*",
@@ -92,14 +101,19 @@ def canonical(flat: Mapping[str, Any], recipe_keys: set[str], source: str) -> di
     """Replace aliases, and refuse a key that does not exist."""
     known = flatten(Config().model_dump()).keys() | recipe_keys
     result: dict[str, Any] = {}
-    for typed, value in flat.items():
-        key = ALIASES.get(typed, typed)
+    spellings: dict[str, str] = {}
+    for typed, value in verl.respell(dict(flat), source).items():
+        key = typed.removeprefix("reward.") if typed.startswith(verl.NESTED_IN_VERL) else ALIASES.get(typed, typed)
         if key not in known and not key.startswith(OPEN_SECTIONS):
-            raise ConfigError(f"Unknown key '{typed}' in {source}. Did you mean '{_nearest(typed, known)}'?")
+            may_be_verls = typed.startswith(
+                ("actor_rollout_ref.", "critic.", "reward.", "reward_model.", "ray_kwargs.")
+            )
+            hint = " For verl's other keys, see docs/migrating.md." if may_be_verls else ""
+            raise ConfigError(f"Unknown key '{typed}' in {source}. Did you mean '{_nearest(typed, known)}'?{hint}")
         if key in result and result[key] != value:
-            other = next(alias for alias, target in ALIASES.items() if target == key)
+            other = spellings[key] if typed == key else typed
             raise ConfigError(f"'{other}' is another name for '{key}', but {source} gives them different values.")
-        result[key] = value
+        result[key], spellings[key] = value, typed
     return result
 
 

@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from agent_r1.config import verl
 from agent_r1.config.conf_file import ConfFile, read_conf
 from agent_r1.config.fields import as_list
 from agent_r1.config.keys import canonical, flatten, nest
@@ -39,19 +40,24 @@ def resolve_config(overrides: Sequence[str], conf: str | Path | None, default_pr
     file = ConfFile() if conf is None else read_conf(Path(conf).expanduser())
     _choose_groups(given, file.settings)
     recipe = read_recipe(_pop_name(given, "recipe"))
-    groups = _compose_groups(
-        profile=_pop_name(given, "profile") or default_profile(), algorithm=_pop_name(given, "algorithm") or "grpo"
-    )
+    algorithm = _pop_name(given, "algorithm")
+    is_named = algorithm or "algorithm.name" in recipe.settings | file.settings | given
+    implied = None if is_named else verl.implied_algorithm(file.settings | given)
+    # An estimator without a critic differs from GRPO's settings only where the command says so.
+    algorithm = algorithm or (implied if implied in ("ppo", "steppo") else "grpo")
+    groups = _compose_groups(profile=_pop_name(given, "profile") or default_profile(), algorithm=algorithm)
     given = canonical(respell(given, "the overrides"), recipe.own_keys, "the overrides")
     from_file = file.settings_for(groups | recipe.settings, given, recipe.own_keys)
     from_file = recipe.without_copies(from_file, given)
     for layer in (from_file, given):
         if "trainer.total_epochs" in layer:
             layer.setdefault("trainer.total_training_steps", None)
-    chosen = recipe.with_own_types(from_file | given)
+    chosen = verl.with_recipe_files(recipe.with_own_types(from_file | given), recipe.settings.get("recipe.name"))
     values = _interpolate(_with_reader_defaults(groups | recipe.settings_for(groups | chosen) | chosen))
     recipe.check(values)
     config = _validate(values, dict.fromkeys(from_file.keys() - given.keys(), f" (in {file.source})"))
+    if implied:
+        config.algorithm.name, config.algorithm._name_is_implied = implied, True
     config.task_reader.check(config.data.train_files)
     # Each layer's imports add to those below, whose flows would otherwise go missing.
     below = [*recipe.settings.get("imports", []), *(as_list(from_file.get("imports")) if "imports" in given else [])]

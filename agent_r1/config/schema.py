@@ -43,6 +43,8 @@ class AlgorithmConfig(Section):
     kl_ctrl: KLControlConfig = KLControlConfig()
     gigpo: GiGPOConfig = GiGPOConfig()
     rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
+    _name_is_implied: bool = False
+    """The command gave only an estimator, as verl's do."""
 
 
 class DataConfig(Section):
@@ -116,6 +118,7 @@ class ActorConfig(Section):
     kl_loss_type: KLType = "low_var_kl"
     ppo_epochs: Count = 1
     ppo_mini_batch_size: Count | None = None
+    ppo_mini_batch_unit: Literal["tasks", "steps"] = "tasks"
     ppo_max_token_len_per_gpu: Count = 1024
     ppo_micro_batch_size_per_gpu: Count | None = None
     fsdp_config: FSDPConfig = FSDPConfig()
@@ -212,6 +215,7 @@ class RewardModelConfig(Section):
 class RewardFunctionConfig(Section):
     path: str | None = None
     name: str = "compute_score"
+    reward_kwargs: dict[str, Any] = {}
 
 
 class TrainerConfig(Section):

@@ -2,6 +2,7 @@
 
 from agent_r1.config.schema import Config
 from agent_r1.episodes.clients import role_endpoints
+from agent_r1.episodes.flows import ONE_STEP_FLOWS
 from agent_r1.errors import ConfigError
 from agent_r1.flow.evaluators import load_evaluator
 from agent_r1.flow.reward import RewardFunction
@@ -15,5 +16,5 @@ def check_agent(config: Config) -> None:
     role_endpoints(config)
     agent = config.actor_rollout_ref.rollout.agent
     has_reward = load_evaluator(config) or config.custom_reward_function.path
-    if agent.default_agent_flow == "single_step_agent" and not has_reward:
+    if agent.default_agent_flow in ONE_STEP_FLOWS and not has_reward:
         raise ConfigError("There is no reward. Choose a recipe (recipe=countdown), or set custom_reward_function.path.")

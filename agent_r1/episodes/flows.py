@@ -1,19 +1,23 @@
 """Choosing and building the flow for a task."""
 
 import inspect
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from agent_r1.config.schema import EpisodeConfig
 from agent_r1.config.yaml_files import read_yaml
+from agent_r1.env.base import AgentEnv
+from agent_r1.env.tools import TOOLS
 from agent_r1.errors import ConfigError
-from agent_r1.flow.base import FLOWS, AgentFlowBase
+from agent_r1.flow.base import FLOWS, AgentFlowBase, SingleStepAgentFlow
 from agent_r1.flow.env_loop import AgentEnvLoop
 from agent_r1.flow.functions import Rollout
 from agent_r1.flow.workflow import Workflow, as_rollout
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Task
+
+ONE_STEP_FLOWS = ("single_step_agent", "single_turn_agent")
 
 
 class FlowFactory:
@@ -22,13 +26,26 @@ class FlowFactory:
         self._declared = _read_declarations(config.agent_flow_config_path) if config.agent_flow_config_path else {}
 
     def name_for(self, task: Task) -> str:
-        return task.metadata.get("agent_name") or self._config.default_agent_flow
+        default = self._config.default_agent_flow
+        name = task.metadata.get("agent_name") or default
+        # A row of verl's names no tools, so it gets those of the run's own flow.
+        return default if name == "tool_agent" and name in self._of_verl and default not in ONE_STEP_FLOWS else name
+
+    @cached_property
+    def _of_verl(self) -> dict[str, type[AgentFlowBase]]:
+        """Not registered, so that users stay free to give these names to flows of their own."""
+        flows: dict[str, type[AgentFlowBase]] = {"single_turn_agent": SingleStepAgentFlow, "tool_agent": _ToolAgent}
+        taken = {*FLOWS.names(), *(name for name, entry in self._declared.items() if "_target_" in entry)}
+        return {name: flow for name, flow in flows.items() if name not in taken}
+
+    def _find(self, name: str) -> Any:
+        return self._of_verl.get(name) or FLOWS.resolve(name)
 
     def build(self, task: Task) -> AgentFlowBase | Rollout:
         name = self.name_for(task)
         args = dict(self._declared.get(name, {}))
-        found = load_object(args.pop("_target_")) if "_target_" in args else FLOWS.resolve(name)
-        if name == self._config.default_agent_flow:
+        found = load_object(args.pop("_target_")) if "_target_" in args else self._find(name)
+        if name == self._config.default_agent_flow or found is _ToolAgent:
             args.update(self._config.flow_args)
         if inspect.isclass(found) and issubclass(found, AgentFlowBase):
             return found(**args)
@@ -43,8 +60,9 @@ class FlowFactory:
         )
 
     def check(self, tasks: list[Task]) -> None:
-        """Build each flow that the tasks name once, and its environment, to catch a typo before the model loads."""
-        for name, task in {self.name_for(task): task for task in tasks}.items():
+        """Build each flow and environment that the tasks name once, to catch a typo before the model loads."""
+        kinds = {(self.name_for(task), str((task.get("env_kwargs") or {}).get("env_type"))): task for task in tasks}
+        for (name, _), task in kinds.items():
             try:
                 flow = self.build(task)
                 if isinstance(flow, AgentEnvLoop):
@@ -54,6 +72,19 @@ class FlowFactory:
                     f"Cannot build the agent flow '{name}' for task {task.id}: {error}. "
                     "Check actor_rollout_ref.rollout.agent.default_agent_flow, its flow_args and the row's env_kwargs."
                 ) from error
+
+
+class _ToolAgent(AgentEnvLoop):
+    """verl's `tool_agent` offers all the tools that it was configured with. Here those are the registered ones."""
+
+    def __init__(self, env_type: str = "tool", **args: Any) -> None:
+        super().__init__(env_type, **{"tools": TOOLS.names(), **args})
+
+    def make_env(self, **row: Any) -> AgentEnv:
+        env = super().make_env(**row)
+        if not env.tool_schemas:
+            raise ConfigError("tool_agent has no tools. List the file that registers them under `imports`.")
+        return env
 
 
 def _read_declarations(path: str) -> dict[str, dict[str, Any]]:

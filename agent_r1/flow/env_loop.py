@@ -6,6 +6,7 @@ from typing import Any
 from agent_r1.concurrency import being_cancelled, call
 from agent_r1.env import service_env, tool_env  # noqa: F401  (registers the environments "env_service" and "tool")
 from agent_r1.env.base import ENVS, Action, AgentEnv, Observation
+from agent_r1.errors import ConfigError
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, Prompt, PromptTooLongError, register_flow
 from agent_r1.trajectory import Termination
 
@@ -16,14 +17,21 @@ CLOSE_SECONDS = 30
 class AgentEnvLoop(AgentFlowBase):
     """Reset, then generate and step until done. A row's `env_kwargs` override the environment's arguments."""
 
-    def __init__(self, env_type: str | type[AgentEnv], max_steps: int | None = None, **env_args: Any) -> None:
+    def __init__(
+        self, env_type: str | type[AgentEnv] | None = None, max_steps: int | None = None, **env_args: Any
+    ) -> None:
         self._env_class = ENVS.resolve(env_type) if isinstance(env_type, str) else env_type
         self._max_steps = max_steps
         self._env_args = env_args
 
     def make_env(self, **row: Any) -> AgentEnv:
         args = {**self._env_args, **(row.get("env_kwargs") or {})}
-        env_class = ENVS.resolve(args.pop("env_type")) if "env_type" in args else self._env_class
+        env_class = ENVS.resolve(name) if (name := args.pop("env_type", None)) else self._env_class
+        if env_class is None:
+            raise ConfigError(
+                "agent_env_loop has no environment. Set actor_rollout_ref.rollout.agent.flow_args.env_type, "
+                "or env_type in each row's env_kwargs."
+            )
         return env_class(**args)
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentFlowOutput:

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -24,14 +25,16 @@ class RewardFunction:
         if config.path is None:
             return cls(None)
         function = load_object(f"{config.path}:{config.name}")
+        own = config.reward_kwargs
         try:
-            inspect.signature(function).bind(data_source="", solution_str="", ground_truth="", extra_info={})
+            inspect.signature(function).bind(data_source="", solution_str="", ground_truth="", extra_info={}, **own)
         except TypeError as error:
+            more = f" and custom_reward_function.reward_kwargs ({', '.join(own)})" if own else ""
             raise ConfigError(
-                f"{config.name} in {config.path} must take (data_source, solution_str, ground_truth, extra_info): "
-                f"{error}."
+                f"{config.name} in {config.path} must take (data_source, solution_str, ground_truth, extra_info)"
+                f"{more}: {error}."
             ) from None
-        return cls(function)
+        return cls(partial(function, **own) if own else function)
 
     async def score(self, task: Task, reply: str) -> tuple[float, dict[str, float]]:
         """The reward, and the metrics that came with it."""

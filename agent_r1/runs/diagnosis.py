@@ -10,6 +10,7 @@ ACTOR = "actor_rollout_ref.actor"
 NO_SIGNAL_SHARE = 0.9
 MOST = 0.5
 LARGE_LOGPROB_GAP = 0.05
+LARGE_CLIPPED_SHARE = 0.25
 SOLVED_ACCURACY = 0.9
 WINDOW = 5
 """Iterations. A healthy run has a batch without signal now and then, and its entropy can triple between two."""
@@ -82,6 +83,18 @@ def _entropy(iterations: Sequence[Metrics]) -> float:
     return fmean(line.get("actor/entropy", 0) for line in iterations)
 
 
+def _clipped(iterations: Sequence[Metrics]) -> Finding | None:
+    shares = [line["actor/pg_clipfrac"] for line in iterations[-WINDOW:] if "actor/pg_clipfrac" in line]
+    if not shares or fmean(shares) <= LARGE_CLIPPED_SHARE:
+        return None
+    return Finding(
+        "clipped",
+        f"The clip range cuts {fmean(shares):.0%} of the tokens out of the gradient.",
+        f"Widen {ACTOR}.clip_ratio_low and clip_ratio_high (0.2 is usual for token ratios), take fewer updates "
+        f"with a larger {ACTOR}.ppo_mini_batch_size, or lower {ACTOR}.optim.lr.",
+    )
+
+
 def _cut_off(iterations: Sequence[Metrics]) -> Finding | None:
     latest = iterations[-1]
     share = max(latest.get("response_length/clip_ratio", 0), latest.get("termination/response_too_long", 0))
@@ -125,6 +138,7 @@ _CHECKS: tuple[Callable[[Sequence[Metrics]], Finding | None], ...] = (
     _no_signal,
     _entropy_collapsed,
     _entropy_ran_away,
+    _clipped,
     _cut_off,
     _malformed_calls,
     _logprob_gap,

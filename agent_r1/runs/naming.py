@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1.config.fields import as_list
-from agent_r1.config.keys import flatten
+from agent_r1.config.keys import flatten, without_secrets
 from agent_r1.config.recipe import installed_recipes, read_recipe
 from agent_r1.config.schema import Config
 
@@ -16,7 +16,9 @@ from agent_r1.config.schema import Config
 def identity(config: Config) -> dict[str, Any]:
     """The settings without which a checkpoint means something else, or does not load."""
     shards = {"trainer.nnodes * trainer.n_gpus_per_node": config.trainer.ranks} if config.backend == "verl" else {}
-    return {"backend": config.backend} | _what_is_trained(config) | shards
+    # An implied name adds nothing to the estimator and the loss, and an older run has it as grpo.
+    trained = _without(_what_is_trained(config), ["algorithm.name"] if config.algorithm._name_is_implied else [])
+    return {"backend": config.backend} | trained | shards
 
 
 def _what_is_trained(config: Config) -> dict[str, Any]:
@@ -35,9 +37,15 @@ def _what_is_trained(config: Config) -> dict[str, Any]:
 
 
 def run_directory(config: Config) -> Path:
+    if config.trainer.default_local_dir:
+        return Path(config.trainer.default_local_dir).expanduser().resolve()
+    if config.algorithm._name_is_implied and (older := _default_directory(config, "grpo")).is_dir():
+        return older
+    return _default_directory(config, config.algorithm.name)
+
+
+def _default_directory(config: Config, algorithm: str) -> Path:
     trainer = config.trainer
-    if trainer.default_local_dir:
-        return Path(trainer.default_local_dir).expanduser().resolve()
     agent, reward = config.actor_rollout_ref.rollout.agent, config.custom_reward_function
     recipe_name = config.recipe.get("name")
     resources = read_recipe(recipe_name).resources if recipe_name in installed_recipes() else ()
@@ -50,9 +58,10 @@ def run_directory(config: Config) -> Path:
         *_optional_parts(config),
     ]
     recipe = _without(config.recipe, resources)
-    distinguishing = json.dumps([_what_is_trained(config), recipe, task, trainer.seed], sort_keys=True)
+    trained = _what_is_trained(config) | {"algorithm.name": algorithm}
+    distinguishing = json.dumps([trained, recipe, task, trainer.seed], sort_keys=True)
     model_name = Path(config.actor_rollout_ref.model.path).name
-    parts = [recipe_name, config.recipe.get("mode"), config.algorithm.name, model_name]
+    parts = [recipe_name, config.recipe.get("mode"), algorithm, model_name]
     parts += [config.backend] if config.backend != "local" else []
     name = "-".join([*filter(None, parts), hashlib.sha256(distinguishing.encode()).hexdigest()[:6]])
     names = [trainer.project_name, trainer.experiment_name, name]
@@ -68,7 +77,8 @@ def _optional_parts(config: Config) -> list[dict[str, Any]]:
     agent = config.actor_rollout_ref.rollout.agent
     reader = {key: _located(key, value) for key, value in flatten(config.task_reader.source()).items()}
     roles = {name: role.model_dump(exclude={"api_key_env"}) for name, role in agent.roles.items()}
-    parts = {"task_reader": reader, "evaluator": agent.evaluator, "roles": roles}
+    arguments = without_secrets(flatten(config.custom_reward_function.reward_kwargs, "."))
+    parts = {"task_reader": reader, "evaluator": agent.evaluator, "roles": roles, "reward_kwargs": arguments}
     return [{name: part} for name, part in parts.items() if part]
 
 

@@ -10,6 +10,7 @@ from agent_r1.backends import choice
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.episodes.agent_checks import check_agent
+from agent_r1.episodes.flows import ONE_STEP_FLOWS
 from agent_r1.errors import ConfigError, DataError, Notify
 from agent_r1.runs.trackers import installed_trackers
 from agent_r1.trajectory import Task
@@ -40,7 +41,24 @@ def _check_algorithm(config: Config, notify: Notify) -> None:
         notify(f"The estimator {name} has no critic, so critic.enable and trainer.critic_warmup are ignored.")
     if actor.entropy_target and not actor.entropy_coeff:
         notify("actor.entropy_target is ignored while actor.entropy_coeff is 0.")
-    split = (actor.ppo_mini_batch_size or config.data.train_batch_size) < config.data.train_batch_size
+    _check_mini_batches(config, notify)
+
+
+def _check_mini_batches(config: Config, notify: Notify) -> None:
+    actor = config.actor_rollout_ref.actor
+    size = actor.ppo_mini_batch_size
+    one_step = config.actor_rollout_ref.rollout.agent.default_agent_flow in ONE_STEP_FLOWS
+    if (
+        size
+        and config.algorithm._name_is_implied
+        and not one_step
+        and "ppo_mini_batch_unit" not in actor.model_fields_set
+    ):
+        notify(
+            f"ppo_mini_batch_size={size} counts whole tasks. To count steps, as Agent-R1 does, "
+            "set actor_rollout_ref.actor.ppo_mini_batch_unit=steps."
+        )
+    split = size and (size < config.data.train_batch_size or actor.ppo_mini_batch_unit == "steps")
     if actor.policy_loss.loss_mode == "reinforce" and (split or actor.ppo_epochs > 1):
         raise ConfigError(
             "The reinforce loss has no importance ratio, so it allows one update per batch. Set "

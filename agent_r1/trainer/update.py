@@ -49,18 +49,21 @@ class Updater:
         return metrics
 
     def _mini_batches(self, items: list[TrainingStep], step: int) -> list[list[TrainingStep]]:
-        """Whole tasks, so that the number of updates does not depend on how long the episodes were."""
+        """Whole tasks, or as in Agent-R1 single steps, of which longer episodes fill more mini-batches."""
         by_task = defaultdict(list)
         for item in items:
             by_task[item.task_id].append(item)
-        tasks = sorted(by_task)
-        size = self._actor.ppo_mini_batch_size or len(tasks)
+        units = [by_task[task] for task in sorted(by_task)]
+        size = self._actor.ppo_mini_batch_size or len(units)
+        if self._actor.ppo_mini_batch_size and self._actor.ppo_mini_batch_unit == "steps":
+            units = [[item] for item in sorted(items, key=lambda item: item.trajectory_id)]
+            size *= self._config.actor_rollout_ref.rollout.n
         shuffler = random.Random(f"{self._config.trainer.seed}/{step}/mini-batches")
         mini_batches = []
         for _ in range(self._actor.ppo_epochs):
-            shuffler.shuffle(tasks)
-            for start in range(0, len(tasks), size):
-                mini_batches.append([item for task in tasks[start : start + size] for item in by_task[task]])
+            shuffler.shuffle(units)
+            for start in range(0, len(units), size):
+                mini_batches.append([item for unit in units[start : start + size] for item in unit])
         return mini_batches
 
     def _update_critic(self, mini_batches: list[list[TrainingStep]], step: int) -> dict[str, float]:
@@ -111,4 +114,4 @@ def _averaged(role: str, results: list[UpdateResult | None]) -> dict[str, float]
     taken = [{"loss": result.loss, "grad_norm": result.grad_norm, **result.metrics} for result in results if result]
     names = dict.fromkeys(name for update in taken for name in update)
     metrics = {f"{role}/{name}": fmean(update.get(name, 0.0) for update in taken) for name in names}
-    return metrics | {f"{role}/skipped_updates": len(results) - len(taken)}
+    return metrics | {f"{role}/updates": len(taken), f"{role}/skipped_updates": len(results) - len(taken)}

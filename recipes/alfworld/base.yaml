@@ -38,17 +38,23 @@ variants:
       actor: {ppo_max_token_len_per_gpu: 1024, optim.lr: 1.0e-5}
       rollout.agent.max_steps: 4
 
-  - when: {profile: cpu, algorithm.name: [grpo, gspo, gigpo, rloo, reinforce]}
+  - when: {profile: cpu, algorithm.name: [grpo, gspo, gigpo, rloo, reinforce, reinforce_plus_plus]}
     actor_rollout_ref.rollout.n: 4
 
   - when: {profile: cluster}
     recipe: {workers: 32, max_open_games: 128}
-    data: {max_prompt_length: 8192, max_response_length: 4096}
+    data: {max_prompt_length: 8192, max_response_length: 4096, filter_overlong_prompts: true}
     actor_rollout_ref.actor: {ppo_max_token_len_per_gpu: 12288, clip_ratio_c: 10.0}
     trainer: {total_epochs: 10, test_freq: 5, save_freq: 50}
 
   - when: {profile: cluster, algorithm.name: [ppo, steppo]}
     data.train_batch_size: 128
+
+  # The published schedule. A command that gives its own size counts tasks, and the reinforce loss allows one update.
+  - when:
+      profile: cluster
+      actor_rollout_ref.actor: {ppo_mini_batch_size: null, policy_loss.loss_mode: [vanilla, gspo]}
+    actor_rollout_ref.actor: {ppo_mini_batch_size: "${data.train_batch_size}", ppo_mini_batch_unit: steps}
 
   - when: {recipe.prompt_style: short}
     data.max_response_length: 48

@@ -18,6 +18,19 @@ actor_rollout_ref:
   rollout.agent.max_steps: 5
 
 variants:
+  # Agent-R1's tool command, which leaves the environment to the rows.
+  - when:
+      actor_rollout_ref.rollout.agent:
+        {default_agent_flow: agent_env_loop, flow_args.env_type: null, agent_flow_config_path: null}
+      task_reader.type: null
+    recipe.mode: tool
+    data.prepare_row: recipes.gsm8k.data_preprocess.rows:prepare_row_with_env
+    actor_rollout_ref.actor.ppo_mini_batch_unit: steps
+
+  # Before any size is set below: a command that gives its own counts tasks.
+  - when: {profile: cluster, recipe.mode: tool, actor_rollout_ref.actor.ppo_mini_batch_size: null}
+    actor_rollout_ref.actor.ppo_mini_batch_unit: steps
+
   - when: {algorithm.name: [ppo, steppo]}
     actor_rollout_ref.actor.ppo_mini_batch_size: 32
 
@@ -34,7 +47,12 @@ variants:
 
   - when: {profile: cluster}
     actor_rollout_ref.model.path: Qwen/Qwen2.5-3B-Instruct
+    data.filter_overlong_prompts: true
     trainer: {n_gpus_per_node: 2, total_epochs: 15, test_freq: 20}
+
+  - when: {profile: cluster, algorithm.name: grpo, actor_rollout_ref.actor.policy_loss.loss_mode: [vanilla, gspo]}
+    data.train_batch_size: 1024
+    actor_rollout_ref: {actor.ppo_mini_batch_size: 128, rollout.n: 5}
 
   - when: {profile: cluster, algorithm.name: [ppo, steppo]}
     data.train_batch_size: 1024
@@ -49,5 +67,13 @@ variants:
     trainer.test_freq: 5
 
   - when: {profile: cluster, recipe.mode: tool, algorithm.name: [ppo, steppo]}
+    data.train_batch_size: 256
+    actor_rollout_ref.actor.ppo_mini_batch_size: 32
+
+  - when:
+      profile: cluster
+      recipe.mode: tool
+      algorithm.name: grpo
+      actor_rollout_ref.actor.policy_loss.loss_mode: [vanilla, gspo]
     data.train_batch_size: 256
     actor_rollout_ref.actor.ppo_mini_batch_size: 32

@@ -17,6 +17,8 @@ NUMBER = re.compile(
 )
 SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE](-[0-9]{1,2}|\+?(0?[0-9]|10))")
 """From 1.23457E+11 on, a spreadsheet may have dropped digits."""
+STRICT = re.compile(r"#### (-?[0-9.,]+)")
+STRICT_CHARACTERS = 300
 LATEX = [
     (re.compile(r"\{,\}|,\\!|\\,"), ","),
     (re.compile(r"\\\$"), "$"),
@@ -54,10 +56,22 @@ def _marked_number(text: str) -> re.Match[str] | None:
 
 
 def compute_score(
-    data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None
+    data_source: str,
+    solution_str: str,
+    ground_truth: Any,
+    extra_info: Mapping[str, Any] | None = None,
+    method: str = "value",
 ) -> float:
+    """`strict` is verl's rule: the digits after the last `#### ` near the end, compared as text."""
+    if method not in ("value", "strict"):
+        raise ValueError(f"custom_reward_function.reward_kwargs.method must be value or strict, not {method!r}.")
     label = final_number(in_digits(ground_truth))
     if label is None:
         raise ValueError(f"The label {ground_truth!r:.60} holds no number.")
     # A reply that calls a tool is not an answer, whichever flow asks for its score.
-    return float(OPEN not in solution_str and final_number(solution_str) == label)
+    if OPEN in solution_str:
+        return 0.0
+    if method == "strict":
+        answers = STRICT.findall(solution_str[-STRICT_CHARACTERS:])
+        return float(bool(answers) and answers[-1].replace(",", "") == f"{label:f}")
+    return float(final_number(solution_str) == label)

@@ -42,7 +42,7 @@ actor_rollout_ref:
       prompt_style: ${recipe.prompt_style}
 
 variants:
-  # PPO discounts per token, where 0.99 would leave nothing of the reward.
+  # PPO and REINFORCE++ discount per token, where 0.99 would leave nothing of the reward.
   - when: {algorithm.name: [steppo, reinforce]}
     algorithm.gamma: 0.99
 
@@ -62,9 +62,22 @@ variants:
 
   - when: {profile: cluster}
     recipe.embedding_model_name: BAAI/bge-large-en-v1.5
-    data: {max_prompt_length: 10240, max_response_length: 1024}
-    actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 11264
+    data: {max_prompt_length: 10240, max_response_length: 1024, filter_overlong_prompts: true}
+    actor_rollout_ref.actor:
+      ppo_max_token_len_per_gpu: 11264
+      loss_agg_mode: seq-mean-token-mean
+      clip_ratio: 0.2
     trainer: {total_epochs: 5, test_freq: 10, save_freq: 100}
+
+  # A command that gives a coefficient wants the KL term.
+  - when: {profile: cluster, algorithm.name: [ppo, steppo, grpo], actor_rollout_ref.actor.kl_loss_coef: null}
+    actor_rollout_ref.actor.use_kl_loss: false
 
   - when: {profile: cluster, algorithm.name: [ppo, steppo]}
     data.train_batch_size: 256
+
+  # The published schedule. A command that gives its own size counts tasks, and the reinforce loss allows one update.
+  - when:
+      profile: cluster
+      actor_rollout_ref.actor: {ppo_mini_batch_size: null, policy_loss.loss_mode: [vanilla, gspo]}
+    actor_rollout_ref.actor: {ppo_mini_batch_size: "${data.train_batch_size}", ppo_mini_batch_unit: steps}

@@ -95,9 +95,15 @@ variants:
     trainer.total_training_steps: 200
 
   - when: {profile: cluster}
-    data: {max_prompt_length: 10240, max_response_length: 4096}
-    actor_rollout_ref.actor: {ppo_max_token_len_per_gpu: 14336, clip_ratio_c: 10.0}
+    data: {max_prompt_length: 10240, max_response_length: 4096, filter_overlong_prompts: true}
+    actor_rollout_ref.actor: {ppo_max_token_len_per_gpu: 14336, clip_ratio_c: 10.0, loss_agg_mode: seq-mean-token-mean}
     trainer: {total_epochs: 20, test_freq: 20, save_freq: 100}
 
   - when: {profile: cluster, algorithm.name: [ppo, steppo]}
     data.train_batch_size: 128
+
+  # The published schedule. A command that gives its own size counts tasks, and the reinforce loss allows one update.
+  - when:
+      profile: cluster
+      actor_rollout_ref.actor: {ppo_mini_batch_size: null, policy_loss.loss_mode: [vanilla, gspo]}
+    actor_rollout_ref.actor: {ppo_mini_batch_size: "${data.train_batch_size}", ppo_mini_batch_unit: steps}

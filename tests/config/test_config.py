@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from agent_r1 import AgentR1Error, load_config, train
-from agent_r1.backends.local import backend
+from agent_r1.backends.local import learners
 from agent_r1.config.keys import ALIASES, flatten, ignored_keys
 from agent_r1.config.schema import Config
 from agent_r1.runs.naming import run_directory
@@ -45,6 +45,7 @@ def test_the_keys_that_verl_users_type_load():
         ("gigpo", "gigpo", "vanilla", True, False, 8),
         ("rloo", "rloo", "vanilla", False, True, 8),
         ("reinforce", "reinforce", "reinforce", False, True, 8),
+        ("reinforce_plus_plus", "reinforce_plus_plus", "vanilla", False, True, 8),
     ],
 )
 def test_each_algorithm_is_what_its_name_says(algorithm, estimator, loss, kl_in_loss, kl_in_reward, rollouts):
@@ -114,6 +115,13 @@ def test_another_recipe_mode_algorithm_model_data_or_seed_gets_another_folder():
         ("trainer.n_gpus_per_node=2", "use profile=cluster"),
         ("algorithm=ppo critic.enable=false", "needs a critic"),
         ("algorithm=reinforce actor.ppo_epochs=2", "one update per batch"),
+        ("algorithm=reinforce actor={ppo_mini_batch_size:3,ppo_mini_batch_unit:steps}", "one update per batch"),
+        ("reward.custom_reward_function.name=other", "'reward.custom_reward_function.name' is another name for"),
+        ("custom_reward_function.reward_kwargs.scale=2", "reward_kwargs (scale)"),
+        ("reward.reward_model.enable=true", "reward_model.enable=True"),
+        ("rollout.enforce_eager=true", "docs/migrating.md"),
+        ("agent.agent_flow_config_path=recipes/webshop/base.yaml", "Set recipe=webshop"),
+        ("agent.default_agent_flow=agent_env_loop", "env_type in each row's env_kwargs"),
         ("rollout.prompt_length=5 data.max_prompt_length=6", "another name for"),
         ("custom_reward_function.name=length_scor", "Did you mean 'length_score'"),
         ("custom_reward_function={path:json,name:loads}", "must take (data_source"),
@@ -128,7 +136,7 @@ def test_another_recipe_mode_algorithm_model_data_or_seed_gets_another_folder():
     ],
 )
 def test_a_mistake_gets_a_message_before_any_weights_load(tiny_run, tmp_path, override, message, capsys, monkeypatch):
-    monkeypatch.delattr(backend, "load_model")
+    monkeypatch.delattr(learners, "load_model")
     assert main(expand([*tiny_run, *override.split()])) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
@@ -157,6 +165,7 @@ def test_every_script_composes_from_any_folder(script, tmp_path, monkeypatch, ca
         printed = capsys.readouterr().out
     config = yaml.safe_load(printed)
     algorithm, _, mode = script.stem.removeprefix("run_").partition("_")
+    algorithm, mode = ("reinforce_plus_plus", "") if mode == "plus_plus" else (algorithm, mode)
     algorithm, mode = {"solver": ("grpo", "solver_judge"), "agentscope": ("grpo", "")}.get(algorithm, (algorithm, mode))
     assert (config["recipe"]["name"], config["algorithm"]["name"]) == (script.parent.name, algorithm)
     assert (config["recipe"].get("mode", "single"), config["trainer"]["experiment_name"]) == (

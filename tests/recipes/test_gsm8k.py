@@ -64,6 +64,34 @@ def test_every_reference_solution_scores_one_and_no_other_label_does(real_data):
         )
 
 
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("#### 7\n#### 1,072", 1),
+        ("#### 1072" + " " * 291, 1),
+        ("#### 1072" + " " * 292, 0),
+        *(
+            (reply, 0)
+            for reply in ("It is 1072", r"\boxed{1072}", "####1072", "#### $1072", "#### 1072.", "#### 1072.0")
+        ),
+    ],
+)
+def test_strict_scoring_wants_verls_exact_form(chat, tmp_path, reply, expected):
+    tasks = tasks_of(write_jsonl(tmp_path / "problems.jsonl", [{"question": "How many?", "answer": "#### 1,072"}]))
+    settings = ["recipe=gsm8k", "data.max_response_length=512"]
+    (strict,), _ = play(chat, [reply], tasks, *settings, "custom_reward_function.reward_kwargs.method=strict")
+    (usual,), _ = play(chat, [reply], tasks, *settings)
+    assert (strict.error, strict.reward, usual.reward) == (None, expected, 1)
+
+
+def test_solutions_without_their_last_line_pass_only_the_usual_scoring(real_data):
+    lines = (real_data / "gsm8k/test.jsonl").read_text().splitlines()
+    solutions = [json.loads(line)["answer"].partition("#### ") for line in lines]
+    assert sum(compute_score("", "".join(parts), parts[2], method="strict") for parts in solutions) == 1319
+    for method, total in (("value", 1282), ("strict", 0)):
+        assert sum(compute_score("", work, label, method=method) for work, _, label in solutions) == total
+
+
 @pytest.fixture
 def solve(chat, tmp_path):
     tasks = tasks_of(write_jsonl(tmp_path / "problems.jsonl", [PROBLEM]), "recipe.mode=tool")

@@ -28,6 +28,7 @@ def history(entropies, **latest):
         (history([0.2], **{"response_length/clip_ratio": 0.75}), "cut_off", "75% of the replies"),
         (history([0.2], **{"termination/response_too_long": 0.6}), "cut_off", "60% of the episodes"),
         (history([0.2], **{"episode/tool_calls": 4, "episode/malformed_tool_calls": 3}), "malformed_calls", "75%"),
+        (history([0.2], **{"actor/pg_clipfrac": 0.37}), "clipped", "cuts 37% of the tokens"),
         (history([0.2], **{"rollout/logprob_gap": 0.2}), "logprob_gap", "rollout_is=token"),
         (history([0.2], **{"episode/unused_calls": 1}), "unused_calls", "did not return"),
     ],
@@ -44,7 +45,8 @@ def test_healthy_runs_get_no_finding():
     recovered = history([0.3] * 5 + [0.04] * 10 + [0.3] * 5)
     some_slips = history([0.2], **{"episode/tool_calls": 4, "episode/malformed_tool_calls": 2})
     one_flat_batch = history([0.2] * 4, **{"rollout/no_signal_groups": 1.0})
-    for lines in (noisy, one_flat_batch, recovered, some_slips):
+    some_clipping = history([0.2], **{"actor/pg_clipfrac": 0.15})
+    for lines in (noisy, one_flat_batch, recovered, some_slips, some_clipping):
         assert not any(diagnose(lines[:end]) for end in range(len(lines) + 1))
 
 

@@ -86,6 +86,36 @@ def test_every_step_trains_once_per_epoch_and_later_updates_are_clipped(tiny_mod
     assert metrics["actor/pg_clipfrac"] > 0
 
 
+@pytest.mark.parametrize(("size", "expected"), [(2, [4, 4, 2]), (5, [10]), ("null", [10])])
+def test_a_mini_batch_of_steps_holds_size_times_n_of_them_in_any_order_of_episodes(tiny_model, chat, size, expected):
+    def mini_batches(episodes):
+        settings = [f"actor={{ppo_mini_batch_size:{size},ppo_mini_batch_unit:steps}}", "rollout.n=2"]
+        harness = Harness(tiny_model, chat, "algorithm=steppo", *settings)
+        seen, update = [], harness.backend.policy.update
+
+        def record(rows, *rest):
+            seen.append({tuple(row.tokens) for row in rows})
+            return update(rows, *rest)
+
+        harness.backend.policy.update = record
+        metrics = harness.updater.update(episodes, 1)
+        assert metrics["actor/updates"] == metrics["critic/updates"] == len(expected)
+        return seen
+
+    seen = mini_batches(batch())
+    assert list(map(len, seen)) == expected and seen == mini_batches(batch()[::-1])
+    assert set().union(*seen) == {(*step.prompt_ids, *step.response_ids) for each in batch() for step in each.steps}
+
+
+def test_the_step_ratio_acts_once_mini_batches_count_steps(tiny_model, chat):
+    def clipped_share(unit):
+        settings = f"actor={{ppo_mini_batch_size:1,ppo_mini_batch_unit:{unit},optim:{{lr:0.01}}}}"
+        harness = Harness(tiny_model, chat, "algorithm=gspo", "rollout.n=3", settings)
+        return harness.updater.update(batch()[:3], 1)["actor/pg_clipfrac"]
+
+    assert clipped_share("tasks") == 0 < clipped_share("steps")
+
+
 def test_kl_in_the_reward_charges_the_sum_over_tokens(tiny_model, chat):
     harness = Harness(tiny_model, chat, "algorithm=rloo", "algorithm.kl_ctrl.kl_coef=0.3").drift()
     reference = AutoModelForCausalLM.from_pretrained(tiny_model)

@@ -27,6 +27,13 @@ def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, 
     return prepared
 
 
+def prepare_row_with_env(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """For the plain agent_env_loop, which takes its environment from the row."""
+    env = {"env_type": "tool", "tools": ["calc_gsm8k_reward"], "max_parallel_calls": 1}
+    own = row.get("env_kwargs") or {}
+    return prepare_row(row, recipe) | {"env_kwargs": own if own.get("env_type") else env | own}
+
+
 def _label(row: Mapping[str, Any]) -> str:
     given = (row.get("reward_model") or {}).get("ground_truth", row.get("answer"))
     text = in_digits(str(given).rpartition("####")[2].strip().removesuffix(".").strip("'"))
