@@ -27,6 +27,10 @@ class RunError(AgentR1Error):
     """A run cannot start or go on."""
 
 
+class SamplerFailure(RunError):
+    """The sampler has died, fallen silent or answered wrongly. The learners are intact, so the run can be saved."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that points from a mistyped name to the right one."""
     names = sorted(known)

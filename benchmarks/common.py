@@ -1,18 +1,17 @@
 """What the benchmarks share: running the trainer as a user would, and reading what it left."""
 
-import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agent_r1.runs.folder import RunFolder
 from recipes.countdown.data_preprocess import process_countdown
 from recipes.countdown.puzzles import Puzzle
 
@@ -32,11 +31,16 @@ class Run:
 
 
 def run_script(
-    script: str, overrides: Sequence[str], folder: Path, threads: int | None = None, minutes: float | None = None
+    script: str,
+    overrides: Sequence[str],
+    folder: Path,
+    threads: int | None = None,
+    minutes: float | None = None,
+    until_step: int | None = None,
 ) -> Run:
     """Run examples/<script> from scratch on the cpu profile. Its output goes to <folder>.log.
 
-    After `minutes` it gets a SIGTERM, on which it saves and stops.
+    After `minutes`, or once `until_step` is logged, it gets a SIGTERM, on which it saves and stops.
     """
     shutil.rmtree(folder, ignore_errors=True)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -49,16 +53,18 @@ def run_script(
     with log_path.open("w") as log:
         command.append(f"trainer.default_local_dir='{folder}'")
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
-        deadline = threading.Timer(60 * (minutes or 0), os.kill, (process.pid, signal.SIGTERM))
-        if minutes:
-            deadline.start()
-        _, status, usage = os.wait4(process.pid, 0)
-        deadline.cancel()
-    if os.waitstatus_to_exitcode(status) not in (0, 128 + signal.SIGTERM if minutes else 0):
+        stopping = False
+        while not (ending := os.wait4(process.pid, os.WNOHANG))[0]:
+            is_late = minutes and time.monotonic() - started > 60 * minutes
+            if not stopping and (is_late or (until_step and len(RunFolder(folder).metrics()) > until_step)):
+                stopping = True
+                os.kill(process.pid, signal.SIGTERM)
+            time.sleep(0.1)
+        _, status, usage = ending
+    if os.waitstatus_to_exitcode(status) not in (0, 128 + signal.SIGTERM if stopping else 0):
         raise SystemExit(f"{script} failed:\n{log_path.read_text()[-2000:]}")
-    metrics = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     bytes_per_unit = 1 if os.uname().sysname == "Darwin" else 1024
-    return Run(folder, time.monotonic() - started, usage.ru_maxrss * bytes_per_unit / 1e9, metrics)
+    return Run(folder, time.monotonic() - started, usage.ru_maxrss * bytes_per_unit / 1e9, RunFolder(folder).metrics())
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -13,7 +13,8 @@ import aiohttp
 from openai import OpenAI
 
 from agent_r1 import AgentConfig, Task, load_config
-from agent_r1.backends.local.backend import LocalBackend
+from agent_r1.backends.local.learners import LocalLearners
+from agent_r1.backends.local.sampling import SharedWeights
 from agent_r1.chat.loading import load_chat_format
 from agent_r1.data.order import TaskOrder
 from agent_r1.data.tasks import load_tasks
@@ -57,16 +58,17 @@ def main() -> None:
     chat = load_chat_format(config.actor_rollout_ref.model.path)
     order = TaskOrder(load_tasks(config, print)[0], config.data.train_batch_size, 0, shuffle=True)
     seconds: dict[str, list[float]] = defaultdict(list)
-    backend = LocalBackend(config, chat, False, print)
+    backend = LocalLearners(config, chat, False, print)
+    sync = SharedWeights(backend, config, chat)
     with closing(backend), asyncio.Runner() as loop, libraries_left_uncollected():
         updater = Updater(config, backend, 160, print)
         for step in range(1, iterations + 2):
             for name in [*FLOWS][:: 1 if step % 2 else -1]:
                 flow = f"actor_rollout_ref.rollout.agent.default_agent_flow={FLOWS[name]}"
-                runner = EpisodeRunner(load_config([*DEFAULT_RUN, flow]), chat, backend.sampler)
+                runner = EpisodeRunner(load_config([*DEFAULT_RUN, flow]), chat, sync.sampler)
                 started = time.perf_counter()
                 episodes = loop.run(runner.run(order.batch(step), str(step)))
-                backend.release_sampler()
+                sync.release()
                 seconds[name].append(time.perf_counter() - started)
                 if error := next((episode.error for episode in episodes if episode.error), None):
                     raise SystemExit(error)

@@ -22,7 +22,10 @@ class Prefix:
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: Any, eos_ids: Iterable[int], context_length: int | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, eos_ids: Iterable[int], context_length: int | None = None, vocab_size: int = 0
+    ) -> None:
+        self.vocab_size = vocab_size or len(tokenizer)
         self.tokenizer = tokenizer
         self.eos_ids = frozenset(eos_ids)
         self.context_length = context_length

@@ -18,7 +18,7 @@ def load_chat_format(path: str) -> ChatFormat:
     if not tokenizer.chat_template:
         raise ConfigError(f"'{path}' has no chat template. Use an instruct model, or add a chat_template.jinja to it.")
     eos_ids = _as_list(tokenizer.eos_token_id) + _as_list(_generation_config(path, config).eos_token_id)
-    return ChatFormat(tokenizer, eos_ids, getattr(config, "max_position_embeddings", None))
+    return ChatFormat(tokenizer, eos_ids, getattr(config, "max_position_embeddings", None), config.vocab_size)
 
 
 def _generation_config(path: str, config: Any) -> Any:

@@ -53,7 +53,11 @@ def speed_up_decoding(model: torch.nn.Module, longest_reply: int) -> list[Decodi
     """Each of the returned layers must be told to forget its weights before they change."""
     if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkl, "_mkl_linear")):
         return []
-    layers = [module for module in model.modules() if type(module) is torch.nn.Linear and module.weight.is_cpu]
+    layers = [
+        module
+        for name, module in model.named_modules()
+        if type(module) is torch.nn.Linear and module.weight.is_cpu and "lora_" not in name
+    ]
     replacements = [DecodingLinear(layer, may_pack=longest_reply >= 2 * PACK_AFTER_CALLS) for layer in layers]
     for layer, replacement in zip(layers, replacements, strict=True):
         layer.forward = replacement  # type: ignore[method-assign, assignment]

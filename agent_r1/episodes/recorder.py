@@ -103,9 +103,18 @@ class Recorder:
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if len(prompt) == 0 or isinstance(prompt[0], Integral):
-            return None, [int(token) for token in prompt]
+            return None, self._known_ids(prompt)
         text = self._chat.render(prompt, tools) + prefill
         return text, self._chat.encode(text, self._turns)
+
+    def _known_ids(self, prompt: Any) -> list[int]:
+        """An id that the model lacks would fail every request in its batch, or the whole sampler."""
+        ids = [int(token) for token in prompt]
+        if ids and not 0 <= min(ids) <= max(ids) < self._chat.vocab_size:
+            raise ValueError(
+                f"A prompt's ids must be from 0 to {self._chat.vocab_size - 1}, not {min(ids)} to {max(ids)}."
+            )
+        return ids
 
     def _params_for(self, prompt_length: int, requested: Mapping[str, Any]) -> SamplingParams:
         for name, value in requested.items():

@@ -2,9 +2,8 @@
 
 import json
 import os
-import resource
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 from aiohttp import web
@@ -12,11 +11,11 @@ from aiohttp import web
 from agent_r1.gateway.request import Refusal
 from agent_r1.gateway.responders import OtherModel, OwnModel
 from agent_r1.gateway.session import Session
+from agent_r1.services.http import allow_many_connections
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 16 * 2**20
 BACKLOG = 4096
-OPEN_FILES = 65536
 PREFIX = r"/{token}/{lane:\d{1,6}}/v1"
 
 
@@ -97,12 +96,7 @@ async def _errors_as_json(request: web.Request, handler: Any) -> Any:
 
 
 def _prepare_process() -> None:
-    # Both ends of each connection are in this process, and the usual limit is 1,024 or less.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    allow_many_connections()
     # Users' clients would send their calls to a configured proxy.
     direct = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
     if direct != "*" and HOST not in direct.split(","):

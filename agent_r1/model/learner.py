@@ -8,8 +8,6 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from agent_r1.model.sampler import Sampler
-
 POLICY_FOLDER = "huggingface"
 """Where in a checkpoint every back end puts the policy for transformers, or for peft."""
 
@@ -67,14 +65,8 @@ class Learner(Protocol):
         """One optimizer step on the loss summed over all rows."""
 
 
-class Backend(Protocol):
-    """Sampling happens between `sync` and `release_sampler`, and everything else outside."""
-
-    sampler_is_separate: bool
-    """Whether the sampler has its own copy of the weights, and so may disagree with the learner."""
-
-    @property
-    def sampler(self) -> Sampler: ...
+class Learners(Protocol):
+    """The models that a run trains or compares with."""
 
     @property
     def policy(self) -> Learner: ...
@@ -83,12 +75,6 @@ class Backend(Protocol):
     def critic(self) -> Learner | None: ...
 
     def reference_logprobs(self, rows: Sequence[Row]) -> list[np.ndarray]: ...
-
-    def sync(self) -> None:
-        """Make the sampler ready, with the policy's current weights."""
-
-    def release_sampler(self) -> None:
-        """Sampling is over for now: its memory may go to the learner."""
 
     def take_metrics(self) -> dict[str, float]:
         """Counts of the work done since the last call."""

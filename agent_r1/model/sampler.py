@@ -1,7 +1,8 @@
 """The sampler protocol: ids in, ids and log-probs out."""
 
+import math
 from dataclasses import asdict, dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, SupportsInt
 
 FinishReason = Literal["stop", "length"]
 
@@ -23,8 +24,22 @@ class SamplingParams:
         return {name: value for name, value in asdict(self).items() if name not in ("seed", "episode")}
 
     def __post_init__(self) -> None:
-        if self.max_tokens < 1 or not self.temperature >= 0 or not 0 < self.top_p <= 1 or "" in self.stop:
-            raise ValueError(f"Need max_tokens >= 1, temperature >= 0, 0 < top_p <= 1, no empty stop string: {self}")
+        """Plain Python numbers only: a float for a count hangs vLLM, and it cannot send numpy's."""
+        for name in ("max_tokens", "top_k", "seed"):
+            object.__setattr__(self, name, whole_number(getattr(self, name), name))
+        for name in ("temperature", "top_p"):
+            object.__setattr__(self, name, float(getattr(self, name)))
+        if not all(isinstance(stop, str) and stop for stop in self.stop):
+            raise ValueError(f"Each stop string must be a text that is not empty, unlike in {self.stop!r:.80}.")
+        object.__setattr__(self, "stop", tuple(map(str, self.stop)))
+        if self.max_tokens < 1 or not self.temperature >= 0 or not 0 < self.top_p <= 1:
+            raise ValueError(f"Need max_tokens >= 1, temperature >= 0 and 0 < top_p <= 1: {self}")
+
+
+def whole_number(value: Any, name: str) -> int:
+    if not isinstance(value, SupportsInt) or not math.isfinite(value) or int(value) != value:  # type: ignore[arg-type]
+        raise ValueError(f"{name} must be a whole number, not {value!r:.40}.")
+    return int(value)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from agent_r1.registry import load_object
 from agent_r1.services.server import serve_on
 
 
-def _end_with_the_run() -> None:
+def end_with_the_run() -> None:
     # Also after kill -9, when the run has no chance to stop its services. Unbuffered: sys.stdin's lock, held here,
     # would abort the interpreter's own exit.
     os.read(sys.stdin.fileno(), 1)
@@ -21,7 +21,7 @@ def _end_with_the_run() -> None:
 
 def main() -> None:
     order = json.loads(sys.stdin.readline())
-    threading.Thread(target=_end_with_the_run, daemon=True).start()
+    threading.Thread(target=end_with_the_run, daemon=True).start()
     sys.path[:] = order["path"]
     try:
         app = load_object(order["factory"])(**order["arguments"])

@@ -1,7 +1,9 @@
 """A client for services that take and give JSON."""
 
 import json
+import resource
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -18,6 +20,16 @@ LONGEST_RETRY_AFTER_SECONDS = 300
 CONNECT_SECONDS = 5
 MAX_REPLY_BYTES = 2**26
 TOO_MANY_REQUESTS = 429
+OPEN_FILES = 65536
+
+
+def allow_many_connections() -> None:
+    # Each episode in flight holds one or two, and the usual limit is 1,024 or less.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class ServiceError(RunError):
@@ -54,6 +66,10 @@ class ServiceClient:
         """The reply's JSON. Unless the call is `repeatable`, it is sent again only if it surely had no effect."""
         worth_repeating = _Interrupted if repeatable else _NotDelivered
         return self._parsed(route, await self._call("POST", route, worth_repeating, json=body))
+
+    async def command(self, route: str, body: Any) -> None:
+        """A POST whose reply need not be JSON."""
+        await self._call("POST", route, _NotDelivered, json=body)
 
     async def get(self, route: str, params: Mapping[str, str | int] | None = None) -> Any:
         """The reply's JSON."""

@@ -12,7 +12,7 @@ from agent_r1.algorithms.advantages import ESTIMATORS, RewardedStep, RewardedTra
 from agent_r1.algorithms.kl import kl_estimate
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
-from agent_r1.model.learner import Backend, Row
+from agent_r1.model.learner import Learners, Row
 from agent_r1.trajectory import Episode, Step
 
 GAP_STEPS = 64
@@ -57,32 +57,33 @@ def training_steps(episodes: Sequence[Episode]) -> list[TrainingStep]:
 
 
 def assign_credit(
-    items: list[TrainingStep], backend: Backend, config: Config, several_updates: bool
+    items: list[TrainingStep], learners: Learners, config: Config, several_updates: bool
 ) -> dict[str, float]:
     """Fill in each row's fields, and return metrics."""
     rows = [item.row for item in items]
     metrics: dict[str, float] = {}
     if several_updates or config.algorithm.use_kl_in_reward:
-        _set_field(rows, "old_logprobs", backend.policy.score(rows))
+        _set_field(rows, "old_logprobs", learners.policy.score(rows))
+    sampler_is_separate = config.backend != "local" or config.actor_rollout_ref.rollout.server is not None
     # Otherwise the update's own pass measures the gap, at no cost.
-    measure_gap_now = backend.sampler_is_separate or "old_logprobs" in rows[0].fields
+    measure_gap_now = sampler_is_separate or "old_logprobs" in rows[0].fields
     if config.algorithm.rollout_correction.rollout_is or not measure_gap_now:
         _set_field(rows, "sampler_logprobs", [item.sampler_logprobs for item in items])
     if measure_gap_now:
-        metrics |= _logprob_gap(items, backend)
+        metrics |= _logprob_gap(items, learners)
     if config.needs_reference:
-        _set_field(rows, "ref_logprobs", backend.reference_logprobs(rows))
+        _set_field(rows, "ref_logprobs", learners.reference_logprobs(rows))
     if config.algorithm.use_kl_in_reward:
         metrics["actor/reward_kl"] = _charge_kl(items, config)
 
     name = config.algorithm.adv_estimator
     estimator = ESTIMATORS.get(name)
     critic_rows = []
-    if backend.critic is not None:
+    if learners.critic is not None:
         for item in items:
             item.critic_row = Row(item.row.tokens, item.row.targets[: 1 if estimator.critic == "step" else None], {})
             critic_rows.append(item.critic_row)
-        _set_field(critic_rows, "old_values", backend.critic.score(critic_rows))
+        _set_field(critic_rows, "old_values", learners.critic.score(critic_rows))
 
     estimate = estimator.estimate(_trajectories(items), config.algorithm)
     _set_field(rows, "advantages", _per_target(estimate.advantages, rows, f"The advantages of {name}"))
@@ -100,13 +101,13 @@ def _set_field(rows: list[Row], name: str, values: Sequence[np.ndarray]) -> None
         row.fields[name] = value
 
 
-def _logprob_gap(items: list[TrainingStep], backend: Backend) -> dict[str, float]:
+def _logprob_gap(items: list[TrainingStep], learners: Learners) -> dict[str, float]:
     """Over all steps where the learner has scored them anyway, else over some that are spread through the batch."""
     if "old_logprobs" in items[0].row.fields:
         ours = [item.row.fields["old_logprobs"] for item in items]
     else:
         items = items[:: math.ceil(len(items) / GAP_STEPS)]
-        ours = backend.policy.score([item.row for item in items])
+        ours = learners.policy.score([item.row for item in items])
     gaps = np.abs(np.concatenate(ours) - np.concatenate([item.sampler_logprobs for item in items]))
     return {"rollout/logprob_gap": float(gaps.mean()), "rollout/logprob_gap_max": float(gaps.max())}
 

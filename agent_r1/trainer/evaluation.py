@@ -27,6 +27,7 @@ from agent_r1.trajectory import Episode, Task
 WITHOUT_TRAINING = [
     *("backend=local", "trainer={n_gpus_per_node:1,nnodes:1}", "algorithm.use_kl_in_reward=false"),
     *("actor_rollout_ref.actor.use_kl_loss=false", "actor_rollout_ref.model={lora_rank:0,train_only:[]}"),
+    "actor_rollout_ref.rollout.server=null",
 ]
 TRIAL_TASKS = 4
 
@@ -63,7 +64,8 @@ def _load_model(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
     from transformers.utils.logging import disable_progress_bar
 
     from agent_r1.backends import choice
-    from agent_r1.backends.local.backend import LocalBackend
+    from agent_r1.backends.local.learners import LocalLearners
+    from agent_r1.backends.local.sampling import SharedWeights
     from agent_r1.chat.loading import load_chat_format
     from agent_r1.engine.models import merge_adapter
 
@@ -76,7 +78,8 @@ def _load_model(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
         merge_adapter(Path(model.path), Path(merged))
         model.path = merged
     chat = load_chat_format(model.path)
-    return chat, stack.enter_context(closing(LocalBackend(config, chat, False, terminal.warn))).sampler
+    learners = stack.enter_context(closing(LocalLearners(config, chat, False, terminal.warn)))
+    return chat, SharedWeights(learners, config, chat).sampler
 
 
 def evaluate(config: Config, tasks: list[Task], folder: RunFolder, endpoint: Endpoint | None) -> None:

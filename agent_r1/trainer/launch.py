@@ -50,7 +50,7 @@ def launch(config: Config) -> Path:
         step = home.step_to_resume(config)
         with choice.opened(config, chat, with_critic, home.path, terminal.warn) as backend, asyncio.Runner() as runner:
             if step:
-                backend.load(home.checkpoint(step))
+                backend.learners.load(home.checkpoint(step))
             if config.trainer.val_only:
                 folder = _begin_evaluation(config, home, step, terminal)
             else:

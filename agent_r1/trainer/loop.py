@@ -14,8 +14,8 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.data.order import TaskOrder
 from agent_r1.episodes.runner import EpisodeRunner
-from agent_r1.errors import RunError
-from agent_r1.model.learner import Backend
+from agent_r1.errors import RunError, SamplerFailure
+from agent_r1.model.backend import Backend
 from agent_r1.runs.diagnosis import diagnose
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.rollouts import write_rollouts
@@ -46,7 +46,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self._runner = EpisodeRunner(self.config, self.chat, self.backend.sampler, self.terminal.warn)
-        self._updater = Updater(self.config, self.backend, self.total_steps, self.terminal.warn)
+        self._updater = Updater(self.config, self.backend.learners, self.total_steps, self.terminal.warn)
         self._stop = StopRequest()
         self._history = self.folder.metrics()
 
@@ -63,7 +63,7 @@ class Trainer:
                     self._advance()
                     if self.step < self.total_steps:
                         self._stop.check()
-            except (RunInterrupted, TooManyFailures):
+            except (RunInterrupted, TooManyFailures, SamplerFailure):
                 if self.step:
                     self._save()
                     self.terminal.say(f"Stopped and saved at step {self.step}. Run the same command again to resume.")
@@ -101,7 +101,7 @@ class Trainer:
         self.step = step
         updated = time.perf_counter()
         write_rollouts(self.folder.path / "rollouts" / f"train_{step:06d}.parquet", episodes, self.chat)
-        metrics |= self.backend.take_metrics() | {
+        metrics |= self._take_metrics() | {
             "timing_s/gen": sampled - started,
             "timing_s/update": updated - sampled,
             "timing_s/step": time.perf_counter() - started,
@@ -111,11 +111,14 @@ class Trainer:
         self.terminal.findings(step, diagnose(self._history))
         return metrics
 
+    def _take_metrics(self) -> dict[str, float]:
+        return self.backend.sync.take_metrics() | self.backend.learners.take_metrics()
+
     def _validate(self) -> dict[str, float]:
         started = time.perf_counter()
         self.terminal.say(f"validating on {len(self.val_tasks)} tasks", "dim")
         episodes = self._roll_out(self.val_tasks, self.step, is_validation=True)
-        self.backend.take_metrics()
+        self._take_metrics()
         write_rollouts(self.folder.path / "rollouts" / f"val_{self.step:06d}.parquet", episodes, self.chat)
         metrics = validation_metrics(episodes, self.config.actor_rollout_ref.rollout.val_kwargs.n)
         self.terminal.validation(self.step, metrics)
@@ -126,7 +129,7 @@ class Trainer:
         seed = f"{self.config.trainer.seed}/{step}/{verb}"
         _seed_globals(seed)
         self.terminal.phase(verb)
-        self.backend.sync()
+        self.backend.sync.push()
         work = self._runner.run(
             tasks, seed, is_validation, lambda done, total: self.terminal.phase(f"{verb} {done}/{total}")
         )
@@ -134,7 +137,7 @@ class Trainer:
             episodes = self._stop.run(self.event_loop, work)
         finally:
             # Also on a stop, whose checkpoint may need the sampler's memory.
-            self.backend.release_sampler()
+            self.backend.sync.release()
         self._account_for_failures(episodes, step)
         return episodes
 
@@ -155,7 +158,9 @@ class Trainer:
     def _save(self) -> None:
         if self.step not in self.folder.checkpoint_steps():
             self.terminal.phase("saving")
-            self.folder.save_checkpoint(self.step, self.backend.save, self.config.trainer.max_actor_ckpt_to_keep)
+            self.folder.save_checkpoint(
+                self.step, self.backend.learners.save, self.config.trainer.max_actor_ckpt_to_keep
+            )
 
 
 def _seed_globals(seed: str) -> None:

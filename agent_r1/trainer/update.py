@@ -11,7 +11,7 @@ from agent_r1.algorithms.losses import POLICY_LOSSES
 from agent_r1.algorithms.schedules import entropy_coefficient, learning_rate
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
-from agent_r1.model.learner import Backend, UpdateResult
+from agent_r1.model.learner import Learners, UpdateResult
 from agent_r1.trainer.credit import TrainingStep, assign_credit, training_steps
 from agent_r1.trainer.metrics import sampled_entropy
 from agent_r1.trainer.objectives import ActorObjective, CriticObjective, denominators
@@ -21,10 +21,10 @@ MAX_SKIPPED_IN_A_ROW = 3
 
 
 class Updater:
-    def __init__(self, config: Config, backend: Backend, total_steps: int, warn: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, learners: Learners, total_steps: int, warn: Callable[[str], None]) -> None:
         self._config = config
         self._actor = config.actor_rollout_ref.actor
-        self._backend = backend
+        self._learners = learners
         self._total_steps = total_steps
         self._warn = warn
         self._skipped_in_a_row = {"actor": 0, "critic": 0}
@@ -38,8 +38,8 @@ class Updater:
                 "response_mask, agent.roles, and a workflow's trainable_targets."
             )
         mini_batches = self._mini_batches(items, step)
-        metrics = assign_credit(items, self._backend, self._config, several_updates=len(mini_batches) > 1)
-        if self._backend.critic is not None:
+        metrics = assign_credit(items, self._learners, self._config, several_updates=len(mini_batches) > 1)
+        if self._learners.critic is not None:
             metrics |= self._update_critic(mini_batches, step)
             if step <= self._config.trainer.critic_warmup:
                 return metrics
@@ -67,18 +67,18 @@ class Updater:
         return mini_batches
 
     def _update_critic(self, mini_batches: list[list[TrainingStep]], step: int) -> dict[str, float]:
-        assert self._backend.critic is not None
+        assert self._learners.critic is not None
         critic = self._config.critic
         lr = learning_rate(critic.optim, step, self._total_steps)
         results = []
         for items in mini_batches:
             rows = [item.critic_row for item in items if item.critic_row]
             loss = CriticObjective(critic.cliprange_value, self._actor.loss_agg_mode, denominators(rows, self._config))
-            results.append(self._checked("critic", self._backend.critic.update(rows, loss, lr), items))
+            results.append(self._checked("critic", self._learners.critic.update(rows, loss, lr), items))
         return _averaged("critic", results) | {"critic/lr": lr}
 
     def _update_actor(self, mini_batches: list[list[TrainingStep]], step: int, entropy: float) -> dict[str, float]:
-        waited = self._config.trainer.critic_warmup if self._backend.critic else 0
+        waited = self._config.trainer.critic_warmup if self._learners.critic else 0
         lr = learning_rate(self._actor.optim, step - waited, self._total_steps - waited)
         entropy_coeff = entropy_coefficient(self._actor.entropy_coeff, self._actor.entropy_target, entropy)
         policy_loss = POLICY_LOSSES.get(self._actor.policy_loss.loss_mode)
@@ -90,7 +90,7 @@ class Updater:
             )
             rows = [item.row for item in items if loss.has_loss(item.row)]
             loss = replace(loss, computed_tokens=sum(len(row.targets) for row in rows))
-            results.append(self._checked("actor", self._backend.policy.update(rows, loss, lr), items))
+            results.append(self._checked("actor", self._learners.policy.update(rows, loss, lr), items))
         return _averaged("actor", results) | {"actor/lr": lr, "actor/entropy_coeff": entropy_coeff}
 
     def _checked(self, role: str, result: UpdateResult, items: list[TrainingStep]) -> UpdateResult | None:

@@ -53,7 +53,7 @@ def opened(tiny_model, chat, tmp_path):
         config = configure(f"model.path={tiny_model}", "data.max_response_length=64", *TINKER, *overrides)
         warnings = []
         with choice.opened(config, chat, False, tmp_path, warnings.append) as backend:
-            yield backend, Updater(config, backend, 10, warnings.append), warnings
+            yield backend, Updater(config, backend.learners, 10, warnings.append), warnings
 
     return open_backend
 
@@ -82,7 +82,7 @@ def test_updates_equal_those_of_the_local_back_end(algorithm, opened, service, t
     episodes = [*batch(), episode("a", 0, [2], 0.7)]
     episodes[-1].id = "a:3"
     with opened(*settings) as (backend, updater, warnings):
-        remote = service.adapters[backend.policy.client.model_id]
+        remote = service.adapters[backend.learners.policy.client.model_id]
         torch.nn.utils.vector_to_parameters(start.clone(), remote.optimizer.param_groups[0]["params"])
         for step in (1, 2):
             theirs, ours = local.updater.update(episodes, step), updater.update(episodes, step)
@@ -98,10 +98,10 @@ def test_steps_that_extend_each_other_are_sent_once(opened, service):
     pairs = [([1, 2, 3, 4], [5, 6]), ([1, 9], [8]), ([1, 2], [3])]
     expected = [tiny.plain_logprobs(service.base, *pair).tolist() for pair in pairs]
     with opened() as (backend, _, _):
-        for score in (backend.policy.score, backend.reference_logprobs):
+        for score in (backend.learners.policy.score, backend.learners.reference_logprobs):
             for ours, plain in zip(score([make_row(*pair) for pair in pairs]), expected, strict=True):
                 assert ours.tolist() == pytest.approx(plain, abs=1e-5)
-        metrics = backend.take_metrics()
+        metrics = backend.learners.take_metrics()
     assert (metrics["tokens/policy"], metrics["tokens/reference"]) == (5 + 2, 6 + 3)
 
 
@@ -113,7 +113,7 @@ def test_log_probs_that_do_not_line_up_are_refused(opened, service):
 
     service.asample = without_the_first
     with opened() as (backend, _, _), pytest.raises(RunError, match="one log-prob per token"):
-        backend.reference_logprobs([make_row([1, 2], [3])])
+        backend.learners.reference_logprobs([make_row([1, 2], [3])])
 
 
 def test_an_export_cannot_write_outside_its_folder(service, tmp_path):
@@ -138,9 +138,13 @@ def test_a_batch_without_signal_still_takes_its_step(opened, service):
 def test_a_loss_that_is_not_finite_never_reaches_the_service(opened, service):
     rows = [make_row([1, 2], [3])]
     with opened() as (backend, _, _):
-        skipped = backend.policy.update(rows, lambda batch: (batch.outputs["logprobs"].sqrt().sum(), {}), 0.1)
+        skipped = backend.learners.policy.update(rows, lambda batch: (batch.outputs["logprobs"].sqrt().sum(), {}), 0.1)
         assert math.isnan(skipped.grad_norm) and not service.gradients
-        assert 0 < backend.policy.update(rows, lambda batch: (batch.outputs["logprobs"].sum(), {}), 0.1).grad_norm < 1e9
+        assert (
+            0
+            < backend.learners.policy.update(rows, lambda batch: (batch.outputs["logprobs"].sum(), {}), 0.1).grad_norm
+            < 1e9
+        )
 
 
 def test_a_missing_gradient_norm_is_named_once_and_an_infinite_one_ends_the_run(opened, service):
@@ -155,7 +159,7 @@ def test_a_missing_gradient_norm_is_named_once_and_an_infinite_one_ends_the_run(
 
 def test_replies_keep_the_token_that_ended_them(opened, service, chat):
     def sample(backend, **params):
-        backend.sync()
+        backend.sync.push()
         return asyncio.run(backend.sampler.sample([5, 6, 7], SamplingParams(max_tokens=12, top_k=0, **params)))
 
     with opened() as (backend, _, _):
@@ -207,18 +211,18 @@ def test_a_checkpoint_outlives_a_failed_download_and_explains_a_lost_state(opene
     urls = {"adapter_config.json": f"{service.url}/files/missing?signature=secret"}
     service.external_weights_urls = lambda body: {"urls": urls, "expires": "2100-01-01T00:00:00Z"}
     with opened() as (backend, _, warnings):
-        backend.save(folder)
+        backend.learners.save(folder)
         assert "HTTP 404" in warnings[0] and "secret" not in warnings[0] and os.listdir(folder) == ["tinker.json"]
-        backend.load(folder)
+        backend.learners.load(folder)
         assert cli.main(["export", str(folder), str(tmp_path / "merged")]) == 1
         assert f"tinker checkpoint download {next(iter(service.states))}" in capsys.readouterr().err
         service.states.clear()
         with pytest.raises(RunError, match=r"(?s)loading tinker://.*checkpoint_ttl.*resume_mode=disable"):
-            backend.load(folder)
+            backend.learners.load(folder)
         for content, message in [('{"format_version": 2}', "newer agent_r1"), ("{", "Cannot read")]:
             (folder / "tinker.json").write_text(content)
             with pytest.raises(RunError, match=message):
-                backend.load(folder)
+                backend.learners.load(folder)
 
 
 def test_one_failed_request_ends_the_run_and_blames_no_episode(run, service, tmp_path):
@@ -233,14 +237,14 @@ def test_one_failed_request_ends_the_run_and_blames_no_episode(run, service, tmp
 def test_a_service_that_never_answers_is_given_up(opened, service):
     service.silent = ("forward_backward", "asample")
     with opened() as (backend, _, _):
-        backend.sync()
-        object.__setattr__(backend._service, "timeout", 0.1)
+        backend.sync.push()
+        object.__setattr__(backend.learners._service, "timeout", 0.1)
         with pytest.raises(RunError, match="no answer within tinker.timeout=0.1 s while scoring"):
-            backend.policy.score([make_row([1], [2])])
+            backend.learners.policy.score([make_row([1], [2])])
         with pytest.raises(RunError):
             asyncio.run(backend.sampler.sample([1], SamplingParams(max_tokens=1)))
         with pytest.raises(RunError, match="no answer within tinker.timeout=0.1 s while sampling"):
-            backend.release_sampler()
+            backend.sync.release()
 
 
 def test_a_wrong_key_model_or_length_is_refused_before_a_session(opened, service, monkeypatch):
@@ -290,13 +294,13 @@ def test_other_back_ends_name_tinker_keys_as_ignored(backend, ignored):
 def test_a_missing_key_or_sdk_gets_its_command(monkeypatch):
     monkeypatch.delenv("TINKER_API_KEY")
     with pytest.raises(ConfigError, match="export TINKER_API_KEY"):
-        service_checks.check_machine()
+        service_checks.check_machine(configure(), print)
     monkeypatch.setattr(metadata, "version", lambda name: "0.22.0")
     with pytest.raises(ConfigError, match="but 0.22.0 is installed"):
-        service_checks.check_machine()
+        service_checks.check_machine(configure(), print)
     monkeypatch.setattr(metadata, "version", lambda name: metadata.distribution("not-installed").version)
     with pytest.raises(ConfigError, match=r"none is installed.*pip install .*\[tinker\]"):
-        service_checks.check_machine()
+        service_checks.check_machine(configure(), print)
 
 
 def test_the_launcher_adds_the_sdk_to_the_usual_environment_once(tmp_path):

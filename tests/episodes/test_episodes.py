@@ -4,6 +4,7 @@ import asyncio
 import sys
 import threading
 
+import numpy as np
 import pytest
 
 from agent_r1 import AgentEnv, AgentFlowBase, AgentFlowOutput, AgentFlowStep, Observation, Termination, register_flow
@@ -190,3 +191,24 @@ def test_flows_can_be_declared_in_a_yaml_file(chat, tmp_path):
         chat, lambda prompt: "x", [make_task(agent_name="talk")], f"agent.agent_flow_config_path={path}"
     )
     assert (len(episode.steps), episode.termination) == (2, Termination.MAX_STEPS)
+
+
+@pytest.mark.parametrize("limit", [4 / 2, np.int64(2)])
+def test_any_whole_number_limits_a_reply(chat, limit):
+    async def body(flow, params):
+        return AgentFlowOutput([await flow.generate("a", {"max_tokens": limit})])
+
+    assert run_flow(chat, ["xyzw"], body).steps[0].model_response == "xy"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "message"),
+    [
+        ("a", {"max_tokens": 2.5}, "max_tokens must be a whole number"),
+        ("a", {"stop": [5]}, "Each stop string must be a text"),
+        ([5, 10**6], {}, "ids must be from 0 to"),
+        ([-1], {}, "ids must be from 0 to"),
+    ],
+)
+def test_a_request_that_would_harm_the_sampler_fails_only_its_episode(chat, prompt, params, message):
+    assert message in run_flow(chat, [], lambda flow, _: flow.generate(prompt, params)).error

@@ -93,7 +93,7 @@ def tool_call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-ALGORITHMS = ["ppo", "steppo", "grpo", "rloo", "reinforce", "gspo", "gigpo"]
+ALGORITHMS = ["ppo", "steppo", "grpo", "rloo", "reinforce", "reinforce_plus_plus", "gspo", "gigpo"]
 
 
 ROOT = Path(__file__).parents[2]

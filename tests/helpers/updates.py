@@ -6,7 +6,7 @@ import torch
 
 from agent_r1 import Episode, Step, Trajectory
 from agent_r1.algorithms.advantages import ESTIMATORS
-from agent_r1.backends.local.backend import LocalBackend
+from agent_r1.backends.local.learners import LocalLearners
 from agent_r1.trainer.update import Updater
 from tests.helpers.support import configure, make_task
 
@@ -35,7 +35,7 @@ class Harness:
         )
         self.warnings, self.gradients = [], []
         with_critic = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None
-        self.backend = LocalBackend(config, chat, with_critic, self.warnings.append)
+        self.backend = LocalLearners(config, chat, with_critic, self.warnings.append)
         self.model = self.backend.policy.network.model
         self.updater = Updater(config, self.backend, 10, self.warnings.append)
         self.backend.policy.optimizer.register_step_pre_hook(lambda *_: self.gradients.append(gradient(self.model)))

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.backends import choice
-from agent_r1.backends.local.backend import LocalBackend
+from agent_r1.backends.local.learners import LocalLearners
 from agent_r1.backends.verl.learner import make_learners
 from agent_r1.backends.verl.settings import verl_settings
 from agent_r1.registry import load_module
@@ -50,7 +50,6 @@ def as_backend(learners, config):
         policy=learners.policy,
         critic=learners.critic if has_critic(config) else None,
         reference_logprobs=learners.reference_logprobs,
-        sampler_is_separate=False,
     )
 
 
@@ -117,14 +116,14 @@ def settings(machine, tiny_model):
 )
 def test_one_rank(settings, one_rank, chat, overrides):
     config = settings(*overrides.split())
-    with closing(LocalBackend(config, chat, has_critic(config), pytest.fail)) as local:
+    with closing(LocalLearners(config, chat, has_critic(config), pytest.fail)) as local:
         assert assert_same_updates(config, local, one_rank(config))["actor/grad_norm"] > 0
 
 
 def test_a_batch_without_loss_still_takes_its_optimizer_step(settings, one_rank, chat):
     config = settings("actor.use_kl_loss=false", "actor.optim.weight_decay=10")
     rows, verl = [make_row([5, 6], [7, 8])], one_rank(config)
-    with closing(LocalBackend(config, chat, False, pytest.fail)) as local:
+    with closing(LocalLearners(config, chat, False, pytest.fail)) as local:
         before = verl.policy.score(rows)
         assert assert_same_updates(config, local, verl, lambda: batch()[-2:])["actor/grad_norm"] == 0
         np.testing.assert_allclose(verl.policy.score(rows), local.policy.score(rows), atol=1e-4)
@@ -162,9 +161,10 @@ def test_two_ranks_with_an_odd_number_of_steps(settings, machine, chat, tmp_path
     own = settings(*ranks, "algorithm=steppo", "actor.policy_loss.loss_mode=squared")
     assert sum(len(each.steps) for each in recorded_steps()) % 2
     with (
-        closing(LocalBackend(own, chat, True, pytest.fail)) as local,
-        choice.opened(own, chat, True, tmp_path, pytest.fail) as verl,
+        closing(LocalLearners(own, chat, True, pytest.fail)) as local,
+        choice.opened(own, chat, True, tmp_path, pytest.fail) as backend,
     ):
+        verl = backend.learners
         for algorithm in ("grpo", "steppo"):
             assert assert_same_updates(settings(*ranks, f"algorithm={algorithm}"), local, verl)["actor/grad_norm"] > 0
         assert assert_same_updates(own, local, verl)["actor/depth"] > 0

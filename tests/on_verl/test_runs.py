@@ -1,15 +1,11 @@
 """Whole runs from the example scripts, on Ray."""
 
 import asyncio
-import contextlib
 import importlib.util
 import os
-import subprocess
 import sys
-import time
 from pathlib import Path
 
-import psutil
 import pytest
 from transformers import AutoModelForCausalLM
 
@@ -17,11 +13,18 @@ from agent_r1 import cli
 from agent_r1.backends.verl.cluster import LOOPBACK, NO_TELEMETRY, SOCKET_OFFSET
 from agent_r1.registry import load_module
 from agent_r1.trainer.main_agent_ppo import main
-from tests.helpers.support import ROOT, expand, read_metrics, read_rollouts
+from tests.helpers.processes import (
+    PATIENCE_SECONDS,
+    is_running,
+    listening_addresses,
+    run_to_end,
+    script,
+    started,
+    wait_for,
+)
+from tests.helpers.support import expand, read_metrics, read_rollouts
 from tests.helpers.tiny import assert_sampled_by
 
-PATIENCE_SECONDS = 600
-ENVIRONMENT = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 TWO_NODES = """
 import pathlib, signal, sys
 from ray.cluster_utils import Cluster
@@ -32,43 +35,6 @@ for _ in range(2):
 pathlib.Path(sys.argv[1]).write_text(cluster.address)
 signal.pause()
 """
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-
-
-@contextlib.contextmanager
-def started(command, log, **variables):
-    """Kills what is left of the process and its descendants at the end."""
-    with log.open("w") as file:
-        process = psutil.Popen(command, env=os.environ | ENVIRONMENT | variables, stdout=file, stderr=subprocess.STDOUT)
-    try:
-        yield process
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for each in [*process.children(recursive=True), process]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    each.kill()
-        process.wait()
-
-
-def script(algorithm, *overrides):
-    return ["bash", ROOT / f"examples/countdown/run_{algorithm}.sh", *expand(overrides)]
-
-
-def run_to_end(command, log, **variables):
-    with started(command, log, **variables) as process:
-        return process.wait(PATIENCE_SECONDS), log.read_text()
-
-
-def is_running(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def assert_agreement(folder, policy, step, machine):
@@ -89,8 +55,7 @@ def test_a_run_survives_the_death_of_a_worker_by_resuming(machine, tiny_run, tmp
         family = run.children(recursive=True)
         # vLLM's own rendezvous listens on every interface.
         ours = [member for member in family if not member.name().startswith("VLLM")]
-        listening = [each.laddr.ip for member in ours for each in member.net_connections() if each.status == "LISTEN"]
-        assert listening and {address.removeprefix("::ffff:") for address in listening} <= {"127.0.0.1", "::1"}
+        assert listening_addresses(ours) == {"127.0.0.1"}
         ranks = [member for member in family if member.name().startswith("ray::Worker")]
         assert len(ranks) == machine.ranks
         ranks[-1].kill()

@@ -1,6 +1,5 @@
 """Each algorithm learns a two-step task with a delayed reward, and does not when its advantages are negated."""
 
-import itertools
 from dataclasses import replace
 
 import pytest
@@ -8,9 +7,8 @@ import pytest
 from agent_r1 import train
 from agent_r1.algorithms import register_estimator
 from agent_r1.algorithms.advantages import ESTIMATORS
-from tests.helpers import tiny
-from tests.helpers.agents import Doors
-from tests.helpers.support import ALGORITHMS, configure, read_metrics, write_jsonl
+from tests.helpers.doors import doors_task
+from tests.helpers.support import ALGORITHMS, configure, read_metrics
 
 
 def register_negated(name):
@@ -22,31 +20,13 @@ def register_negated(name):
         return replace(estimate, advantages=[-advantage for advantage in estimate.advantages])
 
 
-for estimator in ("grpo", "rloo", "reinforce", "gigpo", "gae", "token_gae"):
+for estimator in ("grpo", "rloo", "reinforce", "reinforce_plus_plus", "gigpo", "gae", "token_gae"):
     register_negated(estimator)
 
 
 @pytest.fixture(scope="module")
 def doors(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("doors")
-    tiny.save_model(folder, tokenizer=tiny.word_tokenizer(Doors.WORDS), initializer_range=0.02)
-    rows = [{"prompt": "go", "signs": signs} for signs in itertools.product(Doors.WORDS[:2], repeat=2)]
-    tasks = write_jsonl(folder / "tasks.jsonl", rows)
-    return [
-        f"model.path={folder}",
-        f"data.train_files={tasks}",
-        f"data.val_files={tasks}",
-        "data.max_response_length=1",
-        "agent.default_agent_flow=agent_env_loop",
-        "agent.flow_args.env_type=tests.helpers.agents:Doors",
-        "rollout.n=32",
-        "rollout.val_kwargs={n:50,temperature:1}",
-        "actor.optim.lr=3e-3",
-        "critic.optim.lr=1e-3",
-        "trainer.total_training_steps=50",
-        "trainer.test_freq=50",
-        "trainer.save_freq=-1",
-    ]
+    return doors_task(tmp_path_factory.mktemp("doors"))
 
 
 def sampled_accuracy(overrides, folder):

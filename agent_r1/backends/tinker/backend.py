@@ -28,8 +28,35 @@ IF_STATE_IS_GONE = (
 )
 
 
-class TinkerBackend:
-    sampler_is_separate = True
+class Snapshots:
+    """The sampler gets a new client for each version of the weights."""
+
+    def __init__(self, service: Service, policy: TinkerLearner, sampler: TinkerSampler) -> None:
+        self._service = service
+        self._policy = policy
+        self._sampler = sampler
+        self._sent: tuple[tinker.TrainingClient, int] | None = None
+        self._seconds = 0.0
+
+    def push(self) -> None:
+        if self._sent == (current := (self._policy.client, self._policy.updates)):
+            return
+        started = time.perf_counter()
+        snapshot = self._policy.client.save_weights_and_get_sampling_client()
+        self._sampler.client = self._service.wait("sending weights to the sampler", snapshot)
+        self._sent = current
+        self._seconds += time.perf_counter() - started
+
+    def release(self) -> None:
+        self._sampler.raise_any_failure()
+
+    def take_metrics(self) -> dict[str, float]:
+        metrics = {"timing_s/sync": self._seconds, "tokens/sampler": self._sampler.tokens_computed}
+        self._seconds = self._sampler.tokens_computed = 0
+        return metrics
+
+
+class TinkerLearners:
     critic = None
 
     def __init__(self, service: Service, config: Config, chat: ChatFormat, notify: Callable[[str], None]) -> None:
@@ -39,9 +66,6 @@ class TinkerBackend:
         self._chat = chat
         self._notify = notify
         self.policy = TinkerLearner(service, config, notify)
-        self.sampler = TinkerSampler(service, chat)
-        self._updates_in_sampler: int | None = None
-        self._sync_seconds = 0.0
         self._reference_tokens = 0
 
     @cached_property
@@ -57,26 +81,12 @@ class TinkerBackend:
         logprobs = end_to_end([np.array(each[1:], np.float32) for each in scored], merged)
         return [logprobs[places] for places in target_places(merged)]
 
-    def sync(self) -> None:
-        if self._updates_in_sampler == self.policy.updates:
-            return
-        started = time.perf_counter()
-        snapshot = self.policy.client.save_weights_and_get_sampling_client()
-        self.sampler.client = self._service.wait("sending weights to the sampler", snapshot)
-        self._updates_in_sampler = self.policy.updates
-        self._sync_seconds += time.perf_counter() - started
-
-    def release_sampler(self) -> None:
-        self.sampler.raise_any_failure()
-
     def take_metrics(self) -> dict[str, float]:
-        metrics = {
-            "timing_s/sync": self._sync_seconds,
-            "tokens/sampler": self.sampler.tokens_computed,
+        metrics: dict[str, float] = {
             "tokens/policy": self.policy.tokens_computed,
             "tokens/reference": self._reference_tokens,
         }
-        self._sync_seconds = self.sampler.tokens_computed = self.policy.tokens_computed = self._reference_tokens = 0
+        self.policy.tokens_computed = self._reference_tokens = 0
         return metrics
 
     def save(self, folder: Path) -> None:
@@ -104,4 +114,3 @@ class TinkerBackend:
         state_path = read_pointer(folder)
         restored = self._service.client.create_training_client_from_state_with_optimizer(state_path, self._model)
         self.policy.client = self._service.wait(f"loading {state_path}", restored, IF_STATE_IS_GONE)
-        self._updates_in_sampler = None

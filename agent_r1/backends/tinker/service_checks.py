@@ -2,11 +2,9 @@
 
 import os
 from collections.abc import Callable
-from importlib import metadata
-
-from packaging.version import Version
 
 from agent_r1.algorithms.advantages import ESTIMATORS
+from agent_r1.backends import versions
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, install_advice
 
@@ -19,7 +17,7 @@ def check_config(config: Config, notify: Callable[[str], None]) -> None:
     if ESTIMATORS.get(config.algorithm.adv_estimator).critic:
         raise ConfigError(
             f"algorithm.adv_estimator={config.algorithm.adv_estimator} needs a critic, which Tinker cannot train. "
-            "Choose algorithm=grpo, rloo, reinforce, gspo or gigpo, or use backend=local or backend=verl."
+            "Choose algorithm=grpo, rloo, reinforce, reinforce_plus_plus, gspo or gigpo, or use backend=local or verl."
         )
     if not model.lora_rank:
         raise ConfigError("Tinker trains only LoRA adapters. Set actor_rollout_ref.model.lora_rank, to 32 for example.")
@@ -40,15 +38,7 @@ def check_config(config: Config, notify: Callable[[str], None]) -> None:
         )
 
 
-def check_machine() -> None:
-    try:
-        found = metadata.version("tinker")
-    except metadata.PackageNotFoundError:
-        found = None
-    if found is None or Version(found) < Version(OLDEST_SDK):
-        raise ConfigError(
-            f"The tinker back end needs tinker>={OLDEST_SDK}, but {found or 'none'} is installed. "
-            + install_advice("tinker")
-        )
+def check_machine(config: Config, notify: Callable[[str], None]) -> None:
+    versions.require({"tinker": f">={OLDEST_SDK}"}, "The tinker back end", install_advice("tinker"))
     if not os.environ.get("TINKER_API_KEY"):
         raise ConfigError("The tinker back end needs your API key. Run: export TINKER_API_KEY=<key>")

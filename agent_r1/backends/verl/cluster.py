@@ -13,16 +13,13 @@ from typing import Any
 from rich.text import Text
 
 from agent_r1.backends.verl.cluster_checks import ray_address
+from agent_r1.backends.verl.settings import takes_gpu_slots
+from agent_r1.backends.vllm import settings as vllm
 from agent_r1.config.schema import Config
 from agent_r1.errors import AgentR1Error, ConfigError, RunError
 
-NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-LOOPBACK = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "VLLM_HOST_IP": "127.0.0.1",
-}
+NO_TELEMETRY = vllm.NO_TELEMETRY | {"RAY_USAGE_STATS_ENABLED": "0"}
+LOOPBACK = vllm.LOOPBACK | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 VERLS_DEFAULTS = {"VERL_LOGGING_LEVEL": "WARN", "NCCL_DEBUG": "WARN", "VLLM_DISABLE_COMPILE_CACHE": "1"}
 """As verl's own launcher sets them."""
 CPU_PLATFORM = {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": "agent_r1.backends.verl.cpu_platform"}
@@ -39,7 +36,7 @@ def verl_environment(config: Config) -> dict[str, str]:
     platform = CPU_PLATFORM if config.trainer.device == "cpu" else {}
     defaults = {name: os.environ.get(name, value) for name, value in VERLS_DEFAULTS.items()}
     ours = {"VERL_ENGINE_VENDOR": ENGINE_VENDOR, SOCKET_OFFSET: str(secrets.randbelow(10**9))}
-    return defaults | NO_TELEMETRY | platform | ours
+    return defaults | NO_TELEMETRY | platform | vllm.platform_variables(config) | ours
 
 
 @contextmanager
@@ -92,7 +89,7 @@ def _start(config: Config, scratch: Path, shared: dict[str, str]) -> None:
             address="local",
             # Slots for scheduling, not cores: one for each rank, and one from which the other actors start.
             num_cpus=ranks + 1,
-            num_gpus=0 if on_cpu else None,
+            num_gpus=ranks * takes_gpu_slots(config) if on_cpu else None,
             object_store_memory=2**29 if on_cpu else None,
             include_dashboard=False,
             _node_ip_address="127.0.0.1",
@@ -106,7 +103,7 @@ def _join(config: Config, address: str, shared: dict[str, str]) -> None:
         _init(config, shared, address=address)
     except (ConnectionError, ValueError) as error:
         raise ConfigError(f"Cannot join a Ray cluster at {address}: {error} Check it with `ray status`.") from error
-    kind, per_node = "CPU" if config.trainer.device == "cpu" else "GPU", config.trainer.n_gpus_per_node
+    kind, per_node = "GPU" if takes_gpu_slots(config) else "CPU", config.trainer.n_gpus_per_node
     free = list(ray._private.state.available_resources_per_node().values())
     # Ray would wait for the missing resources for ever.
     if sum(node.get(kind, 0) >= per_node and node.get("CPU", 0) > per_node for node in free) < config.trainer.nnodes:

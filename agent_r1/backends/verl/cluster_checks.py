@@ -2,25 +2,25 @@
 
 import os
 from collections.abc import Callable
-from importlib import metadata
 
 import torch
 from omegaconf import DictConfig, OmegaConf
 from packaging.specifiers import SpecifierSet
 
+from agent_r1.backends import versions
 from agent_r1.backends.verl.settings import (
-    ROLLOUT,
     TRANSFORMERS_SAMPLER,
     has_flash_attention,
     sampler_name,
     verl_settings,
 )
+from agent_r1.backends.vllm import settings as vllm
+from agent_r1.backends.vllm.server_checks import CPU_INSTALL_ADVICE
+from agent_r1.backends.vllm.settings import ROLLOUT
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, install_advice
-from agent_r1.model.pretrained import load_model_config
 
 VERSIONS = {"verl": "==0.9.1", "transformers": ">=5.9,<5.11", "ray": ">=2.41", "fastapi": "", "cachetools": ""}
-VLLM_VERSIONS = {"vllm": "==0.24.*"}
 TRL_THAT_VERL_TAKES = "<1"
 LENGTH_KEYS = (
     f"{ROLLOUT}.max_model_len",
@@ -52,18 +52,14 @@ def check_config(config: Config, notify: Callable[[str], None]) -> None:
     if sampler_name(config) not in ("vllm", TRANSFORMERS_SAMPLER):
         raise ConfigError(f"{ROLLOUT}.name cannot be '{rollout.name}'. Choose from: vllm, {TRANSFORMERS_SAMPLER}.")
     if sampler_name(config) != rollout.name and "name" in rollout.model_fields_set:
-        notify(f"On a CPU, a transformers sampler takes the place of {rollout.name}.")
+        notify(
+            f"A transformers sampler takes the place of {rollout.name}, which is not installed for CPUs. "
+            + CPU_INSTALL_ADVICE
+        )
     if sampler_name(config) == "vllm":
-        _check_vllm_sampling(config, notify)
-
-
-def _check_vllm_sampling(config: Config, notify: Callable[[str], None]) -> None:
-    rollout = config.actor_rollout_ref.rollout
-    # vLLM refuses a higher temperature, and raises a lower one without telling the trainer.
-    if not 0.01 <= rollout.temperature <= 2 or rollout.val_kwargs.temperature > 2:
-        raise ConfigError(f"vLLM samples at temperatures from 0.01 to 2. Change {ROLLOUT}.temperature or val_kwargs.")
-    if rollout.top_p < 1 or rollout.top_k > 0:
-        notify("vLLM reports log-probs after top_p and top_k, so rollout/logprob_gap will include their effect.")
+        vllm.check_sampling(config)
+        if config.actor_rollout_ref.model.lora_alpha % 1:
+            raise ConfigError("verl's vLLM replica takes only a whole number as actor_rollout_ref.model.lora_alpha.")
 
 
 def check_machine(config: Config, notify: Callable[[str], None]) -> None:
@@ -90,12 +86,7 @@ def check_model(config: Config, context_length: int | None) -> None:
     rollout = settings.actor_rollout_ref.rollout
     width = rollout.tensor_model_parallel_size
     _check_replica_size(config, width * rollout.data_parallel_size * rollout.pipeline_model_parallel_size)
-    model = load_model_config(config.actor_rollout_ref.model.path, "actor_rollout_ref.model.path").get_text_config()
-    if getattr(model, "num_attention_heads", width) % width:
-        raise ConfigError(
-            f"{ROLLOUT}.tensor_model_parallel_size={width} does not divide the model's {model.num_attention_heads} "
-            "attention heads. Choose a size that does."
-        )
+    vllm.check_heads(config, width)
     _check_passed_through(config, settings, config.data.longest_row(context_length))
 
 
@@ -111,6 +102,14 @@ def _check_replica_size(config: Config, size: int) -> None:
 def _check_passed_through(config: Config, settings: DictConfig, longest: int) -> None:
     if settings.actor_rollout_ref.rollout.temperature != config.actor_rollout_ref.rollout.temperature:
         raise ConfigError(f"verl.{ROLLOUT}.temperature would reach only the trainer. Set {ROLLOUT}.temperature.")
+    modes, mode = (
+        vllm.exact_logprob_modes(config.actor_rollout_ref.rollout),
+        settings.actor_rollout_ref.rollout.logprobs_mode,
+    )
+    if sampler_name(config) == "vllm" and mode not in modes:
+        raise ConfigError(
+            f"With verl.{ROLLOUT}.logprobs_mode={mode}, vLLM's log-probs are not the trainer's. Remove it."
+        )
     for key in LENGTH_KEYS:
         if (length := OmegaConf.select(settings, key)) is not None and length < longest:
             raise ConfigError(
@@ -129,20 +128,11 @@ def _check_passed_through(config: Config, settings: DictConfig, longest: int) ->
 
 
 def _check_versions(config: Config) -> None:
-    on_vllm = sampler_name(config) == "vllm"
-    for package, wanted in (VERSIONS | (VLLM_VERSIONS if on_vllm else {})).items():
-        found = _version(package)
-        if found is None or not SpecifierSet(wanted).contains(found, prereleases=True):
-            raise ConfigError(
-                f"The verl back end needs {package}{wanted}, but {found or 'none'} is installed. "
-                + install_advice("cluster" if on_vllm else "verl")
-            )
-    if (trl := _version("trl")) and not SpecifierSet(TRL_THAT_VERL_TAKES).contains(trl, prereleases=True):
+    on_gpus, on_vllm = config.trainer.device == "cuda", sampler_name(config) == "vllm"
+    versions.require(VERSIONS, "The verl back end", install_advice("cluster" if on_gpus and on_vllm else "verl"))
+    if on_vllm:
+        versions.require(
+            vllm.VERSIONS, "The verl back end", install_advice("cluster") if on_gpus else CPU_INSTALL_ADVICE
+        )
+    if (trl := versions.installed("trl")) and not SpecifierSet(TRL_THAT_VERL_TAKES).contains(trl, prereleases=True):
         raise ConfigError(f"verl cannot build a model while trl {trl} is installed. Run: pip uninstall trl")
-
-
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None

@@ -7,12 +7,13 @@ from typing import Any
 from hydra import compose, initialize_config_dir
 from omegaconf import DictConfig, OmegaConf
 
+from agent_r1.backends import versions
+from agent_r1.backends.vllm.settings import exact_logprob_modes
 from agent_r1.config.keys import flatten
 from agent_r1.config.schema import Config, FSDPConfig, OptimConfig
 from agent_r1.model.pretrained import absolute_path
 
 TRANSFORMERS_SAMPLER = "transformers"
-ROLLOUT = "actor_rollout_ref.rollout"
 Flat = dict[str, Any]
 
 
@@ -39,7 +40,17 @@ def verl_settings(config: Config, context_length: int | None = None) -> DictConf
 
 
 def sampler_name(config: Config) -> str:
-    return TRANSFORMERS_SAMPLER if config.trainer.device == "cpu" else config.actor_rollout_ref.rollout.name
+    """A CPU takes vLLM only where the run names it and it is installed."""
+    rollout = config.actor_rollout_ref.rollout
+    asks_for_vllm = rollout.name == "vllm" and "name" in rollout.model_fields_set
+    if config.trainer.device == "cuda" or (asks_for_vllm and versions.installed("vllm")):
+        return rollout.name
+    return TRANSFORMERS_SAMPLER
+
+
+def takes_gpu_slots(config: Config) -> bool:
+    """verl's vLLM replica asks each rank for its GPU. In a rehearsal Ray hands out slots with no device behind them."""
+    return config.trainer.device == "cuda" or sampler_name(config) == "vllm"
 
 
 def has_flash_attention(config: Config) -> bool:
@@ -48,8 +59,11 @@ def has_flash_attention(config: Config) -> bool:
 
 
 def _model(config: Config, path: str) -> Flat:
-    same = {"lora_rank", "lora_alpha", "target_modules", "enable_gradient_checkpointing", "use_remove_padding"}
-    return config.actor_rollout_ref.model.model_dump(include=same) | {
+    model = config.actor_rollout_ref.model
+    same = {"lora_rank", "target_modules", "enable_gradient_checkpointing", "use_remove_padding"}
+    return model.model_dump(include=same) | {
+        # verl's vLLM replica does not start on a float, even without LoRA.
+        "lora_alpha": int(model.lora_alpha) if float(model.lora_alpha).is_integer() else model.lora_alpha,
         "path": absolute_path(path),
         "override_config.attn_implementation": "flash_attention_2" if has_flash_attention(config) else "sdpa",
     }
@@ -88,7 +102,10 @@ def _reference(config: Config) -> Flat:
 def _rollout(config: Config, context_length: int | None) -> Flat:
     rollout, model = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
     same = {"n", "temperature", "top_p", "top_k", "tensor_model_parallel_size", "gpu_memory_utilization"}
-    return rollout.model_dump(include={*same, "log_prob_micro_batch_size_per_gpu"}) | {
+    own = rollout.model_dump(include={*same, "log_prob_micro_batch_size_per_gpu"})
+    if sampler_name(config) == "vllm":
+        own["logprobs_mode"] = exact_logprob_modes(rollout)[0]
+    return own | {
         "name": sampler_name(config),
         "dtype": model.dtype,
         "seed": config.trainer.seed,

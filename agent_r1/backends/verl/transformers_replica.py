@@ -30,7 +30,7 @@ def _server_name(replica_rank: int) -> str:
 
 class Server:
     def __init__(self, config: Any, path: str) -> None:
-        device = get_device_name()
+        self.config, device = config, get_device_name()
         if config.load_format == "dummy":
             # As vLLM starts: a sync that does not arrive then shows.
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path), dtype=torch.float32)
@@ -39,7 +39,7 @@ class Server:
             self._model = load_model(path, device)
         uses_tree = enable_tree(self._model, config.max_model_len) is None
         network = Network(self._model, uses_tree, config.max_num_batched_tokens, dtype=getattr(torch, config.dtype))
-        self._engine = TreeEngine(network, CACHED_ROWS * config.max_model_len) if uses_tree else PlainEngine(network)
+        self.engine = TreeEngine(network, CACHED_ROWS * config.max_model_len) if uses_tree else PlainEngine(network)
         self._tokenizer = AutoTokenizer.from_pretrained(path)
         self._executor = ThreadPoolExecutor(1, "torch")
         self._sampler: LocalSampler | None = None
@@ -52,7 +52,7 @@ class Server:
             raise RuntimeError("The replica is asleep.")
         if self._sampler is None:
             eos_ids = sampling_params["stop_token_ids"]
-            self._sampler = LocalSampler(self._engine, eos_ids, self._tokenizer.decode, self._executor)
+            self._sampler = LocalSampler(self.engine, eos_ids, self._tokenizer.decode, self._executor)
         same = {name: sampling_params[name] for name in ("max_tokens", "temperature", "top_p", "top_k", "seed")}
         sample = await self._sampler.sample(prompt_ids, SamplingParams(**same, stop=tuple(sampling_params["stop"])))
         return TokenOutput(
@@ -71,6 +71,9 @@ class Server:
             self._adapter = self._adapter or get_peft_model(self._model, LoraConfig(**lora)).eval()
             set_peft_model_state_dict(self._adapter, weights)
         self._version = version
+
+    async def clear_kv_cache(self) -> None:
+        """Going to sleep has done so."""
 
     async def wake_up(self) -> None:
         self._awake = True

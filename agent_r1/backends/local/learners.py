@@ -1,4 +1,4 @@
-"""The local back end: one policy that both samples and learns, with a reference and a critic where needed."""
+"""A policy in this process, with a reference and a critic where needed."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,21 +13,15 @@ from agent_r1.backends.local.learner import LocalLearner
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.engine.architecture import enable_tree
-from agent_r1.engine.cpu_tuning import keep_freed_memory, speed_up_decoding
-from agent_r1.engine.engines import Engine, PlainEngine, TreeEngine
-from agent_r1.engine.kv_pool import bytes_per_token
+from agent_r1.engine.cpu_tuning import keep_freed_memory
 from agent_r1.engine.models import choose_trainable, enable_gradient_checkpointing, load_model
 from agent_r1.engine.network import Network
-from agent_r1.engine.sampler import LocalSampler
-from agent_r1.errors import ConfigError
 from agent_r1.model.learner import POLICY_FOLDER, Row
 
 T = TypeVar("T")
 
 
-class LocalBackend:
-    sampler_is_separate = False
-
+class LocalLearners:
     def __init__(self, config: Config, chat: ChatFormat, with_critic: bool, notify: Callable[[str], None]) -> None:
         self._config = config
         self._chat = chat
@@ -37,18 +31,17 @@ class LocalBackend:
             keep_freed_memory()
         # All tensor work runs on this one thread. A second would bring its own OpenMP team, and with more threads
         # than cores they sleep between operations, which slows decoding by a sixth.
-        self._executor = ThreadPoolExecutor(1, "torch")
+        self.executor = ThreadPoolExecutor(1, "torch")
         self._run(self._build, with_critic)
 
     def _run(self, function: Callable[..., T], *args: Any) -> T:
-        return self._executor.submit(function, *args).result()
+        return self.executor.submit(function, *args).result()
 
     def _build(self, with_critic: bool) -> None:
-        config, chat = self._config, self._chat
+        config = self._config
         torch.manual_seed(config.trainer.seed)
         model = config.actor_rollout_ref.model
         network = self._load_network(model.path, model.enable_gradient_checkpointing, "policy")
-        self._decoding_layers = speed_up_decoding(network.model, config.data.max_response_length)
         self._adapter = choose_trainable(network.model, model)
         self.policy = LocalLearner(network, config.actor_rollout_ref.actor.optim, self._run)
         self.critic = self._load_critic() if with_critic else None
@@ -56,7 +49,6 @@ class LocalBackend:
         if config.needs_reference and self._adapter is None:
             self._reference = self._load_network(model.path, False, None)
             self._reference.model.requires_grad_(False)
-        self.sampler = LocalSampler(self._make_engine(network), chat.eos_ids, self._decode_for_stop, self._executor)
 
     def _load_network(self, path: str, checkpointing: bool, role: str | None) -> Network:
         settings = self._config.actor_rollout_ref
@@ -89,22 +81,6 @@ class LocalBackend:
             torch.nn.init.zeros_(weight)
         return LocalLearner(network, critic.optim, self._run)
 
-    def _make_engine(self, network: Network) -> Engine:
-        if not network.uses_tree:
-            return PlainEngine(network)
-        token_bytes = bytes_per_token(network.model, network.dtype)
-        capacity = int(self._config.actor_rollout_ref.rollout.cache_gb * 1e9 / token_bytes)
-        longest = self._config.data.longest_row(self._chat.context_length)
-        if capacity < longest:
-            raise ConfigError(
-                f"The sampler's cache holds {capacity} tokens, but one prompt and reply may have {longest}. "
-                f"Raise actor_rollout_ref.rollout.cache_gb above {longest * token_bytes / 1e9:.2g}."
-            )
-        return TreeEngine(network, capacity)
-
-    def _decode_for_stop(self, ids: list[int]) -> str:
-        return self._chat.decode(ids, keep_special=True)
-
     def reference_logprobs(self, rows: Sequence[Row]) -> list[np.ndarray]:
         if self._reference is not None:
             return self._run(self._reference.score, rows)
@@ -112,16 +88,8 @@ class LocalBackend:
         with self._adapter.disable_adapter():
             return self.policy.score(rows)
 
-    def release_sampler(self) -> None:
-        self.sampler.drop_cache()
-        for layer in self._decoding_layers:
-            layer.forget_weights()
-
-    def sync(self) -> None:
-        """The sampler runs on the policy's own weights."""
-
     def take_metrics(self) -> dict[str, float]:
-        counters: dict[str, Any] = {"sampler": self.sampler.engine, "reference": self._reference}
+        counters: dict[str, Any] = {"reference": self._reference}
         counters |= {role: learner.network for role, learner in self._learners().items()}
         metrics = {}
         for name, counter in counters.items():
@@ -132,8 +100,12 @@ class LocalBackend:
     def _learners(self) -> dict[str, LocalLearner]:
         return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
 
+    def save_policy(self, folder: Path) -> None:
+        """For transformers or, with LoRA, for peft."""
+        (self._adapter or self.policy.network.model).save_pretrained(folder)
+
     def save(self, folder: Path) -> None:
-        (self._adapter or self.policy.network.model).save_pretrained(folder / POLICY_FOLDER)
+        self.save_policy(folder / POLICY_FOLDER)
         self._chat.tokenizer.save_pretrained(folder / POLICY_FOLDER)
         for role, learner in self._learners().items():
             save_file(learner.optimizer_tensors(), folder / f"{role}_optimizer.safetensors")
@@ -160,4 +132,4 @@ class LocalBackend:
             learner.load_optimizer_tensors(load_file(folder / f"{role}_optimizer.safetensors"))
 
     def close(self) -> None:
-        self._executor.shutdown()
+        self.executor.shutdown()

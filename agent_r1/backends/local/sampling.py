@@ -1,0 +1,50 @@
+"""Sampling on the policy's own weights."""
+
+from functools import partial
+
+from agent_r1.backends.local.learners import LocalLearners
+from agent_r1.chat.format import ChatFormat
+from agent_r1.config.schema import Config
+from agent_r1.engine.cpu_tuning import speed_up_decoding
+from agent_r1.engine.engines import Engine, PlainEngine, TreeEngine
+from agent_r1.engine.kv_pool import bytes_per_token
+from agent_r1.engine.network import Network
+from agent_r1.engine.sampler import LocalSampler
+from agent_r1.errors import ConfigError
+
+
+class SharedWeights:
+    """A sampler, and its sync, which has only to forget what the old weights computed."""
+
+    def __init__(self, learners: LocalLearners, config: Config, chat: ChatFormat) -> None:
+        network = learners.policy.network
+        self._decoding_layers = speed_up_decoding(network.model, config.data.max_response_length)
+        engine = _make_engine(network, config, chat)
+        self.sampler = LocalSampler(engine, chat.eos_ids, partial(chat.decode, keep_special=True), learners.executor)
+
+    def push(self) -> None:
+        pass
+
+    def release(self) -> None:
+        self.sampler.drop_cache()
+        for layer in self._decoding_layers:
+            layer.forget_weights()
+
+    def take_metrics(self) -> dict[str, float]:
+        engine = self.sampler.engine
+        computed, engine.tokens_computed = engine.tokens_computed, 0
+        return {"tokens/sampler": computed}
+
+
+def _make_engine(network: Network, config: Config, chat: ChatFormat) -> Engine:
+    if not network.uses_tree:
+        return PlainEngine(network)
+    token_bytes = bytes_per_token(network.model, network.dtype)
+    capacity = int(config.actor_rollout_ref.rollout.cache_gb * 1e9 / token_bytes)
+    longest = config.data.longest_row(chat.context_length)
+    if capacity < longest:
+        raise ConfigError(
+            f"The sampler's cache holds {capacity} tokens, but one prompt and reply may have {longest}. "
+            f"Raise actor_rollout_ref.rollout.cache_gb above {longest * token_bytes / 1e9:.2g}."
+        )
+    return TreeEngine(network, capacity)

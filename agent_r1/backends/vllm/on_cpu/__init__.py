@@ -1,0 +1,10 @@
+"""A platform plugin that runs the official vLLM wheel, which has no CPU kernels, on plain torch: correct, and slow."""
+
+import os
+
+SWITCH = "AGENT_R1_VLLM_ON_CPU"
+
+
+def register() -> str | None:
+    """vLLM calls this in each of its processes. Only a rehearsal opts in, since a plugin would win over a real GPU."""
+    return f"{__name__}.platform.TorchPlatform" if os.environ.get(SWITCH) == "1" else None

@@ -1,0 +1,163 @@
+"""A vLLM server as the local learners' sampler: ids over HTTP, and weights through a folder that both see."""
+
+import asyncio
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from agent_r1.backends.local.learners import LocalLearners
+from agent_r1.backends.remote_sampler import RemoteSampler, blamed_on_the_sampler
+from agent_r1.backends.vllm import process
+from agent_r1.backends.vllm.server_checks import check_server
+from agent_r1.backends.vllm.settings import ROLLOUT, check_heads, sampling_arguments
+from agent_r1.chat.format import ChatFormat
+from agent_r1.config.schema import Config
+from agent_r1.errors import ConfigError, Notify, RunError
+from agent_r1.model.backend import Backend
+from agent_r1.model.learner import Row
+from agent_r1.model.sampler import SamplingParams
+from agent_r1.services.http import ServiceClient, ServiceError, allow_many_connections
+
+WEIGHTS_FOLDER = ".vllm-weights"
+LOG_FILE = "vllm.log"
+A_YEAR = 365 * 24 * 3600
+TRIAL_TOKENS = 16
+ANOTHER_MODELS_GAP = 0.25
+"""Nats per token: far above what bfloat16 explains."""
+
+
+class ServerSampler(RemoteSampler):
+    def __init__(self, client: ServiceClient, chat: ChatFormat, timeout: float) -> None:
+        super().__init__(chat, timeout)
+        # A request may queue for long. What counts is whether any is answered.
+        self._client = replace(client, timeout=A_YEAR)
+        self.adapter: str | None = None
+        self.weights_name = ""
+
+    async def _generate(self, prompt_ids: list[int], params: SamplingParams) -> tuple[list[int], list[float]]:
+        request = {
+            "token_ids": prompt_ids,
+            "sampling_params": sampling_arguments(params, self._chat.eos_ids) | {"logprobs": 0},
+            "model": self.adapter,
+            # No reload clears the prefix cache, and a reset does nothing while a request is still running.
+            "cache_salt": self.weights_name,
+        }
+        (reply,) = (await self._client.post("inference/v1/generate", request))["choices"]
+        if reply["finish_reason"] not in ("stop", "length"):
+            raise RunError(f"vLLM ended a reply as '{reply['finish_reason']}'. Does another run use this server?")
+        return reply["token_ids"], [token["logprob"] for token in reply["logprobs"]["content"]]
+
+
+class FolderSync:
+    """A server of the run's own sleeps while the learners work, since it may share their GPU."""
+
+    def __init__(
+        self, client: ServiceClient, sampler: ServerSampler, learners: LocalLearners, config: Config, folder: Path
+    ) -> None:
+        self._client = client
+        self._sampler = sampler
+        self._learners = learners
+        self._folder = folder
+        self._config = config
+        self._uses_lora = config.actor_rollout_ref.model.lora_rank > 0
+        self._is_ours = config.actor_rollout_ref.rollout.server == "start"
+        self._is_trusted = self._is_ours
+        self._seconds = 0.0
+
+    def push(self) -> None:
+        started = time.perf_counter()
+        self._learners.save_policy(self._folder)
+        torch.cuda.empty_cache()
+        name = self._sampler.weights_name = f"agent_r1-{secrets.token_hex(8)}"
+        if self._is_ours:
+            self._tell("wake_up" if self._uses_lora else "wake_up?tags=weights")
+        if self._uses_lora:
+            self._unload_adapter()
+            self._tell("v1/load_lora_adapter", lora_name=name, lora_path=str(self._folder))
+            self._sampler.adapter = name
+        else:
+            self._tell("collective_rpc", method="reload_weights", kwargs={"weights_path": str(self._folder)})
+            self._tell("wake_up?tags=kv_cache" if self._is_ours else "reset_prefix_cache")
+        if not self._is_trusted:
+            self._check_agreement()
+        self._seconds += time.perf_counter() - started
+
+    def release(self) -> None:
+        self._sampler.raise_any_failure()
+        if self._is_ours:
+            # The second level drops the weights, which an adapter still needs.
+            self._tell(f"sleep?level={1 if self._uses_lora else 2}")
+
+    def take_metrics(self) -> dict[str, float]:
+        seconds, self._seconds = self._seconds, 0.0
+        return {"timing_s/sync": seconds}
+
+    def close(self) -> None:
+        if not self._is_ours:
+            with suppress(RunError):
+                self._unload_adapter()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _unload_adapter(self) -> None:
+        if self._sampler.adapter:
+            self._tell("v1/unload_lora_adapter", lora_name=self._sampler.adapter)
+
+    def _tell(self, route: str, **body: Any) -> None:
+        with blamed_on_the_sampler():
+            asyncio.run(self._client.command(route, body))
+
+    def _check_agreement(self) -> None:
+        """A server that someone else started may hold another base model, or another run's weights."""
+        rollout, prompt = self._config.actor_rollout_ref.rollout, [1]
+        length = min(TRIAL_TOKENS, self._config.data.max_response_length)
+        reply = asyncio.run(
+            self._sampler.sample(prompt, SamplingParams(max_tokens=length, temperature=rollout.temperature))
+        )
+        row = Row(np.array(prompt + reply.token_ids), 1 + np.arange(len(reply.token_ids)), {})
+        if (gap := np.abs(self._learners.policy.score([row])[0] - reply.logprobs).mean()) > ANOTHER_MODELS_GAP:
+            raise ConfigError(
+                f"The server at {rollout.server} disagrees with the policy by {gap:.2g} nats per token. "
+                f"Start it afresh with {self._config.actor_rollout_ref.model.path}."
+            )
+        self._is_trusted = True
+
+
+@contextmanager
+def opened(config: Config, chat: ChatFormat, with_critic: bool, run_folder: Path, notify: Notify) -> Iterator[Backend]:
+    rollout, longest = config.actor_rollout_ref.rollout, config.data.longest_row(chat.context_length)
+    headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
+    client = ServiceClient(str(rollout.server), rollout.timeout, headers)
+    allow_many_connections()
+    with ExitStack() as stack:
+        if rollout.server == "start":
+            check_heads(config, rollout.tensor_model_parallel_size)
+            server = stack.enter_context(process.started(config, longest, run_folder / LOG_FILE))
+            server.wait_until_listening()
+            client = replace(client, url=server.url, check_alive=server.check_alive)
+        settings = _settings_of(client)
+        check_server(settings, config, longest)
+        sampler = ServerSampler(client, chat, rollout.timeout)
+        sampler.cache_tokens = settings["cache_config"]["num_gpu_blocks"] * settings["cache_config"]["block_size"]
+        learners = stack.enter_context(closing(LocalLearners(config, chat, with_critic, notify)))
+        sync = stack.enter_context(closing(FolderSync(client, sampler, learners, config, run_folder / WEIGHTS_FOLDER)))
+        sync.release()
+        yield Backend(sampler, learners, sync)
+
+
+def _settings_of(client: ServiceClient) -> dict[str, Any]:
+    try:
+        return asyncio.run(client.get("server_info", {"config_format": "json"}))["vllm_config"]
+    except ServiceError as error:
+        variables = " ".join(f"{name}={value}" for name, value in process.ROUTES_FOR_TRAINING.items())
+        raise ConfigError(
+            f"{error}\n{ROLLOUT}.server must be a `vllm serve` that was started with {variables}."
+        ) from None

@@ -1,0 +1,35 @@
+"""What can be checked before a vLLM server is used."""
+
+from typing import Any
+
+import torch
+
+from agent_r1.backends import versions
+from agent_r1.backends.vllm.settings import ROLLOUT, VERSIONS, exact_logprob_modes
+from agent_r1.config.schema import Config
+from agent_r1.errors import ConfigError, install_advice
+
+CPU_INSTALL_ADVICE = "Start the run with its example script, which installs it, or see docs/cluster.md."
+
+
+def check_machine(config: Config) -> None:
+    rollout, on_cpu = config.actor_rollout_ref.rollout, config.trainer.device == "cpu"
+    if rollout.server != "start":
+        return
+    versions.require(VERSIONS, f"{ROLLOUT}.server=start", CPU_INSTALL_ADVICE if on_cpu else install_advice("vllm"))
+    if not on_cpu and rollout.tensor_model_parallel_size > (found := torch.cuda.device_count()):
+        raise ConfigError(f"torch finds {found} GPUs. Lower {ROLLOUT}.tensor_model_parallel_size.")
+
+
+def check_server(settings: dict[str, Any], config: Config, longest: int) -> None:
+    """`settings` is the server's own account of its VllmConfig."""
+    rank, modes = config.actor_rollout_ref.model.lora_rank, exact_logprob_modes(config.actor_rollout_ref.rollout)
+    model, lora = settings["model_config"], settings["lora_config"]
+    needs = {
+        f"with --logprobs-mode {modes[0]}": model["logprobs_mode"] not in modes,
+        f"with --max-model-len {longest} or more": model["max_model_len"] < longest,
+        f"with --enable-lora and a --max-lora-rank of {rank} or more": rank > (lora["max_lora_rank"] if lora else 0),
+        "without --enable-lora, under which vLLM cannot reload full weights": lora and not rank,
+    }
+    if unmet := [need for need, is_unmet in needs.items() if is_unmet]:
+        raise ConfigError(f"The vLLM server does not suit this run. Start it {', and '.join(unmet)}.")

@@ -1,0 +1,69 @@
+"""Our settings and requests in vLLM's terms, and those that it cannot honour. Nothing here imports vLLM."""
+
+from collections.abc import Collection
+from typing import Any
+
+from agent_r1.backends.vllm import on_cpu
+from agent_r1.config.schema import Config, RolloutConfig
+from agent_r1.errors import ConfigError
+from agent_r1.model.pretrained import load_model_config
+from agent_r1.model.sampler import SamplingParams
+
+ROLLOUT = "actor_rollout_ref.rollout"
+VERSIONS = {"vllm": "==0.24.*"}
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+"""Without the first, vLLM finds its own address through a socket aimed at a public DNS server."""
+
+
+def platform_variables(config: Config) -> dict[str, str]:
+    return {on_cpu.SWITCH: "1" if config.trainer.device == "cpu" else "0"}
+
+
+def exact_logprob_modes(rollout: RolloutConfig) -> list[str]:
+    """Ours come after temperature and before top-p and top-k. vLLM's come after all three, or before all three."""
+    exact = {"processed_logprobs": rollout.top_p == 1 and rollout.top_k <= 0, "raw_logprobs": rollout.temperature == 1}
+    return [mode for mode, is_exact in exact.items() if is_exact]
+
+
+def check_sampling(config: Config) -> None:
+    rollout, model = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model
+    # vLLM refuses a higher temperature, and raises a lower one without telling the trainer.
+    if not 0.01 <= rollout.temperature <= 2 or rollout.val_kwargs.temperature > 2:
+        raise ConfigError(f"vLLM samples at temperatures from 0.01 to 2. Change {ROLLOUT}.temperature or val_kwargs.")
+    if not exact_logprob_modes(rollout):
+        raise ConfigError(
+            "With top_p or top_k and a temperature other than 1, vLLM cannot give the log-probs that training needs. "
+            f"Set {ROLLOUT}.temperature=1, or {ROLLOUT}.top_p=1 and top_k=-1."
+        )
+    if model.lora_rank > LORA_RANKS[-1]:
+        raise ConfigError(f"vLLM takes adapters up to rank {LORA_RANKS[-1]}. Lower actor_rollout_ref.model.lora_rank.")
+    starts_on_gpus = config.trainer.device == "cuda" and rollout.server in (None, "start")
+    if model.lora_rank and model.dtype == "float32" and starts_on_gpus:
+        raise ConfigError("vLLM's LoRA kernels take no float32. Set actor_rollout_ref.model.dtype=bfloat16.")
+
+
+def check_heads(config: Config, width: int) -> None:
+    model = load_model_config(config.actor_rollout_ref.model.path, "actor_rollout_ref.model.path").get_text_config()
+    if getattr(model, "num_attention_heads", width) % width:
+        raise ConfigError(
+            f"{ROLLOUT}.tensor_model_parallel_size={width} does not divide the model's {model.num_attention_heads} "
+            "attention heads. Choose a size that does."
+        )
+
+
+def sampling_arguments(params: SamplingParams, eos_ids: Collection[int]) -> dict[str, Any]:
+    """For vLLM's SamplingParams."""
+    return {
+        "max_tokens": params.max_tokens,
+        "temperature": params.temperature,
+        "top_p": params.top_p,
+        "top_k": params.top_k,
+        "seed": params.seed,
+        "stop_token_ids": sorted(eos_ids),
+        "stop": list(params.stop),
+        "detokenize": bool(params.stop),
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
+    }
