@@ -57,6 +57,7 @@ class DataConfig(Section):
     max_response_length: Count = 512
     filter_overlong_prompts: bool = False
     truncation: Literal["error"] = "error"
+    apply_chat_template_kwargs: dict[str, Any] = {}
     raw_columns: Names = []
     prepare_row: str | None = None
     default_rows: str | None = None
@@ -71,6 +72,10 @@ class DataConfig(Section):
 class ModelConfig(Section):
     path: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     dtype: Literal["float32", "bfloat16"] = "float32"
+    custom_chat_template: str | None = None
+    tool_format: Literal["auto", "hermes"] = "auto"
+    trust_remote_code: bool = False
+    lora_adapter_path: str | None = None
     lora_rank: NonNegativeInt = 0
     lora_alpha: PositiveFloat = 32
     target_modules: str | list[str] = "all-linear"
