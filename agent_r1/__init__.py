@@ -1,5 +1,6 @@
 """Reinforcement learning for LLM agents. The names here, and in agent_r1.algorithms, are the public interface."""
 
+from agent_r1.chat.reply import read_reply
 from agent_r1.config.load import load_config
 from agent_r1.env.base import Action, AgentEnv, Observation, register_env
 from agent_r1.env.tool_env import ToolEnv
@@ -45,6 +46,7 @@ __all__ = [
     "WorkflowTask",
     "evaluator",
     "load_config",
+    "read_reply",
     "register_env",
     "register_flow",
     "register_tool",

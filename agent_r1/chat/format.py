@@ -1,16 +1,21 @@
-"""Between messages and token ids."""
+"""A model's renderer: from messages to ids, and from a reply's ids to its reasoning, content and calls."""
 
+import inspect
 import json
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from agent_r1.chat import hermes
+from agent_r1.chat import habits, hermes, templates
+from agent_r1.chat.call_formats import HERMES, Tools
+from agent_r1.chat.reply import CHANNEL_MARK, REASONING_TAGS, Reply, open_reasoning, parse, read_reply
 from agent_r1.trajectory import Message
 
-Tools = list[dict[str, Any]]
 CACHED_PROMPTS = 256
+PROMPT_END_TOKENS = 32
+EXAMPLE_CALL = "tool_name", {"argument": "value"}
 
 
 @dataclass(frozen=True)
@@ -22,23 +27,68 @@ class Prefix:
 
 
 class ChatFormat:
+    """A template that describes no tools is extended in the tokenizer, which then renders as the run does."""
+
     def __init__(
-        self, tokenizer: Any, eos_ids: Iterable[int], context_length: int | None = None, vocab_size: int = 0
+        self,
+        tokenizer: Any,
+        eos_ids: Iterable[int],
+        context_length: int | None = None,
+        vocab_size: int = 0,
+        force_hermes: bool = False,
     ) -> None:
-        self.vocab_size = vocab_size or len(tokenizer)
         self.tokenizer = tokenizer
-        self.eos_ids = frozenset(eos_ids)
         self.context_length = context_length
+        self.vocab_size = vocab_size or len(tokenizer)
+        tokenizer.chat_template = templates.as_one(tokenizer.chat_template)
+        self._habits = self._settle_format(force_hermes)
+        self.call_format = self._habits.form if self._habits else HERMES
+        turn_ends = (self._encode(token) for token in self.call_format.turn_ends)
+        self.eos_ids = frozenset([*eos_ids, *(ids[0] for ids in turn_ends if len(ids) == 1)])
         # The rollouts of a group send the same prompt.
         self._render_cached = lru_cache(CACHED_PROMPTS)(lambda request: self._render(*json.loads(request)))
         self._encode_cached = lru_cache(CACHED_PROMPTS)(self._encode)
+
+    def _settle_format(self, force_hermes: bool) -> habits.Habits | None:
+        """None stands for Hermes, whose calls and results are plain text in the messages."""
+        tokenizer, apply = self.tokenizer, self._apply_template
+        with_tools = habits.attempt(apply, [habits.QUESTION], habits.TOOLS)
+        if all(mark in with_tools for mark in (habits.CALL.name, hermes.OPEN, '"arguments"')):
+            return None
+        found = None if force_hermes else habits.find_habits(apply)
+        if found is None or found.form is HERMES:
+            tokenizer.chat_template = templates.teaching_hermes(tokenizer.chat_template)
+            return None
+        if habits.CALL.name not in with_tools:
+            example = found.write_call(apply, *EXAMPLE_CALL)
+            tokenizer.chat_template = templates.describing_tools(tokenizer.chat_template, example)
+        return found
+
+    def describe(self) -> str:
+        is_ours = self.call_format is HERMES and templates.MARK in self.tokenizer.chat_template
+        return f"{self.call_format.name} ({'taught in the system message' if is_ours else 'from the chat template'})"
 
     def prompt_limit(self, max_prompt_length: int) -> int:
         """The longest prompt that also leaves room for a reply in the model's context."""
         return min(max_prompt_length, self.context_length - 1) if self.context_length else max_prompt_length
 
-    def render(self, messages: Sequence[Message], tools: Tools | None = None) -> str:
-        return self._render_cached(json.dumps([messages, tools]))
+    def render(
+        self, messages: Sequence[Message], tools: Tools | None = None, arguments: Mapping[str, Any] | None = None
+    ) -> str:
+        """`arguments` go to the template, and must have passed `check_template_arguments`."""
+        return self._render_cached(json.dumps([messages, tools, arguments or {}]))
+
+    def write_call(self, name: str, arguments: dict[str, Any]) -> str:
+        if self._habits is None:
+            return hermes.write_call(name, arguments)
+        return self._habits.write_call(self._apply_template, name, arguments)
+
+    def call_opening(self, name: str | None) -> str:
+        """Up to the arguments or, without a name, up to the name. It ends where a token would."""
+        if self._habits is None:
+            return hermes.call_opening(name)
+        calls = [(name or "a", {}), (name or "b", {"b": 1})]
+        return os.path.commonprefix([self.write_call(*call) for call in calls]).rstrip(' <{"')
 
     def encode(self, text: str, earlier: Sequence[Prefix] = ()) -> list[int]:
         """The ids of `text`. Where it continues an earlier turn, that turn keeps its ids, and so its computation."""
@@ -54,26 +104,56 @@ class ChatFormat:
         return ids[:-1] if ids and ids[-1] in self.eos_ids else ids
 
     def reply_text(self, ids: list[int]) -> str:
-        return self.decode(self.without_eos(ids))
+        """With the tags that are special tokens, but without those that frame a turn."""
+        return self.decode([token for token in self.without_eos(ids) if token not in self._framing], keep_special=True)
+
+    def read(self, ids: list[int], prompt_ids: list[int], tools: Tools | None = None, prefill: str = "") -> Reply:
+        """`prefill` is the reply's beginning, which ends the prompt."""
+        end = self.decode(prompt_ids[-PROMPT_END_TOKENS - len(prefill.encode()) :], keep_special=True)
+        return parse(prefill + self.reply_text(ids), self.call_format, tools, open_reasoning(end.removesuffix(prefill)))
+
+    @cached_property
+    def _framing(self) -> frozenset[int]:
+        tokenizer, turn = self.tokenizer, {"role": "assistant", "content": ""}
+        frame = habits.attempt(self._apply_template, [habits.QUESTION, turn, habits.QUESTION], None)
+        special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
+        tags = "".join(tag for pair in REASONING_TAGS for tag in pair) + (frame if CHANNEL_MARK in frame else "")
+        named = (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id)
+        return frozenset(
+            each for each, text in special.items() if each in named or (text in frame and text not in tags)
+        )
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _render(self, messages: list[Message], tools: Tools | None) -> str:
-        if tools and not self._teaches_hermes:
-            messages, tools = with_system_text(messages, hermes.describe_tools(tools)), None
-        return self._apply_template(messages, tools)
+    def _render(self, messages: list[Message], tools: Tools | None, arguments: dict[str, Any]) -> str:
+        messages = [_without_channels(message) for message in messages]
+        return self._apply_template(self._habits.adapted(messages) if self._habits else messages, tools, **arguments)
 
-    def _apply_template(self, messages: list[Message], tools: Tools | None) -> str:
+    def _apply_template(self, messages: list[Message], tools: Tools | None, **arguments: Any) -> str:
         return self.tokenizer.apply_chat_template(
-            messages, tools=tools or None, add_generation_prompt=True, tokenize=False
+            messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **arguments
         )
 
-    @cached_property
-    def _teaches_hermes(self) -> bool:
-        function = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
-        text = self._apply_template([{"role": "user", "content": ""}], [{"type": "function", "function": function}])
-        return all(mark in text for mark in ("probe_tool", hermes.OPEN, '"arguments"'))
+
+def _without_channels(message: Message) -> Message:
+    """gpt-oss's template refuses a reply that comes back as it was sampled."""
+    content = message.get("content")
+    if message["role"] != "assistant" or not isinstance(content, str) or CHANNEL_MARK not in content:
+        return message
+    reply = read_reply(content)
+    attempts = [call.text for call in reply.calls if isinstance(call, hermes.MalformedCall)]
+    return message | {"content": "\n".join(filter(None, [reply.visible, *attempts])).replace(CHANNEL_MARK, "")}
+
+
+def check_template_arguments(arguments: Mapping[str, Any]) -> None:
+    """Only the template's own variables: the others would replace the template, or the messages."""
+    from transformers import PreTrainedTokenizerBase
+
+    reserved = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "conversations"}
+    for name in arguments:
+        if name in reserved or not (name.isidentifier() and name.isascii()):
+            raise ValueError(f"{name!r:.40} is not a variable that can be given to a chat template")
 
 
 def with_system_text(messages: list[Message], text: str) -> list[Message]:

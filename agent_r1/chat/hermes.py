@@ -2,7 +2,8 @@
 
 import json
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
@@ -12,6 +13,7 @@ MAX_CALLS = 256
 """Per reply. The rest stay text, since each costs a pass over the reply."""
 MAX_NESTING = 100
 EXAMPLE = '{"name": "<tool name>", "arguments": {"<argument>": <value>}}'
+BEFORE_TOOLS, AFTER_TOOLS = "You can use these tools:\n<tools>\n", "\n</tools>\nTo use one, write:\n"
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,12 @@ class ToolCall:
 @dataclass(frozen=True)
 class MalformedCall:
     problem: str
+    name: str | None = field(default=None, compare=False)
+    text: str = field(default="", compare=False)
+    """What stood in the place of the arguments."""
+
+
+Call = ToolCall | MalformedCall
 
 
 def parse_calls(text: str) -> list[ToolCall | MalformedCall]:
@@ -39,8 +47,13 @@ def parse_calls(text: str) -> list[ToolCall | MalformedCall]:
             calls.append(MalformedCall("the call is not valid JSON"))
         else:
             position = len(text) - len(body) + length
-            calls.append(_read_call(content))
-    return calls
+            calls += read_calls(content)
+    return calls[:MAX_CALLS]
+
+
+def read_calls(content: Any) -> list[Call]:
+    """Some models, SmolLM2 among them, write a list of calls between one pair of tags."""
+    return [_read_call(each) for each in (content if isinstance(content, list) and content else [content])]
 
 
 def _read_call(content: Any) -> ToolCall | MalformedCall:
@@ -80,39 +93,45 @@ def split_reply(text: str) -> tuple[str, list[tuple[str, str]]]:
         if (start := text.find(OPEN, position)) < 0:
             break
         position = start + len(OPEN)
-        if found := _named_call(text, position) or _reordered_call(text, position):
-            call, end = found
-            calls.append(call)
+        if found := _named_call(text, position) or _whole_calls(text, position):
+            more, end = found
+            calls += more
             prose.append(text[kept_from:start].strip())
             kept_from = position = CALL_END.match(text, end).end()  # type: ignore[union-attr]
     return "\n".join(filter(None, [*prose, text[kept_from:].strip()])) if calls else text, calls
 
 
-def _named_call(text: str, position: int) -> tuple[tuple[str, str], int] | None:
+def _named_call(text: str, position: int) -> tuple[list[tuple[str, str]], int] | None:
     if not (head := NAMED_CALL.match(text, position)):
         return None
     try:
         end = json.JSONDecoder().raw_decode(text, head.end())[1]
     except (ValueError, RecursionError):
         end = close if (close := text.find(CLOSE, head.end())) >= 0 else len(text)
-        return (head[1], text[head.end() : end].rstrip().removesuffix("}")), end
-    return (head[1], text[head.end() : end]), end
+        return [(head[1], text[head.end() : end].rstrip().removesuffix("}"))], end
+    return [(head[1], text[head.end() : end])], end
 
 
-def _reordered_call(text: str, position: int) -> tuple[tuple[str, str], int] | None:
+def _whole_calls(text: str, position: int) -> tuple[list[tuple[str, str]], int] | None:
     try:
         content, end = json.JSONDecoder().raw_decode(text, len(text) - len(text[position:].lstrip()))
     except (ValueError, RecursionError):
         return None
-    call = _read_call(content)
-    if not isinstance(call, ToolCall) or not call.name.isprintable():
-        return None
-    return (call.name, json.dumps(call.arguments)), end
+    calls = read_calls(content)[:MAX_CALLS]
+    named = [(call.name, json.dumps(call.arguments)) for call in calls if isinstance(call, ToolCall)]
+    return (named, end) if len(named) == len(calls) and all(name.isprintable() for name, _ in named) else None
 
 
 def join_reply(prose: str, calls: list[tuple[str, str]]) -> str:
     written = (f"{call_opening(name)} {arguments or '{}'}}}\n{CLOSE}" for name, arguments in calls)
     return "\n".join(filter(None, [prose, *written]))
+
+
+WriteCall = Callable[[str, dict[str, Any]], str]
+
+
+def write_call(name: str, arguments: dict[str, Any]) -> str:
+    return join_reply("", [(name, json.dumps(arguments, ensure_ascii=False))])
 
 
 def call_opening(name: str | None) -> str:
@@ -123,7 +142,7 @@ def call_opening(name: str | None) -> str:
 def describe_tools(schemas: list[dict[str, Any]]) -> str:
     """System text for chat templates that do not teach this format themselves."""
     listing = "\n".join(json.dumps(schema, ensure_ascii=False) for schema in schemas)
-    return f"You can use these tools:\n<tools>\n{listing}\n</tools>\nTo use one, write:\n{OPEN}\n{EXAMPLE}\n{CLOSE}"
+    return f"{BEFORE_TOOLS}{listing}{AFTER_TOOLS}{OPEN}\n{EXAMPLE}\n{CLOSE}"
 
 
 def format_results(results: list[str]) -> str:

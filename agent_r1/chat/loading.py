@@ -1,24 +1,77 @@
 """A model's chat format, from its tokenizer and config."""
 
+import json
+from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError, TemplateSyntaxError
 from transformers import AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
 
-from agent_r1.chat.format import ChatFormat
-from agent_r1.errors import ConfigError
-from agent_r1.model.pretrained import load_model_config
+from agent_r1.chat import templates
+from agent_r1.chat.format import ChatFormat, check_template_arguments
+from agent_r1.config.schema import Config
+from agent_r1.errors import ConfigError, Notify
+from agent_r1.model.pretrained import hub_name, load_model_config
+
+MODEL = "actor_rollout_ref.model"
 
 
-def load_chat_format(path: str) -> ChatFormat:
-    config = load_model_config(path, "actor_rollout_ref.model.path").get_text_config()
+def load_chat_format(path: str, config: Config | None = None, notify: Notify = lambda message: None) -> ChatFormat:
+    config, path = config or Config(), hub_name(path)
+    settings = config.actor_rollout_ref.model
+    model = load_model_config(path, f"{MODEL}.path", settings.trust_remote_code).get_text_config()
     try:
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
     except (OSError, ValueError) as error:
         raise ConfigError(f"Cannot load the tokenizer of '{path}'. Save it beside the model.\n{error}") from error
-    if not tokenizer.chat_template:
-        raise ConfigError(f"'{path}' has no chat template. Use an instruct model, or add a chat_template.jinja to it.")
-    eos_ids = _as_list(tokenizer.eos_token_id) + _as_list(_generation_config(path, config).eos_token_id)
-    return ChatFormat(tokenizer, eos_ids, getattr(config, "max_position_embeddings", None), config.vocab_size)
+    template = _own_template(settings.custom_chat_template) or tokenizer.chat_template or _processors_template(path)
+    if not template:
+        notify(
+            f"'{path}' has no chat template, so turns are headed `User:` and `Assistant:`. "
+            f"For another, set {MODEL}.custom_chat_template."
+        )
+        adds_bos = tokenizer.bos_token_id in tokenizer.encode("")
+        template = "{{ bos_token }}" * adds_bos + templates.FOR_BASE_MODELS
+    tokenizer.chat_template = _with_arguments(
+        templates.as_one(template), config.data.apply_chat_template_kwargs, notify
+    )
+    try:
+        tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+    except TemplateSyntaxError as error:
+        raise ConfigError(
+            f"The chat template has a mistake in line {error.lineno}: {error}. Check {MODEL}.custom_chat_template."
+        ) from error
+    except TemplateError:
+        pass  # It may insist on a system message, which is for the tasks to bring.
+    eos_ids = _as_list(tokenizer.eos_token_id) + _as_list(_generation_config(path, model).eos_token_id)
+    context_length = getattr(model, "max_position_embeddings", None)
+    return ChatFormat(tokenizer, eos_ids, context_length, model.vocab_size, settings.tool_format == "hermes")
+
+
+def _own_template(setting: str | None) -> str | None:
+    if setting is None or "{{" in setting:
+        return setting
+    try:
+        return Path(setting).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{MODEL}.custom_chat_template must be a Jinja template, or its file: {error}") from error
+
+
+def _processors_template(path: str) -> str | None:
+    """Where some multimodal models keep theirs."""
+    file = cached_file(path, "chat_template.json", _raise_exceptions_for_missing_entries=False)
+    return file and json.loads(Path(file).read_bytes())["chat_template"]
+
+
+def _with_arguments(template: str, arguments: dict[str, Any], notify: Notify) -> str:
+    try:
+        check_template_arguments(arguments)
+    except ValueError as error:
+        raise ConfigError(f"data.apply_chat_template_kwargs: {error}. Remove it.") from None
+    if unused := [name for name in arguments if name not in template]:
+        notify(f"The chat template makes no use of {', '.join(unused)} in data.apply_chat_template_kwargs.")
+    return templates.with_defaults(template, arguments)
 
 
 def _generation_config(path: str, config: Any) -> Any:

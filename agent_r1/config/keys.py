@@ -24,6 +24,7 @@ ALIASES = {
 SECRET_NAME = re.compile(r"(?i)([._-]|api|access)(key|token|secret|password|authorization)$")
 OPEN_SECTIONS = (
     "verl.",
+    "data.apply_chat_template_kwargs.",
     "actor_rollout_ref.rollout.agent.flow_args.",
     "actor_rollout_ref.rollout.agent.roles.",
     "custom_reward_function.reward_kwargs.",

@@ -6,6 +6,7 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Any
 
+from agent_r1.chat import hermes
 from agent_r1.registry import Registry
 from agent_r1.trajectory import Message
 
@@ -28,6 +29,7 @@ class Observation:
 @dataclass(frozen=True)
 class Action:
     text: str
+    """`read_reply(action.text)` gives its reasoning, content and calls."""
     token_ids: list[int]
     truncated: bool = False
     """The reply was cut off at the length limit."""
@@ -47,6 +49,8 @@ class AgentEnv(ABC):
     tool_schemas: list[dict[str, Any]] | None = None
     rng: random.Random
     """Set before `reset`, and seeded per episode: randomness drawn from it repeats when a run is resumed."""
+    write_call: hermes.WriteCall = staticmethod(hermes.write_call)
+    """Also set before `reset`: a tool's name and arguments as this model writes a call, for an example in a prompt."""
 
     @abstractmethod
     def reset(self, **row: Any) -> Observation | Awaitable[Observation]: ...

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from agent_r1.chat import hermes
+from agent_r1.chat.reply import read_reply
 from agent_r1.env.base import Action, Observation
 from agent_r1.env.tool_env import ToolEnv
 from agent_r1.env.tools import BaseTool
@@ -26,7 +27,7 @@ class CommandEnv(ToolEnv):
 
     async def _run_command(self, action: Action) -> str:
         """The tool's response, or what kept the reply from reaching it."""
-        calls = hermes.parse_calls(action.text)[:1]
+        calls = read_reply(action.text).calls[:1]
         if action.truncated and not (calls and isinstance(calls[0], hermes.ToolCall)):
             self._metrics["truncated_replies"] += 1
             return CUT_OFF

@@ -2,12 +2,15 @@
 
 import asyncio
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, Literal
 
 from jsonschema import Draft202012Validator
 from jsonschema.exceptions import best_match
 
 from agent_r1.chat import hermes
+from agent_r1.chat.format import EXAMPLE_CALL
+from agent_r1.chat.reply import read_reply
 from agent_r1.env.base import Action, AgentEnv, Observation, Transition, register_env
 from agent_r1.env.tools import BaseTool, ToolError, ToolSpec, make_tool
 from agent_r1.errors import ConfigError
@@ -19,7 +22,7 @@ MAX_COMPLAINT_CHARACTERS = 300
 
 @register_env("tool")
 class ToolEnv(AgentEnv):
-    """Results come back as one user message. A reply without a call ends the episode, and is the only one scored."""
+    """Calls take the model's own format. A reply without a call ends the episode, and is the only one scored."""
 
     def __init__(
         self,
@@ -32,7 +35,10 @@ class ToolEnv(AgentEnv):
         history_window: int | None = None,
     ) -> None:
         if tool_format != "hermes" or on_timeout not in ("fail", "observe"):
-            raise ConfigError("tool_format must be 'hermes', and on_timeout 'fail' or 'observe'.")
+            raise ConfigError(
+                "on_timeout must be 'fail' or 'observe', and tool_format can only be 'hermes': the format of calls "
+                "follows actor_rollout_ref.model.tool_format."
+            )
         if tool_timeout <= 0 or max_parallel_calls < 1 or (history_window is not None and history_window < 1):
             raise ConfigError("tool_timeout, max_parallel_calls and history_window must be positive.")
         specs = [tools] if isinstance(tools, str) else tools
@@ -48,14 +54,15 @@ class ToolEnv(AgentEnv):
 
     async def reset(self, **row: Any) -> Observation:
         self._row = row
-        self._turns: list[Message] = []
+        self._turns: list[list[Message]] = []
         self._metrics: dict[str, Any] = dict.fromkeys(
             ("tool_calls", "malformed_tool_calls", "tool_errors", "tool_timeouts"), 0
         )
         return Observation(messages=row["raw_prompt"])
 
     async def step(self, action: Action) -> Transition:
-        calls = hermes.parse_calls(action.text)
+        reply = read_reply(action.text)
+        calls = reply.calls
         if action.truncated:
             # A call that the length limit cut off is not the model's syntax error, and not an answer either.
             return None, 0.0 if calls else None, True, {**self._metrics, "termination": Termination.RESPONSE_TOO_LONG}
@@ -66,12 +73,12 @@ class ToolEnv(AgentEnv):
         results = hermes.format_results([text for text, _ in outcomes])
         # For subclasses that write their prompt afresh, and show results only where a call went wrong.
         self._results_if_malformed = results if self._metrics["malformed_tool_calls"] > malformed_before else ""
-        self._turns += [{"role": "assistant", "content": action.text}, {"role": "user", "content": results}]
-        shown = self._turns[-2 * self._window :] if self._window else self._turns
-        observation = Observation(messages=[*self._row["raw_prompt"], *shown])
+        self._turns.append(reply.with_results([text for text, _ in outcomes]))
+        shown = self._turns[-self._window :] if self._window else self._turns
+        observation = Observation(messages=[*self._row["raw_prompt"], *chain(*shown)], anchor=results)
         return observation, sum(reward for _, reward in outcomes), False, dict(self._metrics)
 
-    async def _run_all(self, calls: list[hermes.ToolCall | hermes.MalformedCall]) -> list[Outcome]:
+    async def _run_all(self, calls: Sequence[hermes.Call]) -> list[Outcome]:
         self._metrics["tool_calls"] += len(calls)
         running = [asyncio.ensure_future(self._run(call)) for call in calls[: self._max_calls]]
         try:
@@ -83,9 +90,12 @@ class ToolEnv(AgentEnv):
             outcomes.append(self._malformed(f"only the first {self._max_calls} calls of a reply are run"))
         return outcomes
 
-    async def _run(self, call: hermes.ToolCall | hermes.MalformedCall) -> Outcome:
+    async def _run(self, call: hermes.Call) -> Outcome:
         if isinstance(call, hermes.MalformedCall):
-            return self._malformed(f"{call.problem}; write {hermes.EXAMPLE}")
+            example = self.write_call(*EXAMPLE_CALL)
+            return self._malformed(
+                f"{call.problem}; write {hermes.EXAMPLE if example == hermes.write_call(*EXAMPLE_CALL) else example}"
+            )
         tool = self._tools.get(call.name)
         if tool is None:
             return self._malformed(f"there is no tool {call.name!r:.60}; the tools are {', '.join(self._tools)}")

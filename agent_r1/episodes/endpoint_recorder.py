@@ -6,6 +6,7 @@ from typing import Any
 
 from agent_r1.chat import hermes
 from agent_r1.chat.format import Tools, with_system_text
+from agent_r1.chat.reply import read_reply
 from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
 from agent_r1.model.sampler import SamplingParams
 from agent_r1.services.endpoint import Endpoint, RequestRejected, request_settings
@@ -16,8 +17,10 @@ class EndpointRecorder:
     """In a Recorder's place, for flows that call `generate`. Its steps hold text and no tokens."""
 
     unused_calls = 0
+    write_call = staticmethod(hermes.write_call)
 
-    def __init__(self, endpoint: Endpoint, params: SamplingParams) -> None:
+    def __init__(self, endpoint: Endpoint, params: SamplingParams, template_arguments: Mapping[str, Any]) -> None:
+        self._extra = {"chat_template_kwargs": template_arguments} if template_arguments else {}
         self._endpoint = endpoint
         self._params = params
         self.sampling_params = params.for_flows()
@@ -27,7 +30,7 @@ class EndpointRecorder:
         if messages and isinstance(messages[0], Integral):
             raise TypeError("This flow sends token ids, which a remote endpoint does not take. Use a local model.")
         messages = with_system_text(messages, hermes.describe_tools(tools)) if tools else messages
-        fields = request_settings(self._params) | {"messages": messages}
+        fields = request_settings(self._params) | {"messages": messages} | self._extra
         fields["max_tokens"] = min(self._params.max_tokens, sampling_params.get("max_tokens", self._params.max_tokens))
         if stop := sampling_params.get("stop", self._params.stop):
             fields["stop"] = stop
@@ -38,7 +41,7 @@ class EndpointRecorder:
                 raise PromptTooLongError(str(error)) from None
             raise
         text, truncated = choice["message"].get("content") or "", choice["finish_reason"] == "length"
-        return AgentFlowStep([], [], text=text, truncated=truncated, extra_fields={"messages": messages})
+        return AgentFlowStep([], [], text=read_reply(text), truncated=truncated, extra_fields={"messages": messages})
 
     def verified(self, step: AgentFlowStep) -> Step:
         messages = step.extra_fields.get("messages", [])

@@ -7,6 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from agent_r1.chat.format import ChatFormat, Prefix, Tools
+from agent_r1.chat.reply import Reply, open_reasoning
 from agent_r1.config.schema import Config
 from agent_r1.episodes.history_budget import HistoryBudget
 from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
@@ -20,6 +21,7 @@ ADJUSTABLE = ("max_tokens", "stop")
 class Call:
     prompt_ids: list[int]
     sample: Sample
+    reply: Reply
 
 
 class Recorder:
@@ -61,9 +63,15 @@ class Recorder:
         tools: Tools | None,
         prefill: str = "",
         seed: str | None = None,
+        template_arguments: Mapping[str, Any] | None = None,
     ) -> AgentFlowStep:
         """`prefill` begins the reply, as part of the prompt. Without a `seed`, calls draw theirs in turn."""
-        text, prompt_ids = self._encode(prompt, tools, prefill)
+        text = self._render(prompt, tools, template_arguments)
+        if text is None:
+            prompt_ids = self._known_ids(prompt)
+        else:
+            prefill = _outside_reasoning(text, prefill)
+            prompt_ids = self._chat.encode(text + prefill, self._turns)
         if len(prompt_ids) > self._max_prompt_length:
             raise PromptTooLongError(
                 f"The prompt has {len(prompt_ids)} tokens, over the limit of {self._max_prompt_length}. "
@@ -74,14 +82,15 @@ class Recorder:
         params = replace(self._params_for(len(prompt_ids), sampling_params), seed=seeds.getrandbits(63))
         with self._budget.sampling():
             sample = await self._sampler.sample(prompt_ids, params)
+        reply = self._chat.read(sample.token_ids, prompt_ids, tools, prefill)
         step = AgentFlowStep(
             list(prompt_ids),
             list(sample.token_ids),
             response_logprobs=list(sample.logprobs),
-            text=self._chat.reply_text(sample.token_ids),
+            text=reply,
             truncated=sample.finish_reason == "length",
         )
-        self.calls.append(Call(prompt_ids, sample))
+        self.calls.append(Call(prompt_ids, sample, reply))
         if text is not None:
             self._turns.append(Prefix(text + step.text, prompt_ids + self._chat.without_eos(sample.token_ids)))
         return step
@@ -99,13 +108,16 @@ class Recorder:
     def close(self) -> None:
         self._budget.release(self._reserved or 0)
 
-    def _encode(self, prompt: Any, tools: Tools | None, prefill: str) -> tuple[str | None, list[int]]:
+    def write_call(self, name: str, arguments: dict[str, Any]) -> str:
+        return self._chat.write_call(name, arguments)
+
+    def _render(self, prompt: Any, tools: Tools | None, arguments: Mapping[str, Any] | None) -> str | None:
+        """None for a prompt of ids."""
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if len(prompt) == 0 or isinstance(prompt[0], Integral):
-            return None, self._known_ids(prompt)
-        text = self._chat.render(prompt, tools) + prefill
-        return text, self._chat.encode(text, self._turns)
+            return None
+        return self._chat.render(prompt, tools, arguments)
 
     def _known_ids(self, prompt: Any) -> list[int]:
         """An id that the model lacks would fail every request in its batch, or the whole sampler."""
@@ -136,23 +148,23 @@ class Recorder:
         mask = None if step.response_mask is None else [int(flag) for flag in step.response_mask]
         if mask is not None and len(mask) != len(response):
             raise ValueError(f"A step has {len(response)} response ids, but a response_mask of {len(mask)}.")
-        logprobs = self._exact_call(prompt, response) or self._covering_calls(prompt, response, mask)
+        call = self._exact_call(prompt, response)
         anchor = step.extra_fields.get("anchor_obs")
         return Step(
             prompt_ids=prompt,
             response_ids=response,
-            logprobs=logprobs,
-            model_response=self._chat.reply_text(response),
+            logprobs=call.sample.logprobs if call else self._covering_calls(prompt, response, mask),
+            model_response=call.reply if call else self._chat.read(response, prompt),
             response_mask=mask,
             anchor=None if anchor is None else str(anchor),
             truncated=step.truncated,
         )
 
-    def _exact_call(self, prompt: list[int], response: list[int]) -> list[float] | None:
+    def _exact_call(self, prompt: list[int], response: list[int]) -> Call | None:
         for index, call in enumerate(self.calls):
             if index not in self._used and call.sample.token_ids == response and call.prompt_ids == prompt:
                 self._used.add(index)
-                return call.sample.logprobs
+                return call
         return None
 
     def _covering_calls(self, prompt: list[int], response: list[int], mask: list[int] | None) -> list[float]:
@@ -175,3 +187,10 @@ class Recorder:
                     "Return the ids that generate() gave, each once, and mask any other tokens with response_mask."
                 )
         return [sampled.get(position, 0.0) for position in range(len(prompt), len(tokens))]
+
+
+def _outside_reasoning(prompt: str, prefill: str) -> str:
+    if not (prefill and (tags := open_reasoning(prompt))):
+        return prefill
+    line_break = "\n" * prompt.endswith("\n")
+    return f"{line_break}{tags[1]}{line_break * 2}{prefill}"

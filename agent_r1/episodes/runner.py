@@ -141,7 +141,8 @@ class EpisodeRunner:
         self, seed: str, batch: _Batch, idle_seconds: float
     ) -> tuple[Recorder | EndpointRecorder, OwnModel | OtherModel]:
         if isinstance(self._policy, Endpoint):
-            return EndpointRecorder(self._policy, batch.params), OtherModel(self._policy, batch.params)
+            settings = self._policy, batch.params, self._config.data.apply_chat_template_kwargs
+            return EndpointRecorder(*settings), OtherModel(*settings)
         assert self._chat is not None
         recorder = Recorder(self._policy, self._chat, batch.params, self._config, batch.budget, seed, idle_seconds)
         return recorder, OwnModel(recorder, self._chat, self._notify_once)

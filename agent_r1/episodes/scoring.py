@@ -48,7 +48,8 @@ class Scorer:
             reward = own[-1]
         elif self._has_function:
             answer = episode.artifacts.get("answer", episode.steps[-1].model_response)
-            reward, extra = await self._function.score(episode.task, "" if answer is None else str(answer))
+            text = answer if isinstance(answer, str) else "" if answer is None else str(answer)
+            reward, extra = await self._function.score(episode.task, text)
             episode.metrics |= extra
         else:
             raise ConfigError(

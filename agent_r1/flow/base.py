@@ -44,6 +44,8 @@ class ModelHandle(Protocol):
         self, prompt: Prompt, sampling_params: Mapping[str, Any], tools: list[dict[str, Any]] | None
     ) -> AgentFlowStep: ...
 
+    def write_call(self, name: str, arguments: dict[str, Any]) -> str: ...
+
 
 class AgentFlowBase(ABC):
     """One instance per episode, built with `agent.flow_args`. The attributes below are set before `run`."""

@@ -36,7 +36,7 @@ class AgentEnvLoop(AgentFlowBase):
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentFlowOutput:
         env = self.make_env(**row)
-        env.rng = self.rng
+        env.rng, env.write_call = self.rng, self._model.write_call
         output = AgentFlowOutput([])
         try:
             output.termination = await self._play(env, await call(env.reset, **row), sampling_params, output)

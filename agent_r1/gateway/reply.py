@@ -6,22 +6,21 @@ import time
 from typing import Any
 
 from agent_r1.chat import hermes
+from agent_r1.chat.reply import Reply
 from agent_r1.gateway.request import ChatRequest
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
+class ClientReply:
+    """A reply as the API gives it. Arguments are the model's own text where they are not valid JSON."""
 
-class Reply:
-    """`visible` is what a client may send back: the text without its reasoning, and cut at a stop string."""
-
-    def __init__(self, request: ChatRequest, sampled: str) -> None:
-        end = min((at for stop in request.stop if (at := sampled.find(stop)) >= 0), default=len(sampled))
-        text = request.prefill + sampled[:end]
-        # Some templates open the reasoning in the prompt.
-        thought, closed, answer = text.partition(THINK_CLOSE)
-        self.reasoning = thought.lstrip().removeprefix(THINK_OPEN).strip() if closed else None
-        self.visible = answer.lstrip() if closed else text
-        self.content, self.calls = hermes.split_reply(self.visible) if request.takes_calls else (self.visible, [])
+    def __init__(self, request: ChatRequest, reply: Reply) -> None:
+        self.reasoning, self.content = reply.reasoning, reply.visible
+        self.calls: list[tuple[str, str]] = []
+        if request.takes_calls and reply.is_hermes:
+            self.content, self.calls = hermes.split_reply(reply.visible)
+        elif request.takes_calls:
+            self.calls = [(call.name, _arguments(call)) for call in reply.calls if call.name]
+            self.content = reply.content if self.calls else reply.visible
         self.calls = self.calls[: None if request.parallel_tool_calls else 1]
 
     def choice(self, truncated: bool) -> dict[str, Any]:
@@ -35,6 +34,10 @@ class Reply:
             ]
         ending = "length" if truncated else "tool_calls" if self.calls else "stop"
         return {"index": 0, "message": message, "finish_reason": ending}
+
+
+def _arguments(call: hermes.Call) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False) if isinstance(call, hermes.ToolCall) else call.text
 
 
 def completion(call_id: str, model: str, choice: dict[str, Any], usage: dict[str, Any] | None) -> dict[str, Any]:

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from agent_r1.chat import hermes
+from agent_r1.chat.format import check_template_arguments
 from agent_r1.config.fields import as_list
 from agent_r1.trajectory import Message
 
@@ -28,6 +29,7 @@ NEUTRAL = {
     "modalities": ["text"],
 }
 """Options that would change sampling at any other value."""
+REASONING = AliasChoices("reasoning_content", "reasoning")
 
 
 class Refusal(Exception):
@@ -48,12 +50,17 @@ def _as_text(content: Any) -> Any:
     return "\n".join(part["text"] for part in content)
 
 
+def _if_text(value: Any) -> str | None:
+    return value if isinstance(value, str) and value else None
+
+
 class Function(BaseModel):
     name: str
     arguments: str = ""
 
 
 class FunctionUse(BaseModel):
+    id: str | None = None
     function: Function
 
 
@@ -61,6 +68,11 @@ class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[str, BeforeValidator(_as_text)] = ""
     tool_calls: list[FunctionUse] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: Annotated[str | None, BeforeValidator(_if_text), Field(validation_alias=REASONING)] = None
+
+    def structured(self) -> Message:
+        return self.model_dump(exclude_none=True) | {"role": self.role.replace("developer", "system")}
 
     def as_reply(self) -> str:
         calls = [(use.function.name, use.function.arguments) for use in self.tool_calls or []]
@@ -81,6 +93,7 @@ class ChatRequest(BaseModel):
     stream: bool = False
     stream_options: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = {}
 
     @property
     def anchor(self) -> str:
@@ -92,17 +105,15 @@ class ChatRequest(BaseModel):
     def takes_calls(self) -> bool:
         return bool(self.tools) and self.tool_choice != "none"
 
-    @property
-    def prefill(self) -> str:
-        """What a forced tool call begins with. It ends the prompt, so it is never trained."""
-        if isinstance(self.tool_choice, FunctionUse):
-            return hermes.call_opening(self.tool_choice.function.name)
-        return hermes.call_opening(None) if self.tool_choice == "required" else ""
-
     def check_sampling(self) -> None:
         for name, value in (self.model_extra or {}).items():
             if name not in (*WITHOUT_EFFECT, *SET_BY_THE_RUN) and (name not in NEUTRAL or value != NEUTRAL[name]):
                 raise Refusal(f"{name}={value!r:.60} is not supported. Leave it out.", name, "unsupported_parameter")
+        try:
+            if self.chat_template_kwargs:
+                check_template_arguments(self.chat_template_kwargs)
+        except ValueError as error:
+            raise Refusal(f"chat_template_kwargs: {error}.", "chat_template_kwargs") from None
         names = [tool.function.name for tool in self.tools or []]
         if isinstance(self.tool_choice, FunctionUse) and self.tool_choice.function.name not in names:
             raise Refusal(
@@ -118,7 +129,11 @@ class ChatRequest(BaseModel):
             if role == "tool":
                 plain.append({"role": "user", "content": hermes.format_results([message.content for message in run])})
             elif role == "assistant":
-                plain += [{"role": role, "content": as_sampled(message.as_reply())} for message in run]
+                plain += [
+                    {"role": role, "content": as_sampled(message.as_reply())}
+                    | message.model_dump(include={"reasoning_content"}, exclude_none=True)
+                    for message in run
+                ]
             else:
                 plain += [{"role": role.replace("developer", "system"), "content": message.content} for message in run]
         return plain

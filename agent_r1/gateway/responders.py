@@ -3,16 +3,17 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any, Protocol
 
 from jinja2 import TemplateError
 
 from agent_r1.chat import hermes
+from agent_r1.chat.call_formats import HERMES
 from agent_r1.chat.format import ChatFormat, Tools
+from agent_r1.chat.reply import Reply, parse, read_reply
 from agent_r1.flow.base import AgentFlowStep, Prompt
-from agent_r1.gateway.reply import Reply
-from agent_r1.gateway.request import SET_BY_THE_RUN, ChatRequest, Refusal
+from agent_r1.gateway.reply import ClientReply
+from agent_r1.gateway.request import SET_BY_THE_RUN, ChatRequest, FunctionUse, Refusal
 from agent_r1.model.sampler import SamplingParams
 from agent_r1.services.endpoint import Endpoint, request_settings
 from agent_r1.trajectory import Message, Step
@@ -27,7 +28,13 @@ class Recorder(Protocol):
     def sampling_params(self) -> dict[str, Any]: ...
 
     async def generate(
-        self, prompt: Prompt, sampling_params: Mapping[str, Any], tools: Tools | None, prefill: str, seed: str | None
+        self,
+        prompt: Prompt,
+        sampling_params: Mapping[str, Any],
+        tools: Tools | None,
+        prefill: str,
+        seed: str | None,
+        template_arguments: Mapping[str, Any] | None,
     ) -> AgentFlowStep: ...
 
     def verified(self, step: AgentFlowStep) -> Step: ...
@@ -58,34 +65,53 @@ class OwnModel:
         ours = self._recorder.sampling_params
         if others := [name for name in SET_BY_THE_RUN if fields.get(name, ours[name]) != ours[name]]:
             self._notify(f"The flow asks for its own {' and '.join(others)}, but the run's settings decide sampling.")
-        messages = request.plain_messages(lambda echo: self._sampled_as.get(echo, echo))
+        if self._chat.call_format is HERMES:
+            messages = request.plain_messages(lambda echo: self._sampled_as.get(echo, echo))
+        else:
+            messages = [message.structured() for message in request.messages]
         # Not by order of arrival, which would differ from run to run.
         asked = f"{trajectory}/{messages[-1]['content']}"
         self._asked[asked] += 1
         sampled = await self._generate(request, messages, fields.get("tools"), f"{asked}/{self._asked[asked]}")
 
-        reply, step = Reply(request, sampled.text), self._recorder.verified(sampled)
-        self._sampled_as[hermes.join_reply(reply.content, reply.calls)] = reply.visible
-        step.model_response, step.chat_completions = reply.visible, messages
+        parts = self._cut_at_stop(read_reply(sampled.text), request, fields.get("tools"))
+        reply, step = ClientReply(request, parts), self._recorder.verified(sampled)
+        self._sampled_as[hermes.join_reply(reply.content, reply.calls)] = parts.visible
+        step.model_response, step.chat_completions = parts.without_reasoning(), messages
         choice = reply.choice(step.truncated) | {"logprobs": self._logprobs(step) if request.logprobs else None}
         sizes = {"prompt_tokens": len(step.prompt_ids), "completion_tokens": len(step.response_ids)}
-        parsed = hermes.parse_calls(reply.visible) if request.takes_calls else []
+        parsed = parts.calls if request.takes_calls else []
         malformed = sum(isinstance(call, hermes.MalformedCall) for call in parsed)
         return Answer(step, choice, sizes | {"total_tokens": sum(sizes.values())}, len(parsed), malformed)
 
     async def _generate(self, request: ChatRequest, messages: list[Message], tools: Any, seed: str) -> AgentFlowStep:
         ours = self._recorder.sampling_params
-        one_call = [hermes.CLOSE] if request.takes_calls and not request.parallel_tool_calls else []
+        only_one = request.takes_calls and not request.parallel_tool_calls and self._chat.call_format is HERMES
         limit = request.max_completion_tokens or request.max_tokens or ours["max_tokens"]
-        params = {"max_tokens": limit, "stop": [*ours["stop"], *request.stop, *one_call]}
+        # A call that is drafted in the reasoning must not end the reply.
+        only_one = only_one and "</think>" not in self._chat.tokenizer.chat_template
+        params = {"max_tokens": limit, "stop": [*ours["stop"], *request.stop, *[hermes.CLOSE] * only_one]}
+        rest = params, tools, self._prefill(request), seed, request.chat_template_kwargs
         try:
             try:
-                return await self._recorder.generate(messages, params, tools, request.prefill, seed)
+                return await self._recorder.generate(messages, *rest)
             except TemplateError:
                 # Some templates insist that roles alternate.
-                return await self._recorder.generate(_joined(messages), params, tools, request.prefill, seed)
+                return await self._recorder.generate(_joined(messages), *rest)
         except TemplateError as error:
             raise Refusal(f"The model's chat template refuses these messages: {error}", "messages") from error
+
+    def _prefill(self, request: ChatRequest) -> str:
+        """What a forced tool call begins with. It ends the prompt, so it is never trained."""
+        if isinstance(request.tool_choice, FunctionUse):
+            return self._chat.call_opening(request.tool_choice.function.name)
+        return self._chat.call_opening(None) if request.tool_choice == "required" else ""
+
+    def _cut_at_stop(self, reply: Reply, request: ChatRequest, tools: Any) -> Reply:
+        prefill = self._prefill(request)
+        start = reply.find(prefill) + len(prefill)
+        ends = [at for stop in request.stop if (at := reply.find(stop, start)) >= 0]
+        return parse(reply[: min(ends)], self._chat.call_format, tools, reply.opened) if ends else reply
 
     def _logprobs(self, step: Step) -> dict[str, Any]:
         texts = (self._chat.decode([token], keep_special=True) for token in step.response_ids)
@@ -94,8 +120,12 @@ class OwnModel:
 
 
 def _joined(messages: list[Message]) -> list[Message]:
-    runs = groupby(messages, lambda message: message["role"])
-    return [{"role": role, "content": "\n\n".join(message["content"] for message in run)} for role, run in runs]
+    joined: list[Message] = []
+    for message in messages:
+        if joined and joined[-1]["role"] == message["role"] != "tool" and "tool_calls" not in joined[-1]:
+            message = message | {"content": f"{joined.pop()['content']}\n\n{message['content']}"}
+        joined.append(message)
+    return joined
 
 
 @dataclass(frozen=True)
@@ -105,6 +135,7 @@ class OtherModel:
     endpoint: Endpoint
     params: SamplingParams | None = None
     """The run's, where it stands in for the policy. A role's endpoint gets the request as it is."""
+    template_arguments: Mapping[str, Any] | None = None
 
     async def answer(self, request: ChatRequest, fields: dict[str, Any], trajectory: int) -> Answer:
         if fields.get("n", 1) != 1:
@@ -117,6 +148,8 @@ class OtherModel:
             passed_on |= request_settings(self.params)
             if self.params.stop:
                 passed_on["stop"] = [*self.params.stop, *request.stop]
+        if self.template_arguments:
+            passed_on["chat_template_kwargs"] = {**self.template_arguments, **request.chat_template_kwargs}
         choice, usage = await self.endpoint.complete(passed_on)
         functions = [call["function"] for call in choice["message"].get("tool_calls") or []]
         calls = [(function["name"], function["arguments"]) for function in functions]

@@ -9,6 +9,11 @@ ACTOR = "actor_rollout_ref.actor"
 
 NO_SIGNAL_SHARE = 0.9
 MOST = 0.5
+MANY_UNFINISHED = 0.25
+UNFINISHED_ADVICE = (
+    "They hold neither an answer nor a call. Raise data.max_response_length or, where the template takes it, set "
+    "data.apply_chat_template_kwargs.enable_thinking=false."
+)
 LARGE_LOGPROB_GAP = 0.05
 LARGE_CLIPPED_SHARE = 0.25
 SOLVED_ACCURACY = 0.9
@@ -104,6 +109,12 @@ def _cut_off(iterations: Sequence[Metrics]) -> Finding | None:
     return Finding("cut_off", f"{share:.0%} of the {what} cut off.", "Raise data.max_response_length.")
 
 
+def _ended_in_reasoning(iterations: Sequence[Metrics]) -> Finding | None:
+    if (share := iterations[-1].get("response_length/ended_in_reasoning", 0)) <= MANY_UNFINISHED:
+        return None
+    return Finding("ended_in_reasoning", f"{share:.0%} of the replies end inside their reasoning.", UNFINISHED_ADVICE)
+
+
 def _malformed_calls(iterations: Sequence[Metrics]) -> Finding | None:
     malformed, calls = (iterations[-1].get(f"episode/{name}", 0) for name in ("malformed_tool_calls", "tool_calls"))
     if not calls or malformed <= MOST * calls:
@@ -140,6 +151,7 @@ _CHECKS: tuple[Callable[[Sequence[Metrics]], Finding | None], ...] = (
     _entropy_ran_away,
     _clipped,
     _cut_off,
+    _ended_in_reasoning,
     _malformed_calls,
     _logprob_gap,
     _unused_calls,

@@ -86,6 +86,16 @@ class RunFolder:
             f"{key}={value} (was {stored[key]})" for key, value in current.items() if stored.get(key, value) != value
         ]
 
+    def with_its_tool_format(self, config: Config) -> Config:
+        """A run that began with Hermes keeps it. Runs whose config names no format all did."""
+        if not self.checkpoint_steps() or not (self.path / "config.yaml").is_file():
+            return config
+        stored = flatten(read_yaml(self.path / "config.yaml")).get("actor_rollout_ref.model.tool_format", "hermes")
+        if stored == "hermes":
+            config = config.model_copy(deep=True)
+            config.actor_rollout_ref.model.tool_format = "hermes"
+        return config
+
     def holds_a_run(self) -> bool:
         return any((self.path / name).exists() for name in CONTENTS if name != "config.yaml")
 

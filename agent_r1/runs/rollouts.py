@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from agent_r1.chat.format import ChatFormat
+from agent_r1.chat.reply import describe_calls, read_reply
 from agent_r1.data.columns import encodable
 from agent_r1.files import atomic
 from agent_r1.trajectory import Episode, Step
@@ -40,6 +41,8 @@ SCHEMA = pa.schema(
         "is_correct": pa.bool_(),
         "response_tokens": pa.list_(pa.string()),
         "ground_truth": pa.string(),
+        "reasoning": pa.string(),
+        "calls": pa.list_(pa.struct(dict.fromkeys(("name", "arguments", "problem"), pa.string()))),
     }
 )
 
@@ -99,6 +102,8 @@ def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict
                     "is_correct": episode.is_correct,
                     "response_tokens": token_texts(step.response_ids) if token_texts else [],
                     "ground_truth": _excerpt(episode.task.ground_truth),
+                    "reasoning": (reply := read_reply(step.model_response)).reasoning,
+                    "calls": describe_calls(reply),
                 }
 
 

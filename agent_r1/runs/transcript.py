@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from agent_r1.chat.format import ChatFormat
+from agent_r1.chat.reply import describe_calls, read_reply
 from agent_r1.trajectory import Episode, Step
 
 Piece = tuple[str, str]
@@ -38,3 +39,8 @@ def _step(step: Step, history: list[int], chat: ChatFormat) -> Iterator[Piece]:
         text = chat.decode([token], keep_special=True)
         yield (f"[{text}]", "green") if trained else (text, "dim")
     yield "\n", ""
+    reply = read_reply(step.model_response)
+    if reply.ended_in_reasoning:
+        yield "It ends inside its reasoning, so it holds neither an answer nor a call.\n", "yellow"
+    for call in describe_calls(reply):
+        yield f"Call: {' '.join(call.values())}\n", "yellow" if "problem" in call else "magenta"

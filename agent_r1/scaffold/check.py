@@ -53,7 +53,7 @@ def check_recipe(name: str, overrides: Sequence[str]) -> None:
 def _check_data(config: Config, terminal: Terminal) -> tuple[list[Task], list[Task]]:
     """Every row is read, and every first prompt measured."""
     splits = load_tasks(config, terminal.say)
-    chat = load_chat_format(config.actor_rollout_ref.model.path)
+    chat = load_chat_format(config.actor_rollout_ref.model.path, config, terminal.warn)
     train, val = (fitting_tasks(tasks, chat, config, terminal.warn) for tasks in splits)
     limit = chat.prompt_limit(config.data.max_prompt_length)
     terminal.say(f"Data: {len(train)} training and {len(val)} validation tasks, with prompts within {limit} tokens")

@@ -40,12 +40,14 @@ def launch(config: Config) -> Path:
     )
     check_config(config, terminal.warn)
     choice.check_machine(config, terminal.warn)
+    home = RunFolder(run_directory(config))
+    if config.trainer.resume_mode != "disable":
+        config = home.with_its_tool_format(config)
     chat, train_tasks, val_tasks = _load_inputs(config, terminal)
     order = TaskOrder(train_tasks, config.data.train_batch_size, config.trainer.seed, config.data.shuffle)
     total_steps = config.trainer.total_training_steps or config.trainer.total_epochs * order.steps_per_epoch
     with_critic = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None
     disable_progress_bar()
-    home = RunFolder(run_directory(config))
     with home.locked():
         step = home.step_to_resume(config)
         with choice.opened(config, chat, with_critic, home.path, terminal.warn) as backend, asyncio.Runner() as runner:
@@ -83,7 +85,8 @@ def libraries_left_uncollected() -> Iterator[None]:
 def _load_inputs(config: Config, terminal: Terminal) -> tuple[ChatFormat, list[Task], list[Task]]:
     train_tasks, val_tasks = load_tasks(config, terminal.say)
     FlowFactory(config.actor_rollout_ref.rollout.agent).check(train_tasks + val_tasks)
-    chat = load_chat_format(config.actor_rollout_ref.model.path)
+    chat = load_chat_format(config.actor_rollout_ref.model.path, config, terminal.warn)
+    terminal.say(f"Tool calls: {chat.describe()}.", "dim")
     if config.critic.model.path:
         critic = load_model_config(config.critic.model.path, "critic.model.path").get_text_config()
         if critic.vocab_size < len(chat.tokenizer):

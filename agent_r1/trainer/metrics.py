@@ -8,6 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from agent_r1.algorithms.advantages import is_uniform
+from agent_r1.chat.reply import read_reply
 from agent_r1.trajectory import Episode
 
 
@@ -39,6 +40,9 @@ def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         "prompt_length/mean": fmean(len(step.prompt_ids) for step in steps),
         "response_length/mean": fmean(len(step.response_ids) for step in steps),
         "response_length/clip_ratio": fmean(step.truncated for step in steps),
+        "response_length/ended_in_reasoning": fmean(
+            read_reply(step.model_response).ended_in_reasoning for step in steps
+        ),
         "tokens/flat": sum(len(step.prompt_ids) + len(step.response_ids) for step in steps),
         **{f"termination/{ending}": times / len(episodes) for ending, times in endings.items()},
         **{f"episode/{name}": value for name, value in _own_metrics(finished).items()},

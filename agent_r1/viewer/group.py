@@ -1,6 +1,5 @@
 """The episodes of one task in one iteration, step by step and token by token."""
 
-import json
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from operator import itemgetter
@@ -9,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from agent_r1.chat import hermes
+from agent_r1.chat.reply import describe_calls, read_reply
 from agent_r1.errors import RunError
 from agent_r1.viewer.files import RunFiles, read_rows
 
@@ -17,7 +16,7 @@ MAX_EPISODES = 16
 """Shown at once. A larger group is shown by the part that holds the chosen episode."""
 SHOWN_AS_STORED = ("reward", "value", "advantage", "anchor", "response_ids", "response_mask", "logprobs")
 COLUMNS = [*SHOWN_AS_STORED, "prompt_ids", "prompt_text", "response_text"]
-OPTIONAL_COLUMNS = ("response_tokens", "ground_truth")
+OPTIONAL_COLUMNS = ("response_tokens", "ground_truth", "calls")
 
 Row = dict[str, Any]
 Speller = Callable[[list[int], str], list[str] | None]
@@ -61,12 +60,13 @@ def _steps(rows: list[pa.Table], spell: Speller) -> Iterator[Row]:
                 "prompt_length": len(table["prompt_ids"][0]),
                 "reply": reply,
                 "tokens": row.get("response_tokens") or spell(row["response_ids"], reply),
-                "calls": [_call(call) for call in hermes.parse_calls(reply)],
+                "calls": _calls(row, reply),
             }
         )
 
 
-def _call(call: hermes.ToolCall | hermes.MalformedCall) -> Row:
-    if isinstance(call, hermes.MalformedCall):
-        return {"problem": call.problem}
-    return {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+def _calls(row: Row, reply: str) -> list[Row]:
+    """A file without the column is from a run that used Hermes."""
+    if row.get("calls") is None:
+        return describe_calls(read_reply(reply))
+    return [{name: text for name, text in call.items() if text is not None} for call in row["calls"]]

@@ -8,10 +8,9 @@ from agent_r1.trajectory import Message
 GOAL_MARK = "Your task is to:"
 BANNER = "-= Welcome to TextWorld, ALFRED! =-"
 SYSTEM = "You carry out a household task in a text game, one command at a time."
-EXAMPLE = hermes.join_reply("", [("env_step", '{"command": "look"}')])
 REQUESTS = {
     "reasoning": "Reason briefly between <think> and </think>. Then call env_step once, with an admissible command.",
-    "short": f"Reply only with a call like this one, with the best admissible command in place of look:\n{EXAMPLE}",
+    "short": "Reply only with a call like this one, with the best admissible command in place of look:\n{}",
 }
 
 
@@ -24,7 +23,13 @@ def split_opening(text: str) -> tuple[str, str]:
 
 
 def step_prompt(
-    style: str, goal: str, history: Sequence[str], notice: str, view: str, commands: Sequence[str]
+    style: str,
+    goal: str,
+    history: Sequence[str],
+    notice: str,
+    view: str,
+    commands: Sequence[str],
+    write_call: hermes.WriteCall = hermes.write_call,
 ) -> list[Message]:
     """What changes least comes first, so that the steps of an episode share a long prefix."""
     numbered = "\n".join(f"{number}. {command}" for number, command in enumerate(history, 1))
@@ -34,6 +39,6 @@ def step_prompt(
         notice,
         f"Observation: {view}",
         f"Admissible commands: {', '.join(command for command in commands if command != 'help')}",
-        REQUESTS[style],
+        REQUESTS[style].format(write_call("env_step", {"command": "look"})),
     ]
     return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "\n\n".join(filter(None, parts))}]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
+from agent_r1 import read_reply
 from recipes.countdown.expression import NotAnExpression, evaluate
 
 SOLVED, ANSWERED, NO_ANSWER = 1.0, 0.1, 0.0
@@ -15,9 +16,10 @@ BOX_MARK = re.compile(r"\\boxed\s*\{|[{}]")
 def compute_score(
     data_source: str, solution_str: str, ground_truth: Mapping[str, Any], extra_info: Mapping[str, Any] | None = None
 ) -> float:
-    marked = marked_answer(solution_str)
+    said = read_reply(solution_str).visible
+    marked = marked_answer(said)
     try:
-        value, used = read_equation(solution_str if marked is None else marked)
+        value, used = read_equation(said if marked is None else marked)
     except NotAnExpression:
         return NO_ANSWER if marked is None else ANSWERED
     numbers = ground_truth["numbers"] if "numbers" in ground_truth else ground_truth["nums"]

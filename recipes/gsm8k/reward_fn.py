@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from decimal import Context, Decimal
 from typing import Any
 
-from agent_r1.chat.hermes import OPEN
+from agent_r1 import read_reply
 
 MARKED = re.compile(r"####\s*(?P<line>[^\n#]*)|\\boxed\s*\{(?P<box>[^{}]*(?:\{[^{}]*\}[^{}]*)?)\}")
 NUMBER = re.compile(
@@ -69,9 +69,10 @@ def compute_score(
     if label is None:
         raise ValueError(f"The label {ground_truth!r:.60} holds no number.")
     # A reply that calls a tool is not an answer, whichever flow asks for its score.
-    if OPEN in solution_str:
+    reply = read_reply(solution_str)
+    if reply.calls:
         return 0.0
     if method == "strict":
         answers = STRICT.findall(solution_str[-STRICT_CHARACTERS:])
         return float(bool(answers) and answers[-1].replace(",", "") == f"{label:f}")
-    return float(final_number(solution_str) == label)
+    return float(final_number(reply.content) == label)

@@ -3,11 +3,10 @@
 import json
 from collections.abc import Sequence
 
-from agent_r1.chat.hermes import join_reply
+from agent_r1.chat import hermes
 from agent_r1.trajectory import Message
 
 SYSTEM = "You answer questions from Wikipedia passages. A question often needs facts from two or more of them."
-EXAMPLE_CALL = join_reply("", [("search", '{"query": "words to look for"}')])
 THINKING = {"reasoning": "First say in <analysis></analysis> what the passages show and what is missing. ", "short": ""}
 ANSWERING = "reply with a name, a date, a few words, yes or no, between <answer> and </answer>."
 
@@ -17,7 +16,13 @@ def passage_line(title: str, text: str) -> str:
 
 
 def step_prompt(
-    question: str, passages: Sequence[str], queries: Sequence[str], feedback: str, style: str, may_search: bool
+    question: str,
+    passages: Sequence[str],
+    queries: Sequence[str],
+    feedback: str,
+    style: str,
+    may_search: bool,
+    write_call: hermes.WriteCall = hermes.write_call,
 ) -> list[Message]:
     parts = [f"Passages:\n{''.join(passages).rstrip() or '(none yet)'}"]
     if queries:
@@ -25,7 +30,8 @@ def step_prompt(
     if feedback:
         parts.append(f"Your last reply had a faulty call:\n{feedback}")
     if may_search:
-        parts.append(f"{THINKING[style]}If a fact is missing, search:\n{EXAMPLE_CALL}\nOtherwise {ANSWERING}")
+        example = write_call("search", {"query": "words to look for"})
+        parts.append(f"{THINKING[style]}If a fact is missing, search:\n{example}\nOtherwise {ANSWERING}")
     else:
         parts.append(f"{THINKING[style]}There are no searches left, so {ANSWERING}")
     parts.append(f"Question: {question}")

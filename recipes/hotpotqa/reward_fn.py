@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from agent_r1.chat.hermes import OPEN
+from agent_r1 import read_reply
 
 ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.IGNORECASE | re.DOTALL)
 WORD = re.compile(r"\S{1,256}")
@@ -38,7 +38,8 @@ def compute_score(
     if not labels:
         raise ValueError("The question has no label. Give it a reward_model.ground_truth, or an answer.")
     # A reply that calls a tool is not an answer, whichever flow asks for its score.
-    answer = "" if OPEN in solution_str else normalize([solution_str, *ANSWER.findall(solution_str)][-1])
+    reply = read_reply(solution_str)
+    answer = "" if reply.calls else normalize([reply.content, *ANSWER.findall(reply.content)][-1])
     match = float(answer in labels)
     return {"score": match, "acc": match, "f1": max(f1_score(answer, label) for label in labels)}
 

@@ -1,10 +1,9 @@
 """The policy's prompt, and the selector's."""
 
-import json
 import re
 from collections.abc import Sequence
 
-from agent_r1.chat.hermes import join_reply
+from agent_r1.chat import hermes
 from agent_r1.trajectory import Message
 from recipes.paper_search.papers import Paper, one_line
 
@@ -49,6 +48,7 @@ def step_prompt(
     feedback: str,
     style: str,
     max_calls: int,
+    write_call: hermes.WriteCall = hermes.write_call,
 ) -> list[Message]:
     sections = {
         "Your earlier calls:": actions,
@@ -62,7 +62,7 @@ def step_prompt(
         parts.append(REASONING.format(max_calls))
     else:
         for situation, tool, arguments in EXAMPLES:
-            reply = join_reply("", [(tool, json.dumps(arguments))])
+            reply = write_call(tool, arguments)
             messages += [{"role": "user", "content": situation}, {"role": "assistant", "content": reply}]
     return [*messages, {"role": "user", "content": "\n\n".join(parts)}]
 

@@ -1,6 +1,5 @@
 """WebShop prompts."""
 
-import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,21 +25,32 @@ class Turn(NamedTuple):
 
 
 def step_prompt(
-    style: str, instruction: str, history: Sequence[Turn], notice: str, page: str, actions: Sequence[str]
+    style: str,
+    instruction: str,
+    history: Sequence[Turn],
+    notice: str,
+    page: str,
+    actions: Sequence[str],
+    write_call: hermes.WriteCall = hermes.write_call,
 ) -> list[Message]:
     """What changes least comes first, so that the steps of an episode share a long prefix."""
     parts = [f"Instruction: {instruction}"]
     for turn in history[-REMEMBERED_TURNS:]:
         earlier = "" if style == "short" else f"Earlier page:\n{turn.page[:REMEMBERED_PAGE_CHARACTERS]}\n"
         parts.append(f"{earlier}Your command: {turn.command}")
-    parts += [notice, f"Current page:\n{page}", f"Available actions: {', '.join(actions)}", _request(style, actions)]
+    parts += [
+        notice,
+        f"Current page:\n{page}",
+        f"Available actions: {', '.join(actions)}",
+        _request(style, actions, write_call),
+    ]
     return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
 
 
-def _request(style: str, actions: Sequence[str]) -> str:
+def _request(style: str, actions: Sequence[str], write_call: hermes.WriteCall) -> str:
     if style != "short":
         return "Call env_step once, with one of the available actions."
     # A small model copies the example, so it has to be one that the page takes.
     command = next((action for action in actions if action.startswith("click[")), EXAMPLE_SEARCH)
-    example = hermes.join_reply("", [("env_step", json.dumps({"command": command}, ensure_ascii=False))])
+    example = write_call("env_step", {"command": command})
     return f"Reply only with a call like this one, with the best available action:\n{example}"

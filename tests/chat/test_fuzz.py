@@ -123,7 +123,7 @@ def is_served(body):
     except Refusal as refusal:
         json.dumps(refusal.body, ensure_ascii=False).encode()
         return False
-    json.dumps([request.plain_messages(), request.anchor, request.prefill], ensure_ascii=False).encode()
+    json.dumps([request.plain_messages(), request.anchor], ensure_ascii=False).encode()
     return True
 
 

@@ -116,7 +116,7 @@ def test_a_window_keeps_the_task_and_the_latest_turns(chat):
     assert [text in prompts[2] for text in ("hello", "11 m", "21 m")] == [True, False, True]
 
 
-@pytest.mark.parametrize(("template", "own_words"), [("qwen2_5", True), ("qwen3", True), ("llama3_1", False)])
+@pytest.mark.parametrize(("template", "own_words"), [("qwen2_5", True), ("qwen3", True), ("smollm2", False)])
 def test_stock_templates_teach_the_hermes_format_once(stock_template, template, own_words):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.chat_template = stock_template(template)

@@ -4,7 +4,7 @@ import itertools
 
 from tests.helpers import tiny
 from tests.helpers.agents import Doors
-from tests.helpers.support import write_jsonl
+from tests.helpers.support import ROOT, write_jsonl
 
 
 def doors_task(folder, **shape):
@@ -17,7 +17,7 @@ def doors_task(folder, **shape):
         f"data.val_files={tasks}",
         "data.max_response_length=1",
         "agent.default_agent_flow=agent_env_loop",
-        "agent.flow_args.env_type=tests.helpers.agents:Doors",
+        f"agent.flow_args.env_type={ROOT}/tests/helpers/agents.py:Doors",
         "rollout.n=32",
         "rollout.val_kwargs={n:50,temperature:1}",
         "actor.optim.lr=3e-3",

@@ -58,5 +58,7 @@ class AlfworldEnv(CommandEnv):
 
     def _observe(self, notice: str = "") -> Observation:
         scene = self._tool.game.scene
-        messages = step_prompt(self._style, self._goal, self._tool.commands, notice, self._view, scene.commands)
+        messages = step_prompt(
+            self._style, self._goal, self._tool.commands, notice, self._view, scene.commands, self.write_call
+        )
         return Observation(messages=messages, anchor=scene.state)

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from agent_r1 import Action, AgentEnv, Observation
+from agent_r1 import Action, AgentEnv, Observation, read_reply
 from agent_r1.env.base import Transition
 from recipes.countdown import prompts
 from recipes.countdown.expression import NotAnExpression
@@ -23,7 +23,8 @@ class StepwiseCountdown(AgentEnv):
         return self._observe()
 
     async def step(self, action: Action) -> Transition:
-        if not self._move(marked_answer(action.text) or action.text):
+        said = read_reply(action.text).visible
+        if not self._move(marked_answer(said) or said):
             ending = {"termination": "response_too_long"} if action.truncated else {}
             return None, 0.0, True, {"acc": False, "illegal_move": True, **ending}
         if self._remaining.total() > 1:

@@ -100,7 +100,9 @@ class SearchEnv(ToolEnv):
     def _observe(self, feedback: str) -> Observation:
         def prompt(passages: list[str]) -> list[Message]:
             may_search = self._steps + 1 < self._limits.steps
-            return prompts.step_prompt(self._question, passages, list(self._found), feedback, self._style, may_search)
+            return prompts.step_prompt(
+                self._question, passages, list(self._found), feedback, self._style, may_search, self.write_call
+            )
 
         frame = [describe_tools([self._search.schema]), *(message["content"] for message in prompt([]))]
         shown = self._fitting(self._limits.prompt_tokens - TEMPLATE_TOKENS - sum(map(self._tokens, frame)))

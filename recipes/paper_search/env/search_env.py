@@ -133,7 +133,9 @@ class PaperSearchEnv(ToolEnv):
         for count, words in self._ever_shorter():
             listed = _entries(expanded[:count], words), _entries(unexpanded[:count], words)
             style, max_calls = self._settings.prompt_style, self._settings.max_parallel_calls
-            messages = prompts.step_prompt(self._query.text, self._history, *listed, feedback, style, max_calls)
+            messages = prompts.step_prompt(
+                self._query.text, self._history, *listed, feedback, style, max_calls, self.write_call
+            )
             if self._fits(messages, self.tool_schemas or []):
                 break
         anchor = " ".join(sorted(entry.paper.id + "*" * entry.expanded for entry in best))

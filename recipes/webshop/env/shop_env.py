@@ -58,5 +58,7 @@ class ShopEnv(CommandEnv):
 
     def _observe(self, notice: str) -> Observation:
         shop = self._shop
-        messages = step_prompt(self._style, self._instruction, shop.history, notice, shop.page, shop.actions)
+        messages = step_prompt(
+            self._style, self._instruction, shop.history, notice, shop.page, shop.actions, self.write_call
+        )
         return Observation(messages=messages, anchor=shop.page)
