@@ -1,53 +1,60 @@
 """Deciding whether a model computes the same on a prefix tree as on plain rows."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from agent_r1.engine.attention import TREE_ATTENTION
 from agent_r1.engine.network import Network
-from agent_r1.model.learner import Row
+from agent_r1.engine.probe import failure, plain_scores, probe_rows
+from agent_r1.engine.traits import unusual_layers
 
-PROBE_ROWS = [[5, 6, 7, 8, 9, 3], [5, 6, 7, 4, 3, 8, 9], [5, 6, 9, 7, 7], [4, 6, 7, 8]]
-PROBE_TOLERANCE = 1e-3
-LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")
+PROBE_WINDOW = 3
 
 
 def enable_tree(model: Any, max_length: int) -> str | None:
     """Switch the model to tree attention, or leave it as it is and return the reason."""
-    return _obstacle_in_config(model, max_length) or _obstacle_in_probe(model)
+    return _obstacle_in_config(model) or _obstacle_in_probe(model, max_length)
 
 
-def _obstacle_in_config(model: Any, max_length: int) -> str | None:
-    """What only shows on sequences longer than the probe's."""
-    config = model.config.get_text_config()
-    layer_types = set(getattr(config, "layer_types", None) or [])
-    if others := layer_types - {"full_attention", "sliding_attention"}:
-        return f"it has {', '.join(sorted(others))} layers"
-    window = getattr(config, "sliding_window", None)
-    if window and window < max_length and layer_types != {"full_attention"}:
-        return f"it attends within a sliding window of {window} tokens"
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") in LENGTH_DEPENDENT_ROPE:
-        return "its position encoding depends on the sequence length"
-    if getattr(config, "attn_logit_softcapping", None):
-        return "it caps its attention logits"
+def _obstacle_in_config(model: Any) -> str | None:
+    if reason := unusual_layers(model.config):
+        return reason
     if not model.is_backend_compatible():
         return "it does not take a custom attention function"
     return None
 
 
-def _obstacle_in_probe(model: Any) -> str | None:
-    vocabulary = len(model.get_input_embeddings().weight)
-    rows = [Row(np.array(tokens) % vocabulary, np.arange(1, len(tokens)), {}) for tokens in PROBE_ROWS]
-    expected = np.concatenate(Network(model, uses_tree=False, max_tokens=64).score(rows))
-    original = model.config._attn_implementation
-    model.set_attn_implementation(TREE_ATTENTION)
-    try:
-        gap = np.abs(np.concatenate(Network(model, uses_tree=True, max_tokens=64).score(rows)) - expected).max()
-        obstacle = None if gap < PROBE_TOLERANCE else f"its log-probs on a trial tree were off by {gap:.2g}"
-    except (TypeError, AttributeError, ValueError, RuntimeError) as error:
-        obstacle = f"it failed on a trial tree ({error})"
+def _obstacle_in_probe(model: Any, max_length: int) -> str | None:
+    rows, original = probe_rows(model), model.config._attn_implementation
+
+    def gap() -> float:
+        if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+            # Where transformers allows SDPA for such a model, it leaves the cap out.
+            model.set_attn_implementation("eager")
+        expected = plain_scores(model, rows)
+        model.set_attn_implementation(TREE_ATTENTION)
+        return np.abs(np.concatenate(Network(model, uses_tree=True, max_tokens=64).score(rows)) - expected).max()
+
+    with _narrow_windows(model, max_length):
+        obstacle = failure(gap)
     if obstacle:
         model.set_attn_implementation(original)
-    return obstacle
+    return obstacle and f"on a trial tree {obstacle}"
+
+
+@contextmanager
+def _narrow_windows(model: Any, max_length: int) -> Iterator[None]:
+    """Lets the probe's short rows outgrow the window: some models do not tell their attention function of it."""
+    owners = [each for module in model.modules() for each in (module, getattr(module, "config", module))]
+    windows = [(owner, vars(owner).get("sliding_window")) for owner in owners]
+    windows = [(owner, window) for owner, window in windows if isinstance(window, int) and 0 < window < max_length]
+    for owner, _ in windows:
+        owner.sliding_window = PROBE_WINDOW
+    try:
+        yield
+    finally:
+        for owner, window in windows:
+            owner.sliding_window = window

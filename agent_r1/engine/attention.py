@@ -4,20 +4,33 @@ Queries are cut into blocks, and a block attends only to the keys that one of it
 follows the depth of the tree and not its size.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 TREE_ATTENTION = "agent_r1_tree"
 GPU_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN's, which plans anew for each shape, and hardly any two blocks have the same."""
+EXPLICIT_QUERIES = 256
+
+
+class Scoring(NamedTuple):
+    """How one layer weighs the keys on a token's path."""
+
+    scale: float
+    window: int | None
+    """A token sees only this many, itself included."""
+    cap: float | None
+    sinks: torch.Tensor | None
+    """Per head, the score of one more key, whose value is zero."""
 
 
 class Visibility(Protocol):
@@ -26,33 +39,35 @@ class Visibility(Protocol):
     device: torch.device
 
     def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         """From states shaped (heads, tokens, head size) to the output, shaped (tokens, heads, head size)."""
 
 
-class BlockVisibility(ABC):
-    device: torch.device
-    masks: Sequence[torch.Tensor]
-    """Per block of consecutive queries, an additive mask over that block's keys."""
-
-    @abstractmethod
-    def blocks(
-        self, layer: int, key: torch.Tensor, value: torch.Tensor
-    ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-        """Per block, its keys and its values, each shaped (heads, keys, head size)."""
-
-    def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
-    ) -> torch.Tensor:
-        dtype = _arithmetic_dtype(self.device)
-        keys, values = self.blocks(layer, key.to(dtype), value.to(dtype))
-        queries = query.to(dtype).split([len(mask) for mask in self.masks], dim=1)
-        with sdpa_kernel(GPU_KERNELS) if query.is_cuda else nullcontext():
-            return torch.cat([_attend(*block, scale) for block in zip(queries, keys, values, self.masks, strict=True)])
+def attend_blocks(
+    query: torch.Tensor,
+    keys: Sequence[torch.Tensor],
+    values: Sequence[torch.Tensor],
+    masks: Sequence[torch.Tensor],
+    scoring: Scoring,
+) -> torch.Tensor:
+    """Each block of consecutive queries has its keys, its values and an additive mask, which includes any window."""
+    queries = query.to(keys[0].dtype).split([len(mask) for mask in masks], dim=1)
+    with sdpa_kernel(GPU_KERNELS) if query.is_cuda else nullcontext():
+        return torch.cat([_attend(*block, scoring) for block in zip(queries, keys, values, masks, strict=True)])
 
 
-def _arithmetic_dtype(device: torch.device) -> torch.dtype:
+def soft_cap(scores: torch.Tensor, cap: float | None) -> torch.Tensor:
+    return cap * (scores / cap).tanh() if cap else scores
+
+
+def softmax_with_sinks(scores: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
+
+
+def arithmetic_dtype(device: torch.device) -> torch.dtype:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
 
 
@@ -61,17 +76,32 @@ def additive_mask(visible: torch.Tensor) -> torch.Tensor:
     # layer, and keep each copy for the backward pass.
     queries, keys = visible.shape
     padding = -keys % 16 if visible.is_cuda else 0
-    mask = visible.new_full((queries, keys + padding), -torch.inf, dtype=_arithmetic_dtype(visible.device))
+    mask = visible.new_full((queries, keys + padding), -torch.inf, dtype=arithmetic_dtype(visible.device))
     return mask[:, :keys].masked_fill_(visible, 0)
 
 
 def _attend(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, scale: float | None
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, scoring: Scoring
 ) -> torch.Tensor:
     # The query heads that share a key head go in SDPA's head dimension, so the keys are broadcast and not copied.
     grouped = query.unflatten(0, (key.shape[0], -1))
-    key, value = (states[:, None].expand(-1, grouped.shape[1], -1, -1) for states in (key, value))
-    return scaled_dot_product_attention(grouped, key, value, attn_mask=mask, scale=scale).flatten(0, 1).transpose(0, 1)
+    if scoring.cap or scoring.sinks is not None:
+        # SDPA has neither. The scores are computed a few queries at a time, and again for the backward pass.
+        pieces = zip(grouped.split(EXPLICIT_QUERIES, 2), mask.split(EXPLICIT_QUERIES), strict=True)
+        run: Any = partial(checkpoint, _explicit, use_reentrant=False) if torch.is_grad_enabled() else _explicit
+        output = torch.cat([run(queries, key, value, rows, scoring) for queries, rows in pieces], 2)
+    else:
+        key, value = (states[:, None].expand(-1, grouped.shape[1], -1, -1) for states in (key, value))
+        output = scaled_dot_product_attention(grouped, key, value, attn_mask=mask, scale=scoring.scale)
+    return output.flatten(0, 1).transpose(0, 1)
+
+
+def _explicit(
+    grouped: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, scoring: Scoring
+) -> torch.Tensor:
+    scores = soft_cap(torch.einsum("hgqd,hkd->hgqk", grouped, key).float() * scoring.scale, scoring.cap) + mask
+    sinks = None if scoring.sinks is None else scoring.sinks.view(len(key), -1, 1, 1)
+    return torch.einsum("hgqk,hkd->hgqd", softmax_with_sinks(scores, sinks).to(value.dtype), value)
 
 
 def tree_attention(
@@ -83,9 +113,13 @@ def tree_attention(
     *,
     visibility: Visibility,
     scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    return visibility.attend(module.layer_idx, query.squeeze(0), key.squeeze(0), value.squeeze(0), scaling)[None], None
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window or None, softcap, s_aux)
+    return visibility.attend(module.layer_idx, query.squeeze(0), key.squeeze(0), value.squeeze(0), scoring)[None], None
 
 
 def hidden_states(

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+MIN_FILL = 0.75
+"""A chain is padded to a longer one's length only if it fills this much of it."""
+
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
@@ -24,3 +27,18 @@ def chains(sequences: Sequence[np.ndarray]) -> Iterator[list[int]]:
         chain.append(index)
     if chain:
         yield chain
+
+
+def chain_members(sequences: Sequence[np.ndarray], max_tokens: int) -> Iterator[list[int]]:
+    """Batches of chains that hold at most `max_tokens` with their padding, unless one chain is longer."""
+    members: list[int] = []
+    count = width = 0
+    for chain in sorted(chains(sequences), key=lambda chain: -len(sequences[chain[-1]])):
+        length = len(sequences[chain[-1]])
+        if members and ((count + 1) * width > max_tokens or length < MIN_FILL * width):
+            yield members
+            members, count, width = [], 0, 0
+        members += chain
+        count, width = count + 1, max(width, length)
+    if members:
+        yield members

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from agent_r1.engine.attention import hidden_states
+from agent_r1.engine.attention import Scoring, hidden_states
 from agent_r1.engine.kv_pool import Entry, KVPool
 from agent_r1.engine.network import Network
 from agent_r1.engine.path_attention import attend_paths
@@ -25,11 +25,11 @@ class _PathVisibility:
     device: torch.device
 
     def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         keys = self.pool.write(f"key{layer}", self.slots, key)
         values = self.pool.write(f"value{layer}", self.slots, value)
-        return attend_paths(query, keys, values, self.paths, self.starts, self.positions, scale)
+        return attend_paths(query, keys, values, self.paths, self.starts, self.positions, scoring)
 
 
 class CudaPasses:

@@ -1,25 +1,21 @@
 """Engines advance a changing set of requests by a token at a time."""
 
 import importlib.util
-import inspect
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 
 from agent_r1.engine.kv_pool import Entry, KVPool, MaskedPasses
-from agent_r1.engine.logprobs import LOGITS_PER_CHUNK
+from agent_r1.engine.logprobs import LOGITS_PER_CHUNK, Head
 from agent_r1.engine.network import Network
 from agent_r1.engine.prefix_cache import Node, PrefixCache
 from agent_r1.engine.request import Request, draw
-
-PLAIN_ENGINE_REQUESTS = 8
-CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-"""What models call their cache, by architecture and transformers release."""
+from agent_r1.engine.traits import rope_switch
 
 
 class Engine(Protocol):
@@ -61,6 +57,9 @@ class _Path:
 
     node: Node
     slots: np.ndarray
+    promised: int
+    """The slots that it may still take."""
+    is_long: bool
     length: int = 0
 
 
@@ -71,6 +70,7 @@ class TreeEngine:
         self._network = network
         self.capacity = capacity
         self.tokens_computed = 0
+        self._switch = rope_switch(network.model.config) or sys.maxsize
         self._passes = _make_passes(network, capacity)
         self.clear()
 
@@ -82,22 +82,32 @@ class TreeEngine:
 
     def admit(self, request: Request) -> bool:
         # Room is promised for the longest reply, so a request that has started never has to give way.
-        if self._cache.held + self._promised + request.max_length > self.capacity:
+        is_long = len(request.tokens) > self._switch
+        may_start_over = not is_long and request.max_length > self._switch + 1
+        room = request.max_length + (self._switch if may_start_over else 0)
+        if self._paths and self._cache.held + self._promised + room > self.capacity:
             return False
-        path = self._paths[request] = _Path(self._cache.root, np.empty(request.max_length, dtype=np.int64))
-        self._promised += request.max_length
+        slots = np.empty(request.max_length, dtype=np.int64)
+        path = self._paths[request] = _Path(self._cache.roots[is_long], slots, room, is_long)
+        self._promised += room
         self._extend(request, path, max_new=0)
         return True
 
     def remove(self, request: Request) -> None:
         path = self._paths.pop(request)
-        self._promised -= request.max_length - path.length
+        self._promised -= path.promised
         self._cache.release(path.node)
 
     @torch.inference_mode()
     def step(self) -> None:
+        for request, path in self._paths.items():
+            if len(request.tokens) > self._switch and not path.is_long:
+                # All its positions are now encoded differently, so what it has computed is of no use.
+                self._cache.release(path.node)
+                path.node, path.length, path.is_long = self._cache.roots[True], 0, True
         with self._network.autocast():
-            self._compute_new_tokens()
+            for is_long in {path.is_long for path in self._paths.values()}:
+                self._compute_new_tokens(is_long)
             self._draw()
 
     def _extend(self, request: Request, path: _Path, max_new: int) -> int:
@@ -113,15 +123,22 @@ class TreeEngine:
             self._cache.hold(node)
             path.node, path.slots[path.length] = node, node.slot
             path.length += 1
+            path.promised -= 1
             self._promised -= 1
         return added
 
-    def _compute_new_tokens(self) -> None:
+    def _compute_new_tokens(self, is_long: bool) -> None:
         entries: list[Entry] = []
         tokens: list[int] = []
         positions: list[int] = []
         for request, path in self._paths.items():
-            if added := self._extend(request, path, self._network.max_tokens - len(tokens)):
+            if path.is_long != is_long:
+                continue
+            budget = max(0, self._network.max_tokens - len(tokens))
+            if is_long and not entries:
+                # The model chooses its encoding by the last position that a pass reaches.
+                budget = max(budget, self._switch + 1 - path.length)
+            if added := self._extend(request, path, budget):
                 entries.append((path.slots[: path.length], added))
                 tokens += request.tokens[path.length - added : path.length]
                 positions += range(path.length - added, path.length)
@@ -135,44 +152,9 @@ class TreeEngine:
             if path.length == len(request.tokens):
                 params = request.params
                 ready[params.temperature, params.top_p, params.top_k][path.node.slot].append(request)
-        head = self._network.model.get_output_embeddings()
-        chunk_size = max(1, LOGITS_PER_CHUNK[self._network.device.type] // head.out_features)
+        head = Head(self._network.model)
+        chunk_size = max(1, LOGITS_PER_CHUNK[self._network.device.type] // head.linear.out_features)
         for by_slot in ready.values():
             slots = iter(by_slot)
             while chunk := list(islice(slots, chunk_size)):
                 draw(head(self._passes.pool["hidden"][chunk]), [by_slot[slot] for slot in chunk])
-
-
-class PlainEngine:
-    """For models that cannot share tokens: each request runs alone, on the model's own kind of cache."""
-
-    def __init__(self, network: Network) -> None:
-        self._network = network
-        self.capacity = sys.maxsize
-        self.tokens_computed = 0
-        self._states: dict[Request, dict[str, Any]] = {}
-        parameters = inspect.signature(network.model.forward).parameters
-        self._cache_name = next((name for name in CACHE_NAMES if name in parameters), None)
-
-    def clear(self) -> None:
-        self._states = {}
-
-    def admit(self, request: Request) -> bool:
-        if len(self._states) == PLAIN_ENGINE_REQUESTS:
-            return False
-        self._states[request] = {}
-        return True
-
-    def remove(self, request: Request) -> None:
-        del self._states[request]
-
-    @torch.inference_mode()
-    def step(self) -> None:
-        for request, state in self._states.items():
-            input_ids = torch.tensor([request.tokens[-1:] if state else request.tokens], device=self._network.device)
-            with self._network.autocast():
-                output = self._network.model(input_ids=input_ids, use_cache=True, logits_to_keep=1, **state)
-            if self._cache_name and (cache := getattr(output, self._cache_name, None)) is not None:
-                state[self._cache_name] = cache
-            self.tokens_computed += input_ids.shape[1]
-            draw(output.logits[:, -1], [[request]])

@@ -1,13 +1,11 @@
 """The keys, values and final hidden states of cached tokens, by slot."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
-from agent_r1.engine.attention import BlockVisibility, additive_mask, hidden_states
+from agent_r1.engine.attention import Scoring, additive_mask, attend_blocks, hidden_states
 from agent_r1.engine.network import Network
 from agent_r1.engine.sparse_attention import COST_PER_KEY, SparsePaths
 
@@ -19,11 +17,13 @@ Entry = tuple[np.ndarray, int]
 """A request's path of slots, and how many at its end are new."""
 
 
-def bytes_per_token(model: Any, dtype: torch.dtype) -> int:
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return (2 * config.num_hidden_layers * heads * head_size + config.hidden_size) * dtype.itemsize
+@torch.inference_mode()
+def bytes_per_token(network: Network) -> int:
+    """Measured, since heads differ from layer to layer in some models, and from what the config says in others."""
+    passes = MaskedPasses(network, 1)
+    with network.autocast():
+        passes.run([(np.zeros(1, dtype=np.int64), 1)], [0], [0])
+    return passes.pool.nbytes
 
 
 class KVPool:
@@ -33,6 +33,10 @@ class KVPool:
         self.capacity = capacity
         self._dtype = dtype
         self._buffers: dict[str, torch.Tensor] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._buffers.values())
 
     def grow(self, capacity: int) -> None:
         for name, buffer in self._buffers.items():
@@ -63,51 +67,55 @@ class MaskedPasses:
         self.pool = KVPool(0, self._network.dtype)
 
     def run(self, entries: list[Entry], tokens: list[int], positions: list[int]) -> None:
-        visibility = self._visibility(entries)
+        visibility = PoolVisibility(self.pool, entries, self._network)
         # Grown as it fills, the pool fits into the memory that training has freed.
         if (needed := int(visibility.slots.max()) + 1) > self.pool.capacity:
             self.pool.grow(min(self._capacity, math.ceil(GROWTH * needed)))
         hidden = hidden_states(self._network.model.base_model, np.array(tokens), np.array(positions), visibility)
         self.pool.write("hidden", visibility.slots, hidden)
 
-    def _visibility(self, entries: list[Entry]) -> "PoolVisibility | PathVisibility":
-        device, paths = self._network.device, [path for path, _ in entries]
-        if device.type == "cpu" and self._network.dtype == torch.float32 and all(new == 1 for _, new in entries):
-            blocks = (paths[start : start + BLOCK_PATHS] for start in range(0, len(paths), BLOCK_PATHS))
-            masked_keys = sum(len(block) * np.count_nonzero(np.bincount(np.concatenate(block))) for block in blocks)
-            if masked_keys > COST_PER_KEY * len(paths) * max(map(len, paths)):
-                return PathVisibility(self.pool, paths)
-        return PoolVisibility(self.pool, entries, device)
 
-
-class PathVisibility:
-    """The last token of each path is new, and reads no key outside it."""
-
-    device = torch.device("cpu")
-
-    def __init__(self, pool: KVPool, paths: list[np.ndarray]) -> None:
-        self._pool = pool
-        self._paths = SparsePaths(paths)
-        self.slots = torch.from_numpy(np.array([path[-1] for path in paths]))
-
-    def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float | None
-    ) -> torch.Tensor:
-        keys = self._pool.write(f"key{layer}", self.slots, key)
-        return self._paths.attend(query, keys, self._pool.write(f"value{layer}", self.slots, value), scale)
-
-
-class PoolVisibility(BlockVisibility):
+class PoolVisibility:
     """New tokens see their paths in the pool."""
 
-    def __init__(self, pool: KVPool, entries: list[Entry], device: torch.device) -> None:
-        self.device = device
+    def __init__(self, pool: KVPool, entries: list[Entry], network: Network) -> None:
+        self.device = network.device
         self._pool = pool
-        self.slots = torch.from_numpy(np.concatenate([path[-new:] for path, new in entries])).to(device)
-        self._keys: list[slice | torch.Tensor] = []
-        self.masks = [self._plan(block, device) for block in _cut(entries)]
+        self._entries = entries
+        self._depth = max(len(path) for path, _ in entries)
+        self.slots = torch.from_numpy(np.concatenate([path[-new:] for path, new in entries])).to(self.device)
+        is_decoding = len(self.slots) == len(entries)
+        self._may_be_sparse = is_decoding and self.device.type == "cpu" and network.dtype == torch.float32
+        self._readers: dict[int, SparsePaths | MaskedPaths] = {}
 
-    def _plan(self, block: list[Entry], device: torch.device) -> torch.Tensor:
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
+    ) -> torch.Tensor:
+        window = min(scoring.window or self._depth, self._depth)
+        if window not in self._readers:
+            self._readers[window] = self._reader(window)
+        keys = self._pool.write(f"key{layer}", self.slots, key)
+        return self._readers[window].attend(query, keys, self._pool.write(f"value{layer}", self.slots, value), scoring)
+
+    def _reader(self, window: int) -> "SparsePaths | MaskedPaths":
+        if self._may_be_sparse:
+            paths = [path[-window:] for path, _ in self._entries]
+            blocks = (paths[start : start + BLOCK_PATHS] for start in range(0, len(paths), BLOCK_PATHS))
+            masked_keys = sum(len(block) * np.count_nonzero(np.bincount(np.concatenate(block))) for block in blocks)
+            if masked_keys > COST_PER_KEY * len(paths) * window:
+                return SparsePaths(paths)
+        return MaskedPaths(self._entries, window, self.device)
+
+
+class MaskedPaths:
+    """A block of new tokens reads all the keys that one of them sees."""
+
+    def __init__(self, entries: list[Entry], window: int, device: torch.device) -> None:
+        self._keys: list[slice | torch.Tensor] = []
+        self._masks = [self._plan(block, window, device) for block in _cut(entries)]
+
+    def _plan(self, block: list[Entry], window: int, device: torch.device) -> torch.Tensor:
+        block = [(path[-(new + window - 1) :], new) for path, new in block]
         keys = np.unique(np.concatenate([path for path, _ in block]))
         if keys[-1] - keys[0] < 1.5 * len(keys):
             # Masking a few foreign slots is cheaper than copying the rest out of the pool.
@@ -118,17 +126,17 @@ class PoolVisibility(BlockVisibility):
         visible = np.zeros((sum(new for _, new in block), len(keys)), dtype=bool)
         row = 0
         for path, new in block:
-            visible[row : row + new, np.searchsorted(keys, path)] = np.tri(new, len(path), len(path) - new, dtype=bool)
+            seen = np.tri(new, len(path), len(path) - new, dtype=bool)
+            if len(path) > window:
+                seen &= ~np.tri(new, len(path), len(path) - new - window, dtype=bool)
+            visible[row : row + new, np.searchsorted(keys, path)] = seen
             row += new
         return additive_mask(torch.from_numpy(visible).to(device))
 
-    def blocks(
-        self, layer: int, key: torch.Tensor, value: torch.Tensor
-    ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-        return self._store(f"key{layer}", key), self._store(f"value{layer}", value)
+    def attend(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
+        return attend_blocks(query, self._read(keys), self._read(values), self._masks, scoring)
 
-    def _store(self, name: str, states: torch.Tensor) -> list[torch.Tensor]:
-        buffer = self._pool.write(name, self.slots, states)
+    def _read(self, buffer: torch.Tensor) -> list[torch.Tensor]:
         return [buffer[:, keys] if isinstance(keys, slice) else buffer.index_select(1, keys) for keys in self._keys]
 
 

@@ -1,16 +1,21 @@
-"""Running a transformers model over rows, as prefix trees or as plain rows."""
+"""Running a transformers model over rows, as prefix trees or as chains."""
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
 from agent_r1.engine.attention import hidden_states
-from agent_r1.engine.logprobs import logprobs_and_entropy
-from agent_r1.engine.tree import TreeVisibility, pack
+from agent_r1.engine.chains import chain_members, chains
+from agent_r1.engine.logprobs import Head, logprobs_and_entropy
+from agent_r1.engine.probe import failure, plain_scores, probe_rows
+from agent_r1.engine.traits import rope_switch
+from agent_r1.engine.tree import TreeVisibility, pack, tree_members
 from agent_r1.model.learner import Row
 
 Outputs = dict[str, torch.Tensor]
@@ -41,44 +46,77 @@ class Network:
 
     def micro_batches(self, rows: Sequence[Row]) -> Iterator[tuple[list[int], Outputs]]:
         """The indices of some rows, and the outputs at their targets, end to end; until every row has had its turn."""
-        inputs = [row.tokens[: row.targets[-1]] for row in rows]
-        return self._trees(rows, inputs) if self.uses_tree else self._plain_rows(rows, inputs)
-
-    def _trees(self, rows: Sequence[Row], inputs: list[np.ndarray]) -> Iterator[tuple[list[int], Outputs]]:
-        for tree in pack(inputs, self.max_tokens):
-            self.tokens_computed += len(tree.tokens)
-            predictors = np.concatenate([path[rows[index].targets - 1] for index, path in tree.paths.items()])
-            nodes, sources = map(self._tensor, np.unique(predictors, return_inverse=True))
+        if self.uses_tree:
+            batches, run = tree_members(_inputs(rows), self.max_tokens), self._on_tree
+        elif self._batches_chains:
+            batches, run = chain_members(_inputs(rows), self.max_tokens), self._on_chains
+        else:
+            batches, run = chains(_inputs(rows)), self._on_one_chain
+        for members in batches:
             with self.autocast():
-                visibility = TreeVisibility(tree, self.device)
-                hidden = hidden_states(self.model.base_model, tree.tokens, tree.positions, visibility)
-                outputs = self._read_out(hidden.index_select(0, nodes), sources, [rows[i] for i in tree.paths])
-            yield list(tree.paths), outputs
+                outputs = self._across_rope_switch(run, [rows[index] for index in members])
+            yield members, outputs
 
-    def _read_out(self, hidden: torch.Tensor, sources: torch.Tensor, rows: list[Row]) -> Outputs:
+    def _across_rope_switch(self, run: Callable[[list[Row]], Outputs], rows: list[Row]) -> Outputs:
+        """As in sampling, a token is predicted with the encoding of the tokens before it, whatever follows."""
+        switch = rope_switch(self.model.config) or sys.maxsize
+        is_late = np.concatenate([row.targets > switch for row in rows])
+        if is_late.all() or not is_late.any():
+            return run(rows)
+        early = run(
+            [replace(row, targets=row.targets[row.targets <= switch]) for row in rows if row.targets[0] <= switch]
+        )
+        late = run(
+            [replace(row, targets=row.targets[row.targets > switch]) for row in rows if row.targets[-1] > switch]
+        )
+        order = self._tensor(is_late.argsort(kind="stable").argsort())
+        return {name: torch.cat([early[name], late[name]])[order] for name in early}
+
+    def _on_tree(self, rows: list[Row]) -> Outputs:
+        (tree,) = pack(_inputs(rows), sys.maxsize)
+        self.tokens_computed += len(tree.tokens)
+        hidden = hidden_states(self.model.base_model, tree.tokens, tree.positions, TreeVisibility(tree, self.device))
+        return self._read_out(hidden, [tree.paths[index][row.targets - 1] for index, row in enumerate(rows)], rows)
+
+    def _on_chains(self, rows: list[Row]) -> Outputs:
+        """Padded on the right, where no real token sees it."""
+        inputs = _inputs(rows)
+        found, width = list(chains(inputs)), max(map(len, inputs))
+        leaves = [inputs[chain[-1]] for chain in found]
+        self.tokens_computed += sum(map(len, leaves))
+        input_ids = self._tensor(np.stack([np.pad(leaf, (0, width - len(leaf)), "edge") for leaf in leaves]))
+        hidden = self.model.base_model(input_ids=input_ids, use_cache=False).last_hidden_state.flatten(0, 1)
+        starts = {index: number * width for number, chain in enumerate(found) for index in chain}
+        return self._read_out(hidden, [starts[index] + row.targets - 1 for index, row in enumerate(rows)], rows)
+
+    def _read_out(self, hidden: torch.Tensor, predictors: list[np.ndarray], rows: list[Row]) -> Outputs:
+        needed, sources = map(self._tensor, np.unique(np.concatenate(predictors), return_inverse=True))
+        hidden = hidden.index_select(0, needed)
         if self.value_head is not None:
             return {"values": self.value_head(hidden)[:, 0].float().index_select(0, sources)}
-        head = self.model.get_output_embeddings()
+        head = Head(self.model)
         logprobs, entropy = logprobs_and_entropy(hidden, head, sources, self._target_tokens(rows), self.temperature)
         return {"logprobs": logprobs, "entropy": entropy}
 
-    def _plain_rows(self, rows: Sequence[Row], inputs: list[np.ndarray]) -> Iterator[tuple[list[int], Outputs]]:
-        # One row at a time: padding is not neutral in every architecture that ends up here.
-        for index, (row, tokens) in enumerate(zip(rows, inputs, strict=True)):
-            self.tokens_computed += len(tokens)
-            with self.autocast():
-                outputs = self._plain_row(row, self._tensor(tokens)[None])
-            yield [index], outputs
+    @cached_property
+    def _batches_chains(self) -> bool:
+        """False for a model that padding disturbs, or that does something unknown to its logits."""
+        rows, trial = probe_rows(self.model), Network(self.model, False, self.max_tokens)
 
-    def _plain_row(self, row: Row, input_ids: torch.Tensor) -> Outputs:
-        from_end = self._tensor(row.targets - row.targets[-1] - 1)
+        def gap() -> float:
+            return np.abs(trial._on_chains(rows)["logprobs"].cpu().numpy() - plain_scores(self.model, rows)).max()
+
+        return failure(gap) is None
+
+    def _on_one_chain(self, rows: list[Row]) -> Outputs:
         if self.value_head is not None:
-            hidden = self.model.base_model(input_ids=input_ids, use_cache=False).last_hidden_state[0]
-            return {"values": self.value_head(hidden[from_end])[:, 0].float()}
-        kept = int(row.targets[-1] - row.targets[0]) + 1
-        logits = self.model(input_ids=input_ids, use_cache=False, logits_to_keep=kept).logits[0, from_end]
-        log_p = (logits.float() / self.temperature).log_softmax(-1)
-        logprobs = log_p.gather(1, self._target_tokens([row])[:, None])[:, 0]
+            return self._on_chains(rows)
+        tokens = max(_inputs(rows), key=len)
+        self.tokens_computed += len(tokens)
+        from_end = np.concatenate([row.targets for row in rows]) - len(tokens) - 1
+        output = self.model(input_ids=self._tensor(tokens)[None], use_cache=False, logits_to_keep=-int(from_end.min()))
+        log_p = (output.logits[0, self._tensor(from_end)].float() / self.temperature).log_softmax(-1)
+        logprobs = log_p.gather(1, self._target_tokens(rows)[:, None])[:, 0]
         return {"logprobs": logprobs, "entropy": -(log_p.exp() * log_p).sum(-1)}
 
     def _target_tokens(self, rows: list[Row]) -> torch.Tensor:
@@ -95,3 +133,7 @@ class Network:
             ends = np.cumsum([len(rows[index].targets) for index in members])
             scores.update(zip(members, np.split(outputs[name].cpu().numpy(), ends[:-1]), strict=True))
         return [scores[index] for index in range(len(rows))]
+
+
+def _inputs(rows: Sequence[Row]) -> list[np.ndarray]:
+    return [row.tokens[: row.targets[-1]] for row in rows]

@@ -4,7 +4,11 @@ import torch
 import triton
 import triton.language as tl
 
+from agent_r1.engine.attention import Scoring
+
 KEYS_PER_TURN = 64
+BYTES_PER_TURN = 2**15
+"""Wide heads take fewer keys at a time, to fit the shared memory."""
 MIN_TILE = 16
 """The smallest matrix side that `tl.dot` takes."""
 
@@ -20,6 +24,9 @@ def _kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as code
     output,
     scale,
     capacity,
+    sinks,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
     GROUP: tl.constexpr,
     GROUP_TILE: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -39,6 +46,12 @@ def _kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as code
     peak = tl.full((GROUP_TILE,), float("-inf"), tl.float32)
     mass = tl.zeros((GROUP_TILE,), tl.float32)
     total = tl.zeros((GROUP_TILE, VALUE_TILE), tl.float32)
+    if sinks is not None:
+        peak = tl.load(sinks + key_head * GROUP + member, mask=member < GROUP, other=0.0).to(tl.float32)
+        mass += 1.0
+    if WINDOW is not None:
+        path += tl.maximum(length - WINDOW, 0)
+        length = tl.minimum(length, WINDOW)
     for first in range(0, length, TURN):
         steps = first + tl.arange(0, TURN)
         on_path = steps < length
@@ -46,6 +59,8 @@ def _kernel(  # type: ignore[no-untyped-def]  # Triton reads annotations as code
         key = tl.load(keys + rows * KEY_SIZE + key_at[None], mask=on_path[:, None] & is_key, other=0.0)
         value = tl.load(values + rows * VALUE_SIZE + value_at[None], mask=on_path[:, None] & is_value, other=0.0)
         scores = tl.dot(queries, tl.trans(key), input_precision="ieee") * scale
+        if CAP is not None:
+            scores = CAP * (2 * tl.sigmoid(2 * scores / CAP) - 1)  # tanh
         scores = tl.where(on_path[None], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
@@ -63,9 +78,9 @@ def attend_paths(
     paths: torch.Tensor,
     starts: torch.Tensor,
     positions: torch.Tensor,
-    scale: float | None,
+    scoring: Scoring,
 ) -> torch.Tensor:
-    """Token i sees the slots `paths[starts[i] : starts[i] + positions[i] + 1]`.
+    """Token i sees the slots `paths[starts[i] : starts[i] + positions[i] + 1]`, or the last of them in a window.
 
     `query` is shaped (heads, tokens, size), `keys` and `values` (key heads, slots, size), the result (tokens, heads,
     size).
@@ -74,9 +89,10 @@ def attend_paths(
     (tokens, heads, key_size), (key_heads, capacity, value_size) = query.shape, values.shape
     output = query.new_empty(tokens, heads, value_size)
     sizes = [side for size in (heads // key_heads, key_size, value_size) for side in (size, _tile(size))]
-    scale = key_size**-0.5 if scale is None else scale
+    turn = max(MIN_TILE, min(KEYS_PER_TURN, BYTES_PER_TURN // (_tile(key_size) * keys.itemsize)))
+    scale, window, cap, sinks = scoring
     _kernel[tokens, key_heads](
-        query, keys, values, paths, starts, positions, output, scale, capacity, *sizes, KEYS_PER_TURN
+        query, keys, values, paths, starts, positions, output, scale, capacity, sinks, window, cap or None, *sizes, turn
     )
     return output
 

@@ -19,7 +19,8 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.root = Node(None, -1, -1)
+        self.roots = Node(None, -1, -1), Node(None, -1, -1)
+        """The second is for sequences that have outgrown the model's first position encoding."""
         self._size = 0
         self._idle: OrderedDict[Node, None] = OrderedDict()
 

@@ -1,11 +1,13 @@
 """A reply in the making, and how its next token is drawn."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from agent_r1.engine.logprobs import LOGITS_PER_CHUNK
 from agent_r1.errors import RunError
 from agent_r1.model.sampler import FinishReason, Sample, SamplingParams
 
@@ -64,6 +66,18 @@ def draw(logits: torch.Tensor, groups: Sequence[Sequence[Request]]) -> None:
     for group, group_tokens, group_logprobs in zip(groups, tokens.tolist(), logprobs.tolist(), strict=True):
         for request, token, logprob in zip(group, group_tokens, group_logprobs, strict=False):
             request.append(token, logprob)
+
+
+def draw_each(logits: torch.Tensor, requests: Sequence[Request]) -> None:
+    """Append a token to each request that goes on, drawn from its own row of `logits`."""
+    alike: dict[tuple[float, float, int], list[int]] = defaultdict(list)
+    for row, request in enumerate(requests):
+        if request.finish_reason is None:
+            alike[request.params.temperature, request.params.top_p, request.params.top_k].append(row)
+    size = max(1, LOGITS_PER_CHUNK[logits.device.type] // logits.shape[1])
+    for rows in alike.values():
+        for chunk in (rows[start : start + size] for start in range(0, len(rows), size)):
+            draw(logits[chunk], [[requests[row]] for row in chunk])
 
 
 def _truncate(probs: torch.Tensor, params: SamplingParams) -> torch.Tensor:

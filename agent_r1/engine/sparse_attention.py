@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch.nn.functional import embedding_bag
 
+from agent_r1.engine.attention import Scoring, soft_cap, softmax_with_sinks
+
 COST_PER_KEY = 6
 """Of a key that is looked up by its slot, in keys of a masked block."""
 
@@ -26,9 +28,7 @@ class SparsePaths:
         self._slots[self._real] = np.concatenate([np.sort(path) for path in paths])
         self._shape: tuple[int, int, int] | None = None
 
-    def attend(
-        self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scale: float | None
-    ) -> torch.Tensor:
+    def attend(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
         """From (heads, tokens, head size) and the pool's buffers to (tokens, heads, head size)."""
         heads, tokens, size = query.shape
         key_heads, capacity, _ = keys.shape
@@ -37,11 +37,13 @@ class SparsePaths:
         # The heads that share a path's keys are neighbours, and so find them in the processor's cache.
         rows = query.unflatten(0, (key_heads, -1)).transpose(1, 2).reshape(-1, size)
         scores = torch.sparse.sampled_addmm(
-            self._pattern, rows, keys.flatten(0, 1).T, beta=0, alpha=size**-0.5 if scale is None else scale
+            self._pattern, rows, keys.flatten(0, 1).T, beta=0, alpha=scoring.scale
         ).values()
+        scores = soft_cap(scores, scoring.cap)
         if self._places is not None:
             scores = scores.new_full((self._columns.numel(),), -torch.inf).index_copy_(0, self._places, scores)
-        weights = scores.view_as(self._columns).softmax(-1)
+        sinks = None if scoring.sinks is None else scoring.sinks.view(key_heads, 1, -1, 1)
+        weights = softmax_with_sinks(scores.view(key_heads, tokens, heads // key_heads, -1), sinks).flatten(0, 2)
         mixed = embedding_bag(self._columns, values.flatten(0, 1), per_sample_weights=weights, mode="sum")
         return mixed.view(key_heads, tokens, -1).transpose(0, 1).reshape(tokens, heads, -1)
 

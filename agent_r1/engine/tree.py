@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from agent_r1.engine.attention import BlockVisibility, additive_mask
+from agent_r1.engine.attention import Scoring, additive_mask, arithmetic_dtype, attend_blocks
 from agent_r1.engine.chains import chains, shared_length
 
 MIN_BLOCK_QUERIES = {"cpu": 128, "cuda": 2048}
@@ -28,6 +28,10 @@ class PrefixTree:
 
 def pack(sequences: Sequence[np.ndarray], max_tokens: int) -> Iterator[PrefixTree]:
     """Trees of at most `max_tokens` nodes, unless one sequence, or a shared prefix and its margin, is longer."""
+    return (_build(sequences, members) for members in tree_members(sequences, max_tokens))
+
+
+def tree_members(sequences: Sequence[np.ndarray], max_tokens: int) -> Iterator[list[int]]:
     members: list[int] = []
     size = 0
     for chain in chains(sequences):
@@ -35,12 +39,12 @@ def pack(sequences: Sequence[np.ndarray], max_tokens: int) -> Iterator[PrefixTre
         shared = shared_length(sequences[members[-1]], leaf) if members else 0
         added = len(leaf) - shared
         if members and size + added > max(max_tokens, SHARED_PREFIX_MARGIN * shared):
-            yield _build(sequences, members)
+            yield members
             members, size, added = [], 0, len(leaf)
         members += chain
         size += added
     if members:
-        yield _build(sequences, members)
+        yield members
 
 
 def _build(sequences: Sequence[np.ndarray], members: list[int]) -> PrefixTree:
@@ -61,29 +65,50 @@ def _build(sequences: Sequence[np.ndarray], members: list[int]) -> PrefixTree:
     return PrefixTree(np.concatenate(tokens), np.concatenate(positions), subtree_ends, paths)
 
 
-class TreeVisibility(BlockVisibility):
+class TreeVisibility:
     """Each node sees its ancestors and itself."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self.device = device
+        self._tree = tree
+        self._depth = int(tree.positions.max()) + 1
+        self._blocks: dict[int, tuple[torch.Tensor, list[torch.Tensor]]] = {}
+
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
+    ) -> torch.Tensor:
+        window = min(scoring.window or self._depth, self._depth)
+        if window not in self._blocks:
+            self._blocks[window] = self._plan(window)
+        nodes, masks = self._blocks[window]
+        dtype, sizes = arithmetic_dtype(self.device), [mask.shape[1] for mask in masks]
+        keys, values = (
+            states.to(dtype).transpose(0, 1).index_select(0, nodes).transpose(0, 1).split(sizes, dim=1)
+            for states in (key, value)
+        )
+        return attend_blocks(query, keys, values, masks, scoring)
+
+    def _plan(self, window: int) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """The keys of all blocks, end to end, and each block's mask."""
+        tree, size = self._tree, len(self._tree.tokens)
         # Every block copies its ancestors' keys, so deep trees take larger blocks to keep those copies few.
-        block_size = max(MIN_BLOCK_QUERIES[device.type], int(tree.positions.max()) // BLOCKS_PER_DEPTH)
-        size = len(tree.tokens)
+        block_size = max(MIN_BLOCK_QUERIES[self.device.type], window // BLOCKS_PER_DEPTH)
         spans = [(start, min(start + block_size, size)) for start in range(0, size, block_size)]
-        keys = [np.flatnonzero(tree.subtree_ends[:end] > start) for start, end in spans]
-        self._sizes = [len(block) for block in keys]
-        self._keys = torch.from_numpy(np.concatenate(keys)).to(device)
-        subtree_ends = torch.from_numpy(tree.subtree_ends).to(device)
+        keys = [
+            np.flatnonzero(
+                (tree.subtree_ends[:end] > start) & (tree.positions[:end] > tree.positions[start:end].min() - window)
+            )
+            for start, end in spans
+        ]
+        nodes, subtree_ends, positions = (
+            torch.from_numpy(array).to(self.device)
+            for array in (np.concatenate(keys), tree.subtree_ends, tree.positions)
+        )
         masks = []
-        for (start, end), seen in zip(spans, self._keys.split(self._sizes), strict=True):
-            queries = torch.arange(start, end, device=device)[:, None]
-            masks.append(additive_mask((seen <= queries) & (queries < subtree_ends[seen])))
-        self.masks = masks
-
-    def blocks(
-        self, layer: int, key: torch.Tensor, value: torch.Tensor
-    ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-        return self._gather(key), self._gather(value)
-
-    def _gather(self, states: torch.Tensor) -> Sequence[torch.Tensor]:
-        return states.transpose(0, 1).index_select(0, self._keys).transpose(0, 1).split(self._sizes, dim=1)
+        for (start, end), seen in zip(spans, nodes.split([len(block) for block in keys]), strict=True):
+            queries = torch.arange(start, end, device=self.device)[:, None]
+            visible = (seen <= queries) & (queries < subtree_ends[seen])
+            if window < self._depth:
+                visible &= positions[seen] > positions[queries] - window
+            masks.append(additive_mask(visible))
+        return nodes, masks

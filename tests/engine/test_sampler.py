@@ -1,48 +1,20 @@
 import asyncio
-import copy
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from agent_r1.engine import kv_pool
-from agent_r1.engine.architecture import enable_tree
-from agent_r1.engine.cpu_tuning import speed_up_decoding
-from agent_r1.engine.engines import PlainEngine, TreeEngine
-from agent_r1.engine.network import Network
-from agent_r1.engine.sampler import LocalSampler
+from agent_r1.engine.engines import TreeEngine
 from agent_r1.errors import RunError
 from agent_r1.model.sampler import SamplingParams
 from tests.helpers import tiny
-from tests.helpers.tiny import OTHER_ARCHITECTURES, branching_pairs
+from tests.helpers.engine import assert_plain_logprobs, make_sampler, sample_all
+from tests.helpers.families import FAMILIES
+from tests.helpers.tiny import branching_pairs
 
 PROMPT = [5, 9, 200, 31, 7, 7, 42]
-
-
-def make_sampler(plain, capacity=4096, step_tokens=1024, eos_ids=(), decode=str, device="cpu", dtype=torch.float32):
-    model = copy.deepcopy(plain).to(device)
-    network = Network(model, enable_tree(model, 512) is None, step_tokens, dtype=dtype)
-    speed_up_decoding(model, 512)
-    engine = TreeEngine(network, capacity) if network.uses_tree else PlainEngine(network)
-    return LocalSampler(engine, eos_ids, decode, ThreadPoolExecutor(1))
-
-
-def sample_all(sampler, prompts, **params):
-    async def gather():
-        requests = (sampler.sample(each, SamplingParams(seed=seed, **params)) for seed, each in enumerate(prompts))
-        return await asyncio.gather(*requests)
-
-    return asyncio.run(gather())
-
-
-@torch.no_grad()
-def assert_plain_logprobs(plain, prompts, samples, temperature, tolerance=1e-4):
-    for prompt, sample in zip(prompts, samples, strict=True):
-        expected = tiny.plain_logprobs(plain, prompt, sample.token_ids, temperature)
-        np.testing.assert_allclose(sample.logprobs, expected, atol=tolerance)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
@@ -73,19 +45,12 @@ def test_long_replies_read_only_their_own_paths(family, shape, capacity, monkeyp
     assert {len(lengths) > 1 for lengths in passes} == {False, True}
 
 
-@pytest.mark.parametrize("family", OTHER_ARCHITECTURES)
-def test_other_architectures_sample_on_their_own_cache(family):
-    plain = tiny.make_model(family, **OTHER_ARCHITECTURES[family][0])
-    sampler = make_sampler(plain)
-    samples = sample_all(sampler, [PROMPT] * 10, max_tokens=6, temperature=1.3)
-    assert_plain_logprobs(plain, [PROMPT] * 10, samples, 1.3, tolerance=1e-3)
-    assert sampler.engine.tokens_computed == 10 * (len(PROMPT) + 5)
-
-
 @pytest.mark.parametrize(
     ("family", "shape"),
     [
         ("qwen2", {"num_attention_heads": 14, "head_dim": 80}),
+        ("mistral", {"sliding_window": 100, "head_dim": 512}),
+        ("gpt_oss", {"sliding_window": 70, "num_local_experts": 4, "num_attention_heads": 6}),
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
     ],
 )
@@ -97,8 +62,9 @@ def test_long_paths_odd_heads_and_experts(family, shape, device):
     assert_plain_logprobs(plain, prompts, sample_all(sampler, prompts, max_tokens=5), 1.0)
 
 
-def test_bfloat16_stays_close(device):
-    plain = tiny.make_model("qwen2", initializer_range=0.05)
+@pytest.mark.parametrize("name", ["Qwen2.5", "Gemma 2", "Gemma 4", "gpt-oss", "Qwen3.5", "LFM2"])
+def test_bfloat16_stays_close(name, device):
+    plain = FAMILIES[name].make(initializer_range=0.05)
     samples = sample_all(make_sampler(plain, device=device, dtype=torch.bfloat16), [PROMPT] * 8, max_tokens=6)
     assert_plain_logprobs(plain, [PROMPT] * 8, samples, 1.0, tolerance=0.05)
 

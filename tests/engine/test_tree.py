@@ -1,7 +1,6 @@
 """The prefix tree is an optimisation only: it must agree with plain transformers on plain rows."""
 
 import copy
-import re
 
 import numpy as np
 import pytest
@@ -14,26 +13,9 @@ from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.models import enable_gradient_checkpointing
 from agent_r1.engine.network import Network
 from tests.helpers import tiny
+from tests.helpers.engine import assert_matches_plain, weighted_loss
 from tests.helpers.support import make_row
-from tests.helpers.tiny import OTHER_ARCHITECTURES, branching_pairs
-
-
-def weighted_loss(batch):
-    return (batch.fields["weight"] * batch.outputs["logprobs"] + 0.3 * batch.outputs["entropy"]).sum(), {}
-
-
-def assert_matches_plain(model, plain, uses_tree, max_tokens, temperature):
-    pairs = branching_pairs(max_tokens)
-    rows = [make_row(prompt, reply, weight=index - 6.5) for index, (prompt, reply) in enumerate(pairs)]
-    learner = LocalLearner(Network(model, uses_tree, max_tokens, temperature), OptimConfig())
-    for (prompt, reply), row, scores in zip(pairs, rows, learner.score(rows), strict=True):
-        log_p = tiny.plain_log_softmax(plain, prompt, reply, temperature)
-        chosen = log_p[range(len(reply)), reply]
-        np.testing.assert_allclose(scores, chosen.detach(), atol=1e-4)
-        (row.fields["weight"][0] * chosen.sum() - 0.3 * (log_p.exp() * log_p).sum()).backward()
-    learner.accumulate_gradients(rows, weighted_loss)
-    for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
-        assert (ours.grad.cpu() - theirs.grad).norm() <= 1e-4 * theirs.grad.norm() + 1e-4, name
+from tests.helpers.tiny import branching_pairs
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
@@ -57,15 +39,6 @@ def test_gradient_checkpointing_recomputes_and_changes_nothing():
     model.model.layers[0].input_layernorm.register_forward_hook(lambda *_: passes.append(1))
     assert_matches_plain(model, plain, True, 4096, 0.8)
     assert len(passes) == 3  # scoring, the forward pass, and its recomputation
-
-
-@pytest.mark.parametrize("family", OTHER_ARCHITECTURES)
-def test_a_model_for_which_the_tree_is_wrong_takes_plain_rows(family):
-    changes, reason = OTHER_ARCHITECTURES[family]
-    plain = tiny.make_model(family, **changes)
-    model = copy.deepcopy(plain)
-    assert re.search(reason, enable_tree(model, 512))
-    assert_matches_plain(model, plain, False, 64, 0.7)
 
 
 def test_a_window_longer_than_any_row_is_no_obstacle():

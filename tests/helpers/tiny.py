@@ -56,8 +56,9 @@ def _wrap(tokenizer, template):
 
 def make_model(family="llama", vocab_size=300, seed=0, **changes):
     torch.manual_seed(seed)
+    attention = changes.pop("attn_implementation", None)
     config = AutoConfig.for_model(family, **{**SHAPE, "vocab_size": vocab_size, **changes})
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation=attention).eval()
     for name, weight in model.named_parameters():
         if name.endswith("proj.bias"):
             torch.nn.init.normal_(weight, std=0.2)
@@ -71,25 +72,27 @@ def save_model(folder, family="llama", tokenizer=None, **changes):
     return folder
 
 
+def at_reply(run, model, prompt, response):
+    """What `run` gives for one plain row, where it predicts the response.
+
+    A pass beyond LongRoPE's original context changes the earlier positions too, so those get a pass of their own.
+    """
+    ids = torch.tensor([[*prompt, *response]])
+    outputs = run(ids)[:-1]
+    rope = getattr(model.config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and ids.shape[1] > (switch := rope["original_max_position_embeddings"]):
+        outputs = torch.cat([run(ids[:, :switch]), outputs[switch:]])
+    return outputs[len(prompt) - 1 :]
+
+
 def plain_log_softmax(model, prompt, response, temperature=1.0):
     """The independent answer: unmodified transformers on one plain row."""
-    logits = model(torch.tensor([[*prompt, *response]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    logits = at_reply(lambda ids: model(ids, use_cache=False).logits[0], model, prompt, response)
     return (logits / temperature).log_softmax(-1)
 
 
 def plain_logprobs(model, prompt, response, temperature=1.0):
     return plain_log_softmax(model, prompt, response, temperature)[range(len(response)), list(response)]
-
-
-OTHER_ARCHITECTURES = {
-    "mistral": ({"sliding_window": 6}, "sliding window"),
-    "gemma2": ({"sliding_window": 4096}, "caps its attention"),
-    "granite": ({"logits_scaling": 4.0}, "off by"),
-    "mamba": ({"state_size": 4}, "layers|attention"),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "conv layers"),
-    "bloom": ({}, "attention"),
-    "llama": ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "sequence length"),
-}
 
 
 def branching_pairs(seed, count=14):

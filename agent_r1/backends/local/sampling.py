@@ -6,7 +6,8 @@ from agent_r1.backends.local.learners import LocalLearners
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.engine.cpu_tuning import speed_up_decoding
-from agent_r1.engine.engines import Engine, PlainEngine, TreeEngine
+from agent_r1.engine.engine_choice import engine_without_tree
+from agent_r1.engine.engines import Engine, TreeEngine
 from agent_r1.engine.kv_pool import bytes_per_token
 from agent_r1.engine.network import Network
 from agent_r1.engine.sampler import LocalSampler
@@ -18,8 +19,9 @@ class SharedWeights:
 
     def __init__(self, learners: LocalLearners, config: Config, chat: ChatFormat) -> None:
         network = learners.policy.network
+        # Its trial passes come first: tuned layers would keep a copy of weights that a checkpoint may yet replace.
+        engine = learners.executor.submit(_make_engine, network, config, chat).result()
         self._decoding_layers = speed_up_decoding(network.model, config.data.max_response_length)
-        engine = _make_engine(network, config, chat)
         self.sampler = LocalSampler(engine, chat.eos_ids, partial(chat.decode, keep_special=True), learners.executor)
 
     def push(self) -> None:
@@ -37,10 +39,11 @@ class SharedWeights:
 
 
 def _make_engine(network: Network, config: Config, chat: ChatFormat) -> Engine:
+    cache_bytes = config.actor_rollout_ref.rollout.cache_gb * 1e9
     if not network.uses_tree:
-        return PlainEngine(network)
-    token_bytes = bytes_per_token(network.model, network.dtype)
-    capacity = int(config.actor_rollout_ref.rollout.cache_gb * 1e9 / token_bytes)
+        return engine_without_tree(network, cache_bytes)
+    token_bytes = bytes_per_token(network)
+    capacity = int(cache_bytes / token_bytes)
     longest = config.data.longest_row(chat.context_length)
     if capacity < longest:
         raise ConfigError(

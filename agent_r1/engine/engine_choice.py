@@ -1,0 +1,55 @@
+"""Choosing the engine for a model that has no tree."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from agent_r1.engine.chain_engine import ChainEngine, RowCost
+from agent_r1.engine.cohort_engine import CohortEngine
+from agent_r1.engine.engines import Engine
+from agent_r1.engine.network import Network
+from agent_r1.engine.probe import failure, plain_scores, probe_rows
+from agent_r1.engine.request import Request
+from agent_r1.engine.row_cache import RowCache
+from agent_r1.engine.traits import rope_switch
+from agent_r1.model.learner import Row
+from agent_r1.model.sampler import SamplingParams
+
+TRIAL_BYTES = 2**40
+
+
+def engine_without_tree(network: Network, cache_bytes: float) -> Engine:
+    """The fastest that samples as plain transformers does in a trial."""
+    config = network.model.config
+    # Both depend on the length of the batch's longest row, which a short trial would not show.
+    if rope_switch(config) or getattr(config.get_text_config(), "attn_temperature_tuning", False):
+        return CohortEngine(network)
+    one_token = RowCache([0])
+    with torch.inference_mode(), network.autocast():
+        one_token.advance(network, [[0]])
+    if one_token.is_understood():
+        cost, exact = RowCost.of(one_token), replace(network, dtype=torch.float32)
+        for adds_many in (True, False):
+            if failure(partial(_trial_gap, ChainEngine(exact, TRIAL_BYTES, cost, adds_many), exact)) is None:
+                return ChainEngine(network, cache_bytes, cost, adds_many)
+    return CohortEngine(network)
+
+
+def _trial_gap(engine: Engine, network: Network) -> float:
+    """Two turns of prompts of several lengths."""
+    prompts = [row.tokens.tolist() for row in probe_rows(network.model)]
+    requests: list[Request] = []
+    for _ in range(2):
+        histories = [request.tokens for request in requests] or [[] for _ in prompts]
+        params = SamplingParams(max_tokens=2, seed=0)
+        requests = [Request(old + new, params, (), str) for old, new in zip(histories, prompts, strict=True)]
+        for request in requests:
+            engine.admit(request)
+        for _ in range(params.max_tokens):
+            engine.step()
+        for request in requests:
+            engine.remove(request)
+    rows = [Row(np.array(each.tokens), np.arange(each.prompt_length, each.max_length), {}) for each in requests]
+    return np.abs(np.concatenate([each.logprobs for each in requests]) - plain_scores(network.model, rows)).max()

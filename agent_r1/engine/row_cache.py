@@ -1,0 +1,104 @@
+"""Rows on the model's own kind of cache, and how to take such a cache apart and put it together."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from agent_r1.engine.network import Network
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+"""What models call their cache, by architecture and transformers release."""
+PER_TOKEN, PER_ROW = ("keys", "values"), ("conv_states", "recurrent_states")
+KNOWN_LAYERS = {
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+}
+
+
+@dataclass(eq=False)
+class RowCache:
+    """The keys and values of shorter rows are padded on the left. Inputs never are: a state would take that in."""
+
+    lengths: list[int]
+    cache: Any = None
+
+    def advance(self, network: Network, tokens: Sequence[Sequence[int]]) -> torch.Tensor:
+        """Add equally many tokens to each row, and return the logits that follow."""
+        device, new, parameters = network.device, len(tokens[0]), _parameters(type(network.model))
+        name = next((name for name in CACHE_NAMES if name in parameters), "")
+        inputs = {} if self.cache is None else {name: self.cache}
+        lengths, width = torch.tensor(self.lengths, device=device)[:, None], max(self.lengths)
+        if min(self.lengths) < width and self._tensors(PER_TOKEN):
+            inputs["attention_mask"] = (torch.arange(width + new, device=device) >= width - lengths).long()
+            if "position_ids" in parameters:
+                inputs["position_ids"] = lengths + torch.arange(new, device=device)
+        input_ids = torch.tensor(tokens, device=device)
+        output = network.model(input_ids=input_ids, use_cache=True, logits_to_keep=1, **inputs)
+        self.cache = getattr(output, name, None)
+        self.lengths = [length + new for length in self.lengths]
+        return output.logits[:, -1]
+
+    def is_understood(self) -> bool:
+        layers = getattr(self.cache, "layers", None) or [None]
+        return {type(layer).__name__ for layer in layers} <= KNOWN_LAYERS
+
+    def nbytes(self, names: Sequence[str] = PER_TOKEN + PER_ROW) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors(names))
+
+    def _tensors(self, names: Sequence[str]) -> list[torch.Tensor]:
+        held = [getattr(layer, name, None) for layer in self.cache.layers for name in names]
+        parts = [part for each in held for part in (each.values() if isinstance(each, dict) else [each])]
+        return [part for part in parts if part is not None and part.numel()]
+
+
+State = tuple[RowCache, int]
+"""One row of a cache."""
+
+
+@cache
+def _parameters(model_class: Any) -> set[str]:
+    return set(inspect.signature(model_class.forward).parameters)
+
+
+def gather(states: Sequence[State]) -> RowCache:
+    """A copy of these rows, as one cache."""
+    lengths = [source.lengths[row] for source, row in states]
+    sources: list[Any] = []
+    slices: list[slice] = []
+    for source, row in states:
+        if sources and sources[-1] is source.cache and slices[-1].stop == row:
+            slices[-1] = slice(slices[-1].start, row + 1)
+        else:
+            sources.append(source.cache)
+            slices.append(slice(row, row + 1))
+    joined = copy.copy(sources[0])
+    joined.layers = [copy.copy(layer) for layer in joined.layers]
+    for index, layer in enumerate(joined.layers):
+        for name in vars(layer):
+            parts = [getattr(source.layers[index], name) for source in sources]
+            setattr(layer, name, _join(name, parts, slices, max(lengths)))
+    return RowCache(lengths, joined)
+
+
+def _join(name: str, parts: list[Any], slices: list[slice], width: int) -> Any:
+    first = parts[0]
+    if isinstance(first, dict):
+        return {key: _join(name, [part[key] for part in parts], slices, width) for key in first}
+    if name.startswith("cumulative_length"):
+        return torch.full_like(first, width) if torch.is_tensor(first) else width
+    if name not in PER_TOKEN + PER_ROW or first is None or not first.numel():
+        return first
+    parts = [part[rows] for part, rows in zip(parts, slices, strict=True)]
+    if name in PER_TOKEN:
+        kept = min(width, max(part.shape[-2] for part in parts))
+        # Negative padding cuts off what only the rows that have left were using.
+        parts = [torch.nn.functional.pad(part, (0, 0, kept - part.shape[-2], 0)) for part in parts]
+    return torch.cat(parts)
