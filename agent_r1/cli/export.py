@@ -1,43 +1,45 @@
 """agent-r1 export"""
 
 import argparse
-import shutil
 from pathlib import Path
 
-from agent_r1.backends.tinker.pointer import POINTER_FILE, how_to_download, read_pointer
 from agent_r1.cli.common import reporting_errors
+from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
 from agent_r1.files import atomic
-from agent_r1.runs.folder import RunFolder
+from agent_r1.runs.folder import policy_folder, run_of
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="agent-r1 export", description="Write a plain transformers model folder.")
     parser.add_argument("source", type=Path, help="a run folder (for its newest checkpoint), or a checkpoint")
     parser.add_argument("output", type=Path, help="a folder that does not exist yet")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16"], help="of the weights (default: float32, as trained)"
+    )
+    parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
     args = parser.parse_args(argv)
-    return reporting_errors(lambda: _export(policy_folder(args.source), args.output))
+    return reporting_errors(
+        lambda: _export(policy_folder(args.source), args.output, args.dtype, args.trust_remote_code)
+    )
 
 
-def policy_folder(source: Path) -> Path:
-    run = RunFolder(source)
-    checkpoint = run.checkpoint(steps[-1]) if (steps := run.checkpoint_steps()) else source
-    for folder in (checkpoint / "huggingface", checkpoint):
-        if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
-            return folder
-    if (checkpoint / POINTER_FILE).is_file():
-        raise RunError(f"The adapter of {checkpoint} is only on Tinker. {how_to_download(read_pointer(checkpoint))}")
-    raise RunError(f"{source} holds no checkpoint. Give a run folder, or one of its checkpoints/step_<n>.")
-
-
-def _export(policy: Path, output: Path) -> None:
+def _export(policy: Path, output: Path, dtype: str | None, trust_remote_code: bool) -> None:
     if output.exists():
         raise RunError(f"{output} already exists. Choose a new folder.")
-    with atomic(output) as partial:
-        if (policy / "adapter_config.json").is_file():
-            from agent_r1.engine.models import merge_adapter
+    from transformers.utils.logging import disable_progress_bar
 
-            merge_adapter(policy, partial)
-        else:
-            shutil.copytree(policy, partial)
+    from agent_r1.chat.loading import load_chat_format
+    from agent_r1.engine.export import export_policy
+
+    disable_progress_bar()
+    run = run_of(policy)
+    origin = run and str(run.start() or run.settings()["actor_rollout_ref.model.path"])
+    with atomic(output) as partial:
+        gap = export_policy(policy, partial, origin, dtype, trust_remote_code, print)
+        # An older checkpoint has the model's own template, and not the one that gave its prompts.
+        config = run.with_its_tool_format(Config()) if run else Config()
+        config.actor_rollout_ref.model.trust_remote_code = trust_remote_code
+        load_chat_format(str(partial), config).tokenizer.save_pretrained(partial)
+    print(f"The export's log-probs differ from the checkpoint's by {gap:.2g} nats per token.")
     print(f"The model is in {output}")

@@ -25,6 +25,11 @@ def absolute_path(path: str) -> str:
 
 def load_model_config(path: str, key: str, trust_remote_code: bool = False) -> Any:
     path = hub_name(path)
+    if Path(path, "adapter_config.json").is_file() and not Path(path, "config.json").is_file():
+        raise ConfigError(
+            f"{key}: there is no config.json in '{path}', which holds an adapter. Give its base model, and the adapter "
+            "as actor_rollout_ref.model.lora_adapter_path, or merge the two with `agent-r1 export`."
+        )
     if path.startswith(("/", ".", "~")) and not Path(path, "config.json").is_file():
         raise ConfigError(f"{key}: there is no config.json in '{path}'. Give a transformers model folder.")
     try:
@@ -33,7 +38,7 @@ def load_model_config(path: str, key: str, trust_remote_code: bool = False) -> A
         raise_if_untrusted(path, error)
         raise ConfigError(
             f"{key}: cannot load '{path}'. Give a model's name on Hugging Face or a folder that holds one, and check "
-            f"your connection and access.\n{str(error).splitlines()[0]}"
+            f"your connection and access.\n{str(error).strip().splitlines()[0]}"
         ) from error
 
 

@@ -24,13 +24,15 @@ def identity(config: Config) -> dict[str, Any]:
 def _what_is_trained(config: Config) -> dict[str, Any]:
     model = config.actor_rollout_ref.model
     trained = ("lora_alpha", "target_modules") if model.lora_rank else ("train_only",)
+    # One value, so that adding the adapter or dropping it both show against a stored run, which may predate the key.
+    adapter = f" with lora_adapter_path={_absolute(model.lora_adapter_path)}" if model.lora_adapter_path else ""
     return {
         "recipe.name": config.recipe.get("name"),
         "recipe.mode": config.recipe.get("mode"),
         "algorithm.name": config.algorithm.name,
         "algorithm.adv_estimator": config.algorithm.adv_estimator,
         "actor_rollout_ref.actor.policy_loss.loss_mode": config.actor_rollout_ref.actor.policy_loss.loss_mode,
-        "actor_rollout_ref.model.path": _absolute(model.path),
+        "actor_rollout_ref.model.path": _absolute(model.path) + adapter,
         **{f"actor_rollout_ref.model.{key}": getattr(model, key) for key in ("lora_rank", *trained)},
         "critic.model.path": config.critic.model.path and _absolute(config.critic.model.path),
     }
@@ -79,6 +81,10 @@ def _optional_parts(config: Config) -> list[dict[str, Any]]:
     roles = {name: role.model_dump(exclude={"api_key_env"}) for name, role in agent.roles.items()}
     arguments = without_secrets(flatten(config.custom_reward_function.reward_kwargs, "."))
     parts = {"task_reader": reader, "evaluator": agent.evaluator, "roles": roles, "reward_kwargs": arguments}
+    parts |= {
+        "warm_start": config.trainer.warm_start and not config.imitates,
+        "teacher": config.teacher.model.path and _absolute(config.teacher.model.path),
+    }
     return [{name: part} for name, part in parts.items() if part]
 
 

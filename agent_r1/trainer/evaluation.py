@@ -10,11 +10,13 @@ from pathlib import Path
 
 from agent_r1 import files
 from agent_r1.chat.format import ChatFormat
+from agent_r1.chat.reply import read_reply
 from agent_r1.config.schema import Config
 from agent_r1.episodes.flows import FlowFactory
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.errors import RunError
 from agent_r1.model.sampler import Sampler
+from agent_r1.runs.diagnosis import UNFINISHED_ADVICE
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.report import Report
 from agent_r1.runs.rollouts import write_rollouts
@@ -27,6 +29,7 @@ from agent_r1.trajectory import Episode, Task
 WITHOUT_TRAINING = [
     *("backend=local", "trainer={n_gpus_per_node:1,nnodes:1}", "algorithm.use_kl_in_reward=false"),
     *("actor_rollout_ref.actor.use_kl_loss=false", "actor_rollout_ref.model={lora_rank:0,train_only:[]}"),
+    "actor_rollout_ref.model.lora_adapter_path=null",
     "actor_rollout_ref.rollout.server=null",
 ]
 TRIAL_TASKS = 4
@@ -67,7 +70,7 @@ def _load_model(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
     from agent_r1.backends.local.learners import LocalLearners
     from agent_r1.backends.local.sampling import SharedWeights
     from agent_r1.chat.loading import load_chat_format
-    from agent_r1.engine.models import merge_adapter
+    from agent_r1.engine.export import export_policy
 
     disable_progress_bar()
     choice.check_machine(config, terminal.warn)
@@ -75,9 +78,9 @@ def _load_model(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
     model = config.actor_rollout_ref.model
     if Path(model.path, "adapter_config.json").is_file():
         merged = stack.enter_context(tempfile.TemporaryDirectory(prefix="agent_r1-merged-"))
-        merge_adapter(Path(model.path), Path(merged))
+        export_policy(Path(model.path), Path(merged), None, None, model.trust_remote_code, lambda note: None)
         model.path = merged
-    chat = load_chat_format(model.path)
+    chat = load_chat_format(model.path, config, terminal.warn)
     learners = stack.enter_context(closing(LocalLearners(config, chat, False, terminal.warn)))
     return chat, SharedWeights(learners, config, chat).sampler
 
@@ -126,4 +129,8 @@ def _report(
             terminal.say(f"{label}: {value:.3g}")
     if cut_off := sum(episode.termination == "response_too_long" for episode in episodes):
         terminal.warn(f"{cut_off} episodes ended in a reply that was cut off. Raise data.max_response_length.")
+    if unfinished := sum(
+        read_reply(step.model_response).ended_in_reasoning for each in episodes for step in each.steps
+    ):
+        terminal.warn(f"{unfinished} replies end inside their reasoning. {UNFINISHED_ADVICE}")
     terminal.say(f"Run folder: {folder.path}")

@@ -205,6 +205,22 @@ def test_a_run_resumes_to_the_same_weights_and_exports(run, service, tmp_path, m
     assert not any(API_KEY.encode() in file.read_bytes() for file in resumed.rglob("*") if file.is_file())
 
 
+def test_a_name_with_a_context_suffix_goes_to_the_service_whole(run, service, tiny_model, tmp_path, capsys):
+    service.name += ":peft:262144"
+    policy = train(configure(*run, f"model.path={service.name}", "trainer.total_training_steps=1"))
+    policy /= "checkpoints/step_1/huggingface"
+    assert [body["base_model"] for body in service.bodies("create_model")] == [service.name]
+    settings = json.loads((policy / "adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == str(tiny_model)
+
+    # The service's own log-probs are the reference, so a download that scales differently shows.
+    for alpha, status in [(settings["lora_alpha"], 0), (20 * settings["lora_alpha"], 1)]:
+        changed = {"lora_alpha": alpha, "target_modules": "all-linear"}
+        (policy / "adapter_config.json").write_text(json.dumps(settings | changed))
+        assert cli.main(["export", str(policy), str(tmp_path / f"merged{status}")]) == status
+    assert "differs from the trained policy" in capsys.readouterr().err
+
+
 def test_a_checkpoint_outlives_a_failed_download_and_explains_a_lost_state(opened, service, tmp_path, capsys):
     folder = tmp_path / "step_1"
     folder.mkdir()

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,8 +16,10 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.cpu_tuning import keep_freed_memory
-from agent_r1.engine.models import choose_trainable, enable_gradient_checkpointing, load_model
+from agent_r1.engine.models import choose_trainable, copy_weights, enable_gradient_checkpointing, load_model
+from agent_r1.engine.multimodal import copy_processor, in_towers, is_multimodal, renamed, towers
 from agent_r1.engine.network import Network
+from agent_r1.model.fingerprint import write_fingerprint
 from agent_r1.model.learner import POLICY_FOLDER, Row
 
 T = TypeVar("T")
@@ -46,13 +50,16 @@ class LocalLearners:
         self.policy = LocalLearner(network, config.actor_rollout_ref.actor.optim, self._run)
         self.critic = self._load_critic() if with_critic else None
         self._reference: Network | None = None
+        self._starting_adapter: dict[str, torch.Tensor] = {}
+        if config.needs_reference and model.lora_adapter_path:
+            self._starting_adapter = {name: weight.detach().clone() for name, weight in network.trainable().items()}
         if config.needs_reference and self._adapter is None:
             self._reference = self._load_network(model.path, False, None)
             self._reference.model.requires_grad_(False)
 
     def _load_network(self, path: str, checkpointing: bool, role: str | None) -> Network:
         settings = self._config.actor_rollout_ref
-        model = load_model(path, self._config.trainer.device)
+        model = load_model(path, self._config.trainer.device, settings.model.trust_remote_code)
         obstacle = enable_tree(model, self._max_length) if settings.model.use_prefix_tree else "use_prefix_tree is off"
         if obstacle and role:
             self._notify(f"The {role} takes plain rows, which is slower than a prefix tree, because {obstacle}.")
@@ -71,7 +78,7 @@ class LocalLearners:
         checkpointing = critic.model.enable_gradient_checkpointing
         checkpointing = model.enable_gradient_checkpointing if checkpointing is None else checkpointing
         network = self._load_network(critic.model.path or model.path, checkpointing, "critic")
-        choose_trainable(network.model, model)
+        choose_trainable(network.model, model.model_copy(update={"lora_adapter_path": None}))
         unused_head = network.model.get_output_embeddings()
         if unused_head.weight is not network.model.get_input_embeddings().weight:
             unused_head.requires_grad_(False)
@@ -84,9 +91,22 @@ class LocalLearners:
     def reference_logprobs(self, rows: Sequence[Row]) -> list[np.ndarray]:
         if self._reference is not None:
             return self._run(self._reference.score, rows)
+        if self._starting_adapter:
+            return self._run(self._score_with_starting_adapter, rows)
         assert self._adapter is not None
         with self._adapter.disable_adapter():
             return self.policy.score(rows)
+
+    def _score_with_starting_adapter(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        weights = self.policy.network.trainable()
+        current = {name: weight.data for name, weight in weights.items()}
+        try:
+            for name, weight in weights.items():
+                weight.data = self._starting_adapter[name]
+            return self.policy.network.score(rows)
+        finally:
+            for name, weight in weights.items():
+                weight.data = current[name]
 
     def take_metrics(self) -> dict[str, float]:
         counters: dict[str, Any] = {"reference": self._reference}
@@ -107,6 +127,10 @@ class LocalLearners:
     def save(self, folder: Path) -> None:
         self.save_policy(folder / POLICY_FOLDER)
         self._chat.tokenizer.save_pretrained(folder / POLICY_FOLDER)
+        if is_multimodal(self.policy.network.model.config):
+            copy_processor(self._config.actor_rollout_ref.model.path, folder / POLICY_FOLDER)
+        exact = replace(self.policy.network, dtype=torch.float32, temperature=1.0)
+        write_fingerprint(folder / POLICY_FOLDER, partial(self._run, exact.score), self._chat.tokenizer, "float32")
         for role, learner in self._learners().items():
             save_file(learner.optimizer_tensors(), folder / f"{role}_optimizer.safetensors")
         if self.critic:
@@ -117,19 +141,30 @@ class LocalLearners:
         self._run(self._load, folder)
 
     def _load(self, folder: Path) -> None:
+        policy = str(folder / POLICY_FOLDER)
         if self._adapter is not None:
-            from peft import set_peft_model_state_dict
+            from agent_r1.engine.adapters import restore_adapter
 
-            set_peft_model_state_dict(self._adapter, load_file(folder / POLICY_FOLDER / "adapter_model.safetensors"))
+            restore_adapter(self._adapter, policy)
         else:
             # Through transformers, since it may store weights under other names and in several files.
-            self.policy.network.model.load_state_dict(load_model(str(folder / POLICY_FOLDER), "cpu").state_dict())
+            trusted = self._config.actor_rollout_ref.model.trust_remote_code
+            copy_weights(load_model(policy, "cpu", trusted, complete=True), self.policy.network.model)
         if self.critic:
-            saved = load_file(folder / "critic.safetensors")
-            for name, weight in self.critic.network.trainable().items():
+            weights = self.critic.network.trainable()
+            saved = renamed(load_file(folder / "critic.safetensors"), weights)
+            for name, weight in weights.items():
                 weight.detach().copy_(saved[name])
         for role, learner in self._learners().items():
-            learner.load_optimizer_tensors(load_file(folder / f"{role}_optimizer.safetensors"))
+            learner.load_optimizer_tensors(_read_moments(folder / f"{role}_optimizer.safetensors", learner.network))
 
     def close(self) -> None:
         self.executor.shutdown()
+
+
+def _read_moments(file: Path, network: Network) -> dict[str, torch.Tensor]:
+    """An older checkpoint of a multimodal model names them as in its language model alone, or has some for towers."""
+    unused = towers(network.model)
+    stored = {key: tensor for key, tensor in load_file(file).items() if not in_towers(key, unused)}
+    moments = {key.rpartition("/")[2] for key in stored}
+    return renamed(stored, (f"{name}/{moment}" for name in network.trainable() for moment in moments))

@@ -18,6 +18,7 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
 from agent_r1.files import PARTIAL_SUFFIX, atomic
+from agent_r1.model.fingerprint import write_fingerprint
 from agent_r1.model.learner import POLICY_FOLDER, Row
 from agent_r1.model.pretrained import absolute_path
 
@@ -108,7 +109,14 @@ class TinkerLearners:
         files = self._service.wait(doing, self._service.rest.get_external_weights_urls(export.path), "")
         with atomic(folder) as partial:
             download_adapter(files.urls, partial, absolute_path(self._model))
+            self._write_fingerprint(partial)
             self._chat.tokenizer.save_pretrained(partial)
+
+    def _write_fingerprint(self, folder: Path) -> None:
+        counted = self.policy.tokens_computed
+        # The service does not say how it rounds.
+        write_fingerprint(folder, self.policy.score, self._chat.tokenizer, "bfloat16")
+        self.policy.tokens_computed = counted
 
     def load(self, folder: Path) -> None:
         state_path = read_pointer(folder)

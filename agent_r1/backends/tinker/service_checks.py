@@ -19,6 +19,11 @@ def check_config(config: Config, notify: Callable[[str], None]) -> None:
             f"algorithm.adv_estimator={config.algorithm.adv_estimator} needs a critic, which Tinker cannot train. "
             "Choose algorithm=grpo, rloo, reinforce, reinforce_plus_plus, gspo or gigpo, or use backend=local or verl."
         )
+    if model.lora_adapter_path:
+        raise ConfigError(
+            "Tinker cannot start from an adapter of yours. Remove actor_rollout_ref.model.lora_adapter_path, "
+            "or use backend=local or verl."
+        )
     if not model.lora_rank:
         raise ConfigError("Tinker trains only LoRA adapters. Set actor_rollout_ref.model.lora_rank, to 32 for example.")
     if model.target_modules != "all-linear":

@@ -7,6 +7,7 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from packaging.specifiers import SpecifierSet
 
+from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.backends import versions
 from agent_r1.backends.verl.settings import (
     TRANSFORMERS_SAMPLER,
@@ -18,7 +19,9 @@ from agent_r1.backends.vllm import settings as vllm
 from agent_r1.backends.vllm.server_checks import CPU_INSTALL_ADVICE
 from agent_r1.backends.vllm.settings import ROLLOUT
 from agent_r1.config.schema import Config
+from agent_r1.engine.multimodal import is_multimodal
 from agent_r1.errors import ConfigError, install_advice
+from agent_r1.model.pretrained import load_model_config
 
 VERSIONS = {"verl": "==0.9.1", "transformers": ">=5.9,<5.11", "ray": ">=2.41", "fastapi": "", "cachetools": ""}
 TRL_THAT_VERL_TAKES = "<1"
@@ -87,7 +90,20 @@ def check_model(config: Config, context_length: int | None) -> None:
     width = rollout.tensor_model_parallel_size
     _check_replica_size(config, width * rollout.data_parallel_size * rollout.pipeline_model_parallel_size)
     vllm.check_heads(config, width)
+    _check_critic(config)
     _check_passed_through(config, settings, config.data.longest_row(context_length))
+
+
+def _check_critic(config: Config) -> None:
+    if not ESTIMATORS.get(config.algorithm.adv_estimator).critic:
+        return
+    policy = config.actor_rollout_ref.model
+    path = config.critic.model.path or policy.path
+    if is_multimodal(load_model_config(path, "critic.model.path", policy.trust_remote_code)):
+        raise ConfigError(
+            f"verl cannot make a critic of the multimodal model {path}. Set critic.model.path to a text model with the "
+            "same tokenizer, or choose an algorithm without a critic."
+        )
 
 
 def _check_replica_size(config: Config, size: int) -> None:

@@ -14,6 +14,7 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
 from agent_r1.backends.verl.cluster import ENGINE_VENDOR
+from agent_r1.engine.adapters import load_adapter
 from agent_r1.engine.models import freeze_all_but
 
 WHERE = {"backend": "fsdp2", "device": ["cuda", "cpu"], "vendor": ENGINE_VENDOR}
@@ -26,7 +27,9 @@ class PolicyEngine(FSDPEngineWithLMHead):
 
     def _build_module(self) -> Any:
         # verl puts the tokenizer's ids in the config, and a padding id's embedding gets no gradient.
-        stored = AutoConfig.from_pretrained(self.model_config.local_hf_config_path)
+        stored = AutoConfig.from_pretrained(
+            self.model_config.local_hf_config_path, trust_remote_code=self.model_config.trust_remote_code
+        )
         for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
             setattr(self.model_config.hf_config, name, getattr(stored, name, None))
         # verl trains in train mode, where dropout would make the learner disagree with the sampler.
@@ -38,6 +41,13 @@ class PolicyEngine(FSDPEngineWithLMHead):
         if self.train_only and not self.model_config.lora_rank:
             freeze_all_but(module, self.train_only)
         return module
+
+    def _build_lora_module(self, module: Any) -> Any:
+        if not self.model_config.lora_adapter_path:
+            return super()._build_lora_module(module)
+        # verl's would pass over tensors whose names do not match, and keep the adapter's dropout.
+        module.enable_input_require_grads()
+        return load_adapter(module, self.model_config.lora_adapter_path)
 
     def _build_fsdp_module(self, module: Any) -> Any:
         config = self.engine_config

@@ -25,7 +25,7 @@ def verl_settings(config: Config, context_length: int | None = None) -> DictConf
         settings = compose("ppo_trainer")
     ours = {
         "actor_rollout_ref": {
-            "model": _model(config, config.actor_rollout_ref.model.path),
+            "model": _model(config, config.actor_rollout_ref.model.path) | _starting_adapter(config),
             "actor": _actor(config, context_length),
             "ref": _reference(config),
             "rollout": _rollout(config, context_length),
@@ -60,13 +60,21 @@ def has_flash_attention(config: Config) -> bool:
 
 def _model(config: Config, path: str) -> Flat:
     model = config.actor_rollout_ref.model
-    same = {"lora_rank", "target_modules", "enable_gradient_checkpointing", "use_remove_padding"}
+    same = {"lora_rank", "target_modules", "enable_gradient_checkpointing", "use_remove_padding", "trust_remote_code"}
     return model.model_dump(include=same) | {
         # verl's vLLM replica does not start on a float, even without LoRA.
         "lora_alpha": int(model.lora_alpha) if float(model.lora_alpha).is_integer() else model.lora_alpha,
         "path": absolute_path(path),
         "override_config.attn_implementation": "flash_attention_2" if has_flash_attention(config) else "sdpa",
     }
+
+
+def _starting_adapter(config: Config) -> Flat:
+    if not config.actor_rollout_ref.model.lora_adapter_path:
+        return {}
+    from agent_r1.engine.adapters import starting_adapter
+
+    return {"lora_adapter_path": starting_adapter(config.actor_rollout_ref.model)}
 
 
 def _fsdp(config: Config, fsdp: FSDPConfig) -> Flat:

@@ -87,6 +87,8 @@ def _arguments(config: Config, longest: int) -> list[str]:
         "gpu-memory-utilization": rollout.gpu_memory_utilization,
     }
     flags = ["--enable-sleep-mode", "--enable-prefix-caching", "--disable-uvicorn-access-log"]
+    if model.trust_remote_code:
+        flags.append("--trust-remote-code")
     if model.lora_rank:
         options["max-lora-rank"] = min(rank for rank in settings.LORA_RANKS if rank >= model.lora_rank)
         flags.append("--enable-lora")

@@ -137,6 +137,11 @@ def opened(config: Config, chat: ChatFormat, with_critic: bool, run_folder: Path
     headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
     client = ServiceClient(str(rollout.server), rollout.timeout, headers)
     allow_many_connections()
+    if config.actor_rollout_ref.model.lora_adapter_path:
+        from agent_r1.engine.adapters import starting_adapter
+
+        # Before the server takes minutes to start.
+        starting_adapter(config.actor_rollout_ref.model)
     with ExitStack() as stack:
         if rollout.server == "start":
             check_heads(config, rollout.tensor_model_parallel_size)

@@ -45,7 +45,8 @@ def check_sampling(config: Config) -> None:
 
 
 def check_heads(config: Config, width: int) -> None:
-    model = load_model_config(config.actor_rollout_ref.model.path, "actor_rollout_ref.model.path").get_text_config()
+    policy = config.actor_rollout_ref.model
+    model = load_model_config(policy.path, "actor_rollout_ref.model.path", policy.trust_remote_code).get_text_config()
     if getattr(model, "num_attention_heads", width) % width:
         raise ConfigError(
             f"{ROLLOUT}.tensor_model_parallel_size={width} does not divide the model's {model.num_attention_heads} "

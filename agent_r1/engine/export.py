@@ -1,0 +1,117 @@
+"""A checkpoint as a plain transformers folder, held to the log-probs of the policy that trained."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from agent_r1.engine.models import copy_weights, load_model
+from agent_r1.engine.multimodal import PROCESSOR_FILES, copy_processor, is_multimodal
+from agent_r1.errors import ConfigError, Notify, RunError
+from agent_r1.model.fingerprint import FINGERPRINT_FILE, Fingerprint, read_fingerprint, trial_tokens
+from agent_r1.model.pretrained import absolute_path, load_model_config
+
+TOLERANCE = {"float32": 2e-3, "bfloat16": 0.2}
+"""The mean difference, in nats per token, that rounding explains."""
+WEIGHT_FILES = ("*.safetensors", "*.bin", "*.index.json", "config.json", "adapter_config.json", "README.md")
+
+
+def export_policy(
+    policy: Path, output: Path, origin: str | None, dtype: str | None, trust_remote_code: bool, notify: Notify
+) -> float:
+    """`origin` is the model that the run began with. Returns the export's distance from the policy."""
+    is_adapter = (policy / "adapter_config.json").is_file()
+    if is_adapter:
+        from agent_r1.engine.adapters import load_adapter, merged, read_settings
+
+        origin = read_settings(str(policy)).base_model_name_or_path
+        if not origin:
+            raise RunError(f"{policy / 'adapter_config.json'} names no model. Fill in its base_model_name_or_path.")
+        model = load_adapter(load_model(origin, "cpu", trust_remote_code), str(policy))
+    else:
+        model = load_model(str(policy), "cpu", trust_remote_code, complete=True)
+    has_tokenizer = (policy / "tokenizer_config.json").is_file()
+    tokenizer_path = str(policy) if has_tokenizer or not origin else absolute_path(origin)
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_path, trust_remote_code=trust_remote_code)
+    trained = _as_trained(model, policy, tokenizer, notify)
+
+    whole = merged(model) if is_adapter else _in_original_architecture(model, origin, trust_remote_code, notify)
+    is_copy = not is_adapter and whole is model and dtype is None
+    shutil.copytree(
+        policy,
+        output,
+        ignore=shutil.ignore_patterns(FINGERPRINT_FILE, *(() if is_copy else WEIGHT_FILES)),
+        dirs_exist_ok=True,
+    )
+    if dtype == "bfloat16":
+        # Before rounding, whose tolerance would hide a small fault.
+        _compare(whole, trained, "float32", f"The model made from {policy}", "Please report this as a bug.")
+    if not is_copy:
+        whole.to(getattr(torch, dtype or "float32")).save_pretrained(output)
+    if not has_tokenizer:
+        tokenizer.save_pretrained(output)
+    if is_multimodal(whole.config):
+        _add_processor(origin, output, notify)
+    del model, whole
+
+    remedy = "Export it in float32." if dtype == "bfloat16" else "Please report this as a bug."
+    written = load_model(str(output), "cpu", trust_remote_code, complete=True)
+    return _compare(written, trained, dtype or "float32", f"The export of {policy}", remedy)
+
+
+def _as_trained(model: Any, policy: Path, tokenizer: Any, notify: Notify) -> Fingerprint:
+    """The checkpoint's log-probs in float32, once they agree with what the learner recorded."""
+    if recorded := read_fingerprint(policy):
+        remedy = "Its files or its base model have changed since it was saved. Restore them, or use another checkpoint."
+        _compare(model, recorded, recorded.dtype, f"The checkpoint in {policy}", remedy)
+    else:
+        notify(f"{policy} has no {FINGERPRINT_FILE}, so its stored weights stand in for the policy that trained.")
+    tokens = recorded.tokens if recorded else trial_tokens(tokenizer)
+    return Fingerprint(tokens, _logprobs(model, tokens, 1.0).tolist(), 1.0, "float32")
+
+
+def _in_original_architecture(model: Any, origin: str | None, trust_remote_code: bool, notify: Notify) -> Any:
+    """An older checkpoint of a model such as Qwen3.5 holds its language model alone."""
+    if not model.config.model_type.endswith("_text"):
+        return model
+    stays = f"If this {type(model).__name__} was part of a multimodal model, the export lacks the rest"
+    if origin is None:
+        notify(f"{stays}. To include it, export the checkpoint from within its run folder.")
+        return model
+    try:
+        original = load_model_config(origin, "actor_rollout_ref.model.path", trust_remote_code)
+    except ConfigError as error:
+        notify(f"{stays}. {error}")
+        return model
+    if not is_multimodal(original):
+        return model
+    whole = load_model(origin, "cpu", trust_remote_code)
+    copy_weights(model, whole)
+    return whole
+
+
+def _add_processor(origin: str | None, output: Path, notify: Notify) -> None:
+    if origin:
+        copy_processor(origin, output)
+    if not any((output / name).is_file() for name in PROCESSOR_FILES):
+        notify(f"Found no processor, which vLLM needs. Copy the original model's {PROCESSOR_FILES[1]} into the export.")
+
+
+@torch.no_grad()
+def _logprobs(model: Any, tokens: list[int], temperature: float) -> torch.Tensor:
+    logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, :-1]
+    return (logits / temperature).log_softmax(-1)[range(len(logits)), tokens[1:]]
+
+
+def _compare(model: Any, expected: Fingerprint, dtype: str, subject: str, remedy: str) -> float:
+    found = _logprobs(model, expected.tokens, expected.temperature)
+    # A low temperature magnifies rounding.
+    gap = float((found - torch.tensor(expected.logprobs)).abs().mean()) * min(expected.temperature, 1)
+    if not gap <= TOLERANCE[dtype]:
+        raise RunError(
+            f"{subject} differs from the trained policy by {gap:.2g} nats per token, where {dtype} explains "
+            f"{TOLERANCE[dtype]}. {remedy}"
+        )
+    return gap

@@ -1,0 +1,60 @@
+"""The language model inside a multimodal one. The whole is loaded and saved, so a checkpoint keeps its architecture."""
+
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers.utils import cached_file
+
+from agent_r1.model.pretrained import absolute_path
+
+T = TypeVar("T")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+def is_multimodal(config: Any) -> bool:
+    wraps = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and config.get_text_config() is not config
+    is_causal = any(name.endswith("ForCausalLM") for name in config.architectures or [])
+    return wraps and not is_causal and not config.is_encoder_decoder
+
+
+def towers(model: Any) -> list[str]:
+    """The names of the outermost modules that text does not pass through."""
+    if not is_multimodal(model.config):
+        return []
+    modules = dict(model.named_modules())
+    used = [name for name, module in modules.items() if module in (model.get_decoder(), model.get_output_embeddings())]
+    unused = [name for name in modules if name and not any(_within(name, u) or _within(u, name) for u in used)]
+    return [name for name in unused if name.rpartition(".")[0] not in unused]
+
+
+def in_towers(name: str, tower_names: Iterable[str]) -> bool:
+    return any(_within(bare(name), bare(tower)) for tower in tower_names)
+
+
+def _within(name: str, module: str) -> bool:
+    return f"{name}.".startswith(f"{module}.")
+
+
+def bare(name: str) -> str:
+    """What a weight is called whether or not a multimodal model or an adapter wraps its language model."""
+    return re.sub(r"^((base_model|model|language_model)\.)+", "", name)
+
+
+def renamed(stored: Mapping[str, T], own_names: Iterable[str]) -> dict[str, T]:
+    """`stored` under a model's own names. What has no counterpart keeps its name."""
+    own = set(own_names)
+    by_bare_name = {bare(name): name for name in own}
+    return {name if name in own else by_bare_name.get(bare(name), name): value for name, value in stored.items()}
+
+
+def copy_processor(source: str, folder: Path) -> None:
+    """As files, since loading a processor needs image libraries."""
+    for name in PROCESSOR_FILES:
+        with suppress(OSError):
+            if not (folder / name).exists() and (file := cached_file(absolute_path(source), name)):
+                shutil.copyfile(file, folder / name)
