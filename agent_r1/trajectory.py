@@ -56,6 +56,8 @@ class Step:
     model_response: str = ""
     chat_completions: list[Message] = field(default_factory=list)
     """The prompt, where it came as a chat request."""
+    tools: list[dict[str, Any]] | None = None
+    """Those that another endpoint was offered."""
     action: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
     response_mask: list[int] | None = None

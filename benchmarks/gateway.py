@@ -63,11 +63,12 @@ def main() -> None:
     with closing(backend), asyncio.Runner() as loop, libraries_left_uncollected():
         updater = Updater(config, backend, 160, print)
         for step in range(1, iterations + 2):
+            tasks = order.take()
             for name in [*FLOWS][:: 1 if step % 2 else -1]:
                 flow = f"actor_rollout_ref.rollout.agent.default_agent_flow={FLOWS[name]}"
                 runner = EpisodeRunner(load_config([*DEFAULT_RUN, flow]), chat, sync.sampler)
                 started = time.perf_counter()
-                episodes = loop.run(runner.run(order.batch(step), str(step)))
+                episodes = loop.run(runner.run(tasks, str(step)))
                 sync.release()
                 seconds[name].append(time.perf_counter() - started)
                 if error := next((episode.error for episode in episodes if episode.error), None):

@@ -118,6 +118,17 @@ def token_gae(batch: Batch, config: AlgorithmConfig) -> Estimate:
     return Estimate(_by_step(_whiten(raw), batch), returns=_by_step(raw + _values(batch), batch))
 
 
+@register_estimator("imitation")
+def imitation(batch: Batch, config: AlgorithmConfig) -> Estimate:
+    return Estimate(np.ones(sum(len(trajectory.steps) for trajectory in batch)))
+
+
+@register_estimator("none")
+def no_credit(batch: Batch, config: AlgorithmConfig) -> Estimate:
+    """For learning from a teacher alone."""
+    return Estimate(np.zeros(sum(len(trajectory.steps) for trajectory in batch)))
+
+
 def is_uniform(scores: np.ndarray) -> bool:
     """Equal but for rounding, as 0.1 + 0.2 and 0.3 are."""
     return bool(np.ptp(scores) <= ROUNDING_NOISE * np.abs(scores).max())

@@ -78,6 +78,11 @@ def reinforce(tokens: PolicyTokens, config: ActorConfig) -> tuple[torch.Tensor, 
     return -tokens.advantages * tokens.logprobs, {}
 
 
+@register_policy_loss("cross_entropy")
+def cross_entropy(tokens: PolicyTokens, config: ActorConfig) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    return -tokens.logprobs, {}
+
+
 def _clipped_surrogate(
     ratio: torch.Tensor, advantages: torch.Tensor, config: ActorConfig, default_range: tuple[float, float]
 ) -> tuple[torch.Tensor, torch.Tensor]:

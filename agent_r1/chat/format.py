@@ -5,12 +5,20 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from agent_r1.chat import habits, hermes, templates
 from agent_r1.chat.call_formats import HERMES, Tools
-from agent_r1.chat.reply import CHANNEL_MARK, REASONING_TAGS, Reply, open_reasoning, parse, read_reply
+from agent_r1.chat.reply import (
+    CHANNEL_MARK,
+    REASONING_TAGS,
+    Reply,
+    open_reasoning,
+    outside_reasoning,
+    parse,
+    read_reply,
+)
 from agent_r1.trajectory import Message
 
 CACHED_PROMPTS = 256
@@ -83,6 +91,32 @@ class ChatFormat:
             return hermes.write_call(name, arguments)
         return self._habits.write_call(self._apply_template, name, arguments)
 
+    def write_reply(self, messages: Sequence[Message], reply: Message, tools: Tools | None) -> list[int]:
+        """The ids with which the model would give this reply, up to the token that ends its turn."""
+        prompt, reply = self.render(messages, tools), self._in_own_format(reply)
+        turns = self._adapted([*messages, reply])
+        whole = habits.attempt(partial(self._apply_template, add_generation_prompt=False), turns, tools)
+        calls = [call["function"] for call in reply.get("tool_calls") or []]
+        if whole.startswith(prompt) and (reply.get("content") or "").strip()[-20:] in whole[len(prompt) :]:
+            text = whole[len(prompt) :]
+        else:
+            written = [self.write_call(call["name"], habits.as_object(call.get("arguments"))) for call in calls]
+            text = "\n".join(filter(None, [reply.get("content"), *written]))
+            text = text if self.call_format is HERMES and "</think>" in text else outside_reasoning(prompt, text)
+        ids = self._encode(text)
+        if end := next((at + 1 for at, token in enumerate(ids) if token in self.eos_ids), None):
+            return ids[:end]
+        own_end = [each for token in self.call_format.turn_ends[: len(calls)] for each in self._encode(token)]
+        return ids + (own_end if len(own_end) == 1 else [self.tokenizer.eos_token_id])
+
+    def _in_own_format(self, message: Message) -> Message:
+        """A demonstration may spell its calls in Hermes, whichever model it is for."""
+        reply = read_reply(str(message.get("content") or ""))
+        if self._habits is None or not reply.calls or message.get("tool_calls"):
+            return message
+        reply.is_hermes = False
+        return reply.with_results([""])[0]
+
     def call_opening(self, name: str | None) -> str:
         """Up to the arguments or, without a name, up to the name. It ends where a token would."""
         if self._habits is None:
@@ -127,12 +161,15 @@ class ChatFormat:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _render(self, messages: list[Message], tools: Tools | None, arguments: dict[str, Any]) -> str:
-        messages = [_without_channels(message) for message in messages]
-        return self._apply_template(self._habits.adapted(messages) if self._habits else messages, tools, **arguments)
+        return self._apply_template(self._adapted(messages), tools, **arguments)
+
+    def _adapted(self, messages: Sequence[Message]) -> list[Message]:
+        plain = [_without_channels(message) for message in messages]
+        return self._habits.adapted(plain) if self._habits else plain
 
     def _apply_template(self, messages: list[Message], tools: Tools | None, **arguments: Any) -> str:
         return self.tokenizer.apply_chat_template(
-            messages, tools=tools or None, add_generation_prompt=True, tokenize=False, **arguments
+            messages, tools=tools or None, tokenize=False, **{"add_generation_prompt": True, **arguments}
         )
 
 

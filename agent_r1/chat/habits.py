@@ -60,7 +60,7 @@ class Habits:
     def _exchange(self, turn: Message, calls: list[Any], results: list[Message], number: int) -> list[Message]:
         order = {call["id"]: at for at, call in enumerate(calls) if call.get("id")}
         texts = [each["content"] for each in sorted(results, key=lambda each: order.get(each.get("tool_call_id"), 0))]
-        named = [(call["function"]["name"], _as_object(call["function"].get("arguments"))) for call in calls]
+        named = [(call["function"]["name"], as_object(call["function"].get("arguments"))) for call in calls]
         content = turn.get("content") or ""
         if any(isinstance(arguments, str) for _, arguments in named):
             written = hermes.join_reply(content, [(name, _as_text(arguments)) for name, arguments in named])
@@ -146,7 +146,7 @@ def _refined(habits: Habits, render: Render) -> Habits:
     return replace(habits, takes_several_calls=several, reasoning_field=next(keeping, REASONING_FIELDS[0]))
 
 
-def _as_object(arguments: Any) -> Any:
+def as_object(arguments: Any) -> Any:
     """Text stays text unless it is a JSON object."""
     if not isinstance(arguments, str):
         return arguments or {}

@@ -20,7 +20,7 @@ MODEL = "actor_rollout_ref.model"
 def load_chat_format(path: str, config: Config | None = None, notify: Notify = lambda message: None) -> ChatFormat:
     config, path = config or Config(), hub_name(path)
     settings = config.actor_rollout_ref.model
-    model = load_model_config(path, f"{MODEL}.path", settings.trust_remote_code).get_text_config()
+    model = load_model_config(_base_of(path), f"{MODEL}.path", settings.trust_remote_code).get_text_config()
     try:
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
     except (OSError, ValueError) as error:
@@ -44,12 +44,21 @@ def load_chat_format(path: str, config: Config | None = None, notify: Notify = l
         ) from error
     except TemplateError:
         pass  # It may insist on a system message, which is for the tasks to bring.
-    eos_ids = _as_list(tokenizer.eos_token_id) + _as_list(_generation_config(path, model).eos_token_id)
+    eos_ids = _as_list(tokenizer.eos_token_id) + _as_list(_generation_config(_base_of(path), model).eos_token_id)
     context_length = getattr(model, "max_position_embeddings", None)
     return ChatFormat(tokenizer, eos_ids, context_length, model.vocab_size, settings.tool_format == "hermes")
 
 
+def _base_of(path: str) -> str:
+    """An adapter's folder has a tokenizer, but no config."""
+    adapter = Path(path, "adapter_config.json")
+    is_adapter = adapter.is_file() and not Path(path, "config.json").is_file()
+    return hub_name(json.loads(adapter.read_bytes())["base_model_name_or_path"]) if is_adapter else path
+
+
 def _own_template(setting: str | None) -> str | None:
+    if setting == "compact":
+        return templates.COMPACT
     if setting is None or "{{" in setting:
         return setting
     try:

@@ -66,6 +66,14 @@ def open_reasoning(prompt: str) -> tuple[str, str] | None:
     return next((tags for tags in REASONING_TAGS if prompt[-64:].rstrip().endswith(tags[0])), None)
 
 
+def outside_reasoning(prompt: str, text: str) -> str:
+    """What must follow this prompt for the text not to count as reasoning."""
+    if not (text and (tags := open_reasoning(prompt))):
+        return text
+    line_break = "\n" * prompt.endswith("\n")
+    return f"{line_break}{tags[1]}{line_break * 2}{text}"
+
+
 def parse(text: str, form: CallFormat, tools: Tools | None = None, opened: tuple[str, str] | None = None) -> Reply:
     reply = Reply(text)
     reply.opened = opened

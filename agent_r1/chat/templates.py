@@ -15,6 +15,11 @@ FOR_BASE_MODELS = (
     "{{ eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}{% endfor %}"
     "{{ 'Assistant:\\n' if add_generation_prompt }}"
 )
+COMPACT = (
+    "{%- for message in messages %}{{ message.content }}"
+    "{{ {'assistant': eos_token, 'system': '\\n'}.get(message.role, '\\n>') }}{% endfor %}"
+)
+"""For a model that is trained to it: a turn costs three tokens, where ChatML takes eleven."""
 _DESCRIBE_TOOLS = """
 {%- if tools %}
   {%- set about = BEFORE ~ tools | map('tojson') | join('\\n') ~ AFTER %}

@@ -6,17 +6,16 @@ import re
 from pathlib import Path
 
 from agent_r1.cli.common import positive, reporting_errors
-from agent_r1.cli.export import policy_folder
 from agent_r1.config.keys import flatten
 from agent_r1.config.load import AGENT, load_config, quoted
 from agent_r1.config.recipe import installed_recipes
 from agent_r1.config.schema import Config
-from agent_r1.config.yaml_files import read_yaml
 from agent_r1.data.catalog import dataset_overrides
+from agent_r1.data.demonstrations import is_playable
 from agent_r1.data.tasks import load_tasks, load_validation_tasks
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.errors import DataError
-from agent_r1.runs.folder import RunFolder
+from agent_r1.runs.folder import RunFolder, policy_folder, run_of
 from agent_r1.services.endpoint import Endpoint
 from agent_r1.trainer.evaluation import WITHOUT_TRAINING, evaluate
 
@@ -75,6 +74,7 @@ def _run(args: argparse.Namespace) -> None:
         _warn_of_another_agent(config, Path(model.path))
     check_agent(config)
     tasks = load_tasks(config, print)[1][: args.max_examples] if is_run else load_validation_tasks(config, print)
+    tasks = [task for task in tasks if is_playable(task, config)]
     if not tasks:
         raise DataError(f"The run in {run} has no validation tasks. Give a data set, with --model and --conf.")
     data_name = "" if is_run and args.model == str(run) else f"{Path(args.dataset).stem}-"
@@ -82,18 +82,19 @@ def _run(args: argparse.Namespace) -> None:
     folder = RunFolder(args.output or RunFolder(Path("runs/eval")).unused_subfolder(name))
     if endpoint is None and Path(model.path).is_dir():
         model.path = str(policy_folder(Path(model.path)).resolve())
+        if trained := run_of(Path(model.path)):
+            config = trained.with_its_tool_format(config)
     evaluate(config, tasks, folder, endpoint)
 
 
 def _warn_of_another_agent(config: Config, model: Path) -> None:
-    run = next((folder for folder in [model, *model.parents[:3]] if (folder / "run.json").is_file()), None)
-    if run is None or not model.is_dir():
+    if (run := run_of(model)) is None:
         return
-    stored, current = flatten(read_yaml(run / "config.yaml")), flatten(config.model_dump(mode="json"))
+    stored, current = run.settings(), flatten(config.model_dump(mode="json"))
     for key in ("recipe.name", "recipe.mode", f"{AGENT}.default_agent_flow"):
         if stored.get(key) != current.get(key):
             print(
                 f"Warning: this model was trained with {key}={stored.get(key)}, and is now measured with "
-                f"{current.get(key)}. For the settings of its run, add --conf {run / 'config.yaml'}"
+                f"{current.get(key)}. For the settings of its run, add --conf {run.path / 'config.yaml'}"
             )
             return

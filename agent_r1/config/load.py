@@ -1,5 +1,6 @@
 """From Hydra overrides to a checked Config. Later layers win: profile, algorithm, recipe, --conf, the overrides."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ from agent_r1.errors import ConfigError, suggest
 
 GROUPS_DIR = Path(__file__).parent
 AGENT = "actor_rollout_ref.rollout.agent"
+DTYPE = "actor_rollout_ref.model.dtype"
 DEFINE_THE_ALGORITHM = ("algorithm.name", "algorithm.adv_estimator", "actor_rollout_ref.actor.policy_loss.loss_mode")
 
 
@@ -55,6 +57,8 @@ def resolve_config(overrides: Sequence[str], conf: str | Path | None, default_pr
     chosen = verl.with_recipe_files(recipe.with_own_types(from_file | given), recipe.settings.get("recipe.name"))
     values = _interpolate(_with_reader_defaults(groups | recipe.settings_for(groups | chosen) | chosen))
     recipe.check(values)
+    if values.get(DTYPE) == "auto":
+        values[DTYPE] = _fastest_dtype(values["trainer.device"])
     config = _validate(values, dict.fromkeys(from_file.keys() - given.keys(), f" (in {file.source})"))
     if implied:
         config.algorithm.name, config.algorithm._name_is_implied = implied, True
@@ -107,6 +111,15 @@ def quoted(text: str) -> str:
     return QuotedString(text.replace("${", "\\${"), Quote.double).with_quotes()
 
 
+def as_override(key: str, value: Any) -> str:
+    def spelled(value: Any) -> str:
+        if isinstance(value, list):
+            return f"[{','.join(map(spelled, value))}]"
+        return quoted(value) if isinstance(value, str) else json.dumps(value)
+
+    return f"{key}={spelled(value)}"
+
+
 def _parse(text: str) -> tuple[str, Any]:
     # The shell leaves ~ alone after a dotted key, and Hydra's grammar refuses it.
     text = re.sub(r"""(?<=[=\[,:'"])~(?=/)""", lambda _: str(Path.home()), text)
@@ -131,6 +144,13 @@ def _default_profile() -> str:
     import torch
 
     return "gpu" if torch.cuda.is_available() else "cpu"
+
+
+def _fastest_dtype(device: str) -> str:
+    """A CPU without instructions for bfloat16 is many times slower in it."""
+    import torch
+
+    return "bfloat16" if device == "cuda" or torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
 def _group_names(group: str) -> list[str]:

@@ -32,6 +32,11 @@ class RolloutCorrectionConfig(Section):
     rollout_is_threshold: Annotated[float, Field(ge=1)] = 2.0
 
 
+class FilterGroupsConfig(Section):
+    enable: bool = False
+    max_num_gen_batches: Count = 3
+
+
 class AlgorithmConfig(Section):
     name: str = "grpo"
     adv_estimator: str = "grpo"
@@ -42,6 +47,7 @@ class AlgorithmConfig(Section):
     kl_penalty: KLType = "kl"
     kl_ctrl: KLControlConfig = KLControlConfig()
     gigpo: GiGPOConfig = GiGPOConfig()
+    filter_groups: FilterGroupsConfig = FilterGroupsConfig()
     rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
     _name_is_implied: bool = False
     """The command gave only an estimator, as verl's do."""
@@ -61,6 +67,7 @@ class DataConfig(Section):
     raw_columns: Names = []
     prepare_row: str | None = None
     default_rows: str | None = None
+    demonstrator: str | None = None
     return_raw_chat: bool = True
 
     def longest_row(self, context_length: int | None) -> int:
@@ -213,6 +220,15 @@ class CriticConfig(Section):
     ppo_micro_batch_size_per_gpu: Count | None = None
 
 
+class TeacherModelConfig(Section):
+    path: str | None = None
+
+
+class TeacherConfig(Section):
+    model: TeacherModelConfig = TeacherModelConfig()
+    coef: PositiveFloat = 1.0
+
+
 class RewardModelConfig(Section):
     enable: Literal[False] = False
 
@@ -237,6 +253,8 @@ class TrainerConfig(Section):
     test_freq: Limit = 25
     save_freq: Limit = 25
     max_actor_ckpt_to_keep: Limit | None = 2
+    best_metric: str | None = "val-core/*"
+    warm_start: bool = False
     resume_mode: Literal["auto", "disable"] = "auto"
     max_failed_share: Share = 0.25
     logger: Annotated[list[Logger], BeforeValidator(as_list)] = ["console"]
@@ -261,11 +279,23 @@ class Config(Section):
     task_reader: TaskReaderConfig = TaskReaderConfig()
     actor_rollout_ref: ActorRolloutRefConfig = ActorRolloutRefConfig()
     critic: CriticConfig = CriticConfig()
+    teacher: TeacherConfig = TeacherConfig()
     reward_model: RewardModelConfig = RewardModelConfig()
     custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
     trainer: TrainerConfig = TrainerConfig()
     verl: dict[str, Any] = {}
     tinker: TinkerConfig = TinkerConfig()
+
+    @property
+    def imitates(self) -> bool:
+        return self.algorithm.adv_estimator == "imitation"
+
+    @property
+    def plays_without_reward(self) -> bool:
+        """Demonstrations or a teacher are all that this run has."""
+        agent = self.actor_rollout_ref.rollout.agent
+        has_none = not (self.custom_reward_function.path or agent.evaluator)
+        return has_none and self.algorithm.adv_estimator in ("imitation", "none")
 
     @property
     def needs_reference(self) -> bool:

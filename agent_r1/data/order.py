@@ -1,4 +1,4 @@
-"""Which tasks an iteration gets. It depends only on the seed and the step, so resuming needs no saved state."""
+"""Which tasks an iteration gets. The order follows from the seed, so a resume needs only the number taken so far."""
 
 import random
 from collections.abc import Sequence
@@ -14,14 +14,30 @@ class TaskOrder:
         self._batch_size = batch_size
         self._seed = seed
         self._shuffle = shuffle
-        self.steps_per_epoch = -(-len(tasks) // batch_size)
-        self._epoch = -1
-        self._order: list[Task] = []
+        self.epoch = self.taken = 0
+        """Whole epochs done, and tasks taken in this one."""
+        self._order: tuple[int, list[Task]] | None = None
 
-    def batch(self, step: int) -> list[Task]:
-        epoch, index = divmod(step - 1, self.steps_per_epoch)
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, list(self._tasks)
+    def take(self, most: int | None = None) -> list[Task]:
+        if self.taken >= len(self._tasks):
+            self.epoch, self.taken = self.epoch + 1, 0
+        if self._order is None or self._order[0] != self.epoch:
+            self._order = self.epoch, list(self._tasks)
             if self._shuffle:
-                random.Random(f"{self._seed}/{epoch}").shuffle(self._order)
-        return self._order[index * self._batch_size : (index + 1) * self._batch_size]
+                random.Random(f"{self._seed}/{self.epoch}").shuffle(self._order[1])
+        batch = self._order[1][self.taken : self.taken + (most or self._batch_size)]
+        self.taken += len(batch)
+        return batch
+
+    def go_to_step(self, step: int, batch_size: int) -> None:
+        """For a checkpoint that does not say where the order stood."""
+        self.epoch, batches = divmod(step, -(-len(self._tasks) // batch_size))
+        self.taken = batches * batch_size
+
+    def steps_until(self, epochs: int) -> int:
+        def batches(tasks: int) -> int:
+            return -(-max(tasks, 0) // self._batch_size)
+
+        if self.epoch >= epochs:
+            return 0
+        return batches(len(self._tasks) - self.taken) + (epochs - self.epoch - 1) * batches(len(self._tasks))

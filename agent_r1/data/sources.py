@@ -6,6 +6,7 @@ from pathlib import Path
 from agent_r1.config.schema import Config
 from agent_r1.data import huggingface
 from agent_r1.data.csv_rows import MissingHeader
+from agent_r1.data.demonstrations import CONVERSATION_COLUMNS, successes
 from agent_r1.data.generation import generated_table
 from agent_r1.data.layouts import READER_COLUMNS, VERL_COLUMNS
 from agent_r1.data.service_tasks import service_table
@@ -45,7 +46,7 @@ def validation_tables(config: Config, notify: Notify) -> list[Table]:
             return _file_tables(huggingface.validation_files(reader.huggingface_dat_repo, notify), config)
         case "env_service" if reader.env_service.validation_split:
             return [service_table(reader.env_service.validation_split, config)]
-        case None if not config.data.train_files:
+        case None if not config.data.train_files or (config.imitates and config.data.default_rows):
             return [_recipe_table("val", config)]
     return []
 
@@ -69,6 +70,10 @@ def _file_tables(files: Sequence[str | Path], config: Config) -> list[Table]:
 
 def _read_tasks(path: Path, config: Config) -> list[Located]:
     raw_columns = config.data.raw_columns
+    if config.imitates and (path / "run.json").is_file():
+        return successes(path)
+    if config.imitates:
+        return read_rows(path, [*raw_columns, *CONVERSATION_COLUMNS, *READER_COLUMNS, *VERL_COLUMNS])
     if not config.task_reader.type:
         try:
             # Beside a prompt, a row's other columns reach the flow under the names that the file gives them.

@@ -11,6 +11,7 @@ from typing import Any
 
 from agent_r1.config.schema import Config
 from agent_r1.data.columns import is_blank, require_unicode, with_known_names
+from agent_r1.data.demonstrations import DEMONSTRATION, from_conversation
 from agent_r1.data.layouts import (
     READER_COLUMNS,
     VERL_COLUMNS,
@@ -66,6 +67,10 @@ def _to_tasks(tables: Iterable[Table], config: Config) -> list[Task]:
     for source, label, rows in tables:
         for place, row in rows:
             with row_errors(source, place):
+                task_id = f"{label}:{place.split()[-1]}"
+                if config.imitates and (shown := row if DEMONSTRATION in row else from_conversation(row)):
+                    tasks.append(_to_task(task_id, with_reward_inputs(parse_structured(shown))))
+                    continue
                 row = parse_structured(row)
                 is_plain = from_reader or not (raw_columns or prepare or "prompt" in row)
                 row = with_prompt(with_known_names(row, READER_COLUMNS), raw_columns) if is_plain else row
@@ -73,7 +78,7 @@ def _to_tasks(tables: Iterable[Table], config: Config) -> list[Task]:
                     require_columns(row, raw_columns or ["prompt"])
                 row = prepare(row, config.recipe) if prepare else row
                 row = with_reward_inputs(row) if is_plain else row
-                tasks.append(_to_task(f"{label}:{place.split()[-1]}", row))
+                tasks.append(_to_task(task_id, row))
     return _with_own_ids(tasks) if from_reader else tasks
 
 

@@ -16,5 +16,5 @@ def check_agent(config: Config) -> None:
     role_endpoints(config)
     agent = config.actor_rollout_ref.rollout.agent
     has_reward = load_evaluator(config) or config.custom_reward_function.path
-    if agent.default_agent_flow in ONE_STEP_FLOWS and not has_reward:
+    if agent.default_agent_flow in ONE_STEP_FLOWS and not has_reward and not config.plays_without_reward:
         raise ConfigError("There is no reward. Choose a recipe (recipe=countdown), or set custom_reward_function.path.")

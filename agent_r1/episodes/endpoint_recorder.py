@@ -29,6 +29,7 @@ class EndpointRecorder:
         messages: Any = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if messages and isinstance(messages[0], Integral):
             raise TypeError("This flow sends token ids, which a remote endpoint does not take. Use a local model.")
+        kept = {"messages": messages, "tools": tools}
         messages = with_system_text(messages, hermes.describe_tools(tools)) if tools else messages
         fields = request_settings(self._params) | {"messages": messages} | self._extra
         fields["max_tokens"] = min(self._params.max_tokens, sampling_params.get("max_tokens", self._params.max_tokens))
@@ -41,11 +42,11 @@ class EndpointRecorder:
                 raise PromptTooLongError(str(error)) from None
             raise
         text, truncated = choice["message"].get("content") or "", choice["finish_reason"] == "length"
-        return AgentFlowStep([], [], text=read_reply(text), truncated=truncated, extra_fields={"messages": messages})
+        return AgentFlowStep([], [], text=read_reply(text), truncated=truncated, extra_fields=kept)
 
     def verified(self, step: AgentFlowStep) -> Step:
-        messages = step.extra_fields.get("messages", [])
-        return Step(model_response=step.text, chat_completions=messages, truncated=step.truncated)
+        messages, tools = step.extra_fields.get("messages", []), step.extra_fields.get("tools")
+        return Step(model_response=step.text, chat_completions=messages, tools=tools, truncated=step.truncated)
 
     def close(self) -> None:
         pass

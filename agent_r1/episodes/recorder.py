@@ -1,18 +1,19 @@
 """One episode's handle on the model. It records each call, so that only sampled tokens can be trained on."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 from agent_r1.chat.format import ChatFormat, Prefix, Tools
-from agent_r1.chat.reply import Reply, open_reasoning
+from agent_r1.chat.reply import Reply, outside_reasoning
+from agent_r1.concurrency import call
 from agent_r1.config.schema import Config
 from agent_r1.episodes.history_budget import HistoryBudget
 from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
 from agent_r1.model.sampler import Sample, Sampler, SamplingParams
-from agent_r1.trajectory import Step
+from agent_r1.trajectory import Message, Step
 
 ADJUSTABLE = ("max_tokens", "stop")
 
@@ -70,7 +71,7 @@ class Recorder:
         if text is None:
             prompt_ids = self._known_ids(prompt)
         else:
-            prefill = _outside_reasoning(text, prefill)
+            prefill = outside_reasoning(text, prefill)
             prompt_ids = self._chat.encode(text + prefill, self._turns)
         if len(prompt_ids) > self._max_prompt_length:
             raise PromptTooLongError(
@@ -81,7 +82,7 @@ class Recorder:
         seeds = self._seeds if seed is None else random.Random(f"{self._params.episode}/{seed}")
         params = replace(self._params_for(len(prompt_ids), sampling_params), seed=seeds.getrandbits(63))
         with self._budget.sampling():
-            sample = await self._sampler.sample(prompt_ids, params)
+            sample = await self._sample(prompt, tools, prompt_ids, params)
         reply = self._chat.read(sample.token_ids, prompt_ids, tools, prefill)
         step = AgentFlowStep(
             list(prompt_ids),
@@ -94,6 +95,9 @@ class Recorder:
         if text is not None:
             self._turns.append(Prefix(text + step.text, prompt_ids + self._chat.without_eos(sample.token_ids)))
         return step
+
+    async def _sample(self, prompt: Any, tools: Tools | None, prompt_ids: list[int], params: SamplingParams) -> Sample:
+        return await self._sampler.sample(prompt_ids, params)
 
     async def _reserve_history(self, prompt_ids: list[int]) -> None:
         """At the first prompt that extends the one before, on the guess that each turn will add as much."""
@@ -148,37 +152,37 @@ class Recorder:
         mask = None if step.response_mask is None else [int(flag) for flag in step.response_mask]
         if mask is not None and len(mask) != len(response):
             raise ValueError(f"A step has {len(response)} response ids, but a response_mask of {len(mask)}.")
-        call = self._exact_call(prompt, response)
+        made = self._exact_call(prompt, response)
         anchor = step.extra_fields.get("anchor_obs")
         return Step(
             prompt_ids=prompt,
             response_ids=response,
-            logprobs=call.sample.logprobs if call else self._covering_calls(prompt, response, mask),
-            model_response=call.reply if call else self._chat.read(response, prompt),
+            logprobs=made.sample.logprobs if made else self._covering_calls(prompt, response, mask),
+            model_response=made.reply if made else self._chat.read(response, prompt),
             response_mask=mask,
             anchor=None if anchor is None else str(anchor),
             truncated=step.truncated,
         )
 
     def _exact_call(self, prompt: list[int], response: list[int]) -> Call | None:
-        for index, call in enumerate(self.calls):
-            if index not in self._used and call.sample.token_ids == response and call.prompt_ids == prompt:
+        for index, made in enumerate(self.calls):
+            if index not in self._used and made.sample.token_ids == response and made.prompt_ids == prompt:
                 self._used.add(index)
-                return call
+                return made
         return None
 
     def _covering_calls(self, prompt: list[int], response: list[int], mask: list[int] | None) -> list[float]:
         """For a step that holds part of a reply, or several replies with masked tokens between them."""
         tokens = prompt + response
         sampled: dict[int, float] = {}
-        for index, call in enumerate(self.calls):
-            start = len(call.prompt_ids)
-            if index in self._used or start < len(prompt) or start in sampled or tokens[:start] != call.prompt_ids:
+        for index, made in enumerate(self.calls):
+            start = len(made.prompt_ids)
+            if index in self._used or start < len(prompt) or start in sampled or tokens[:start] != made.prompt_ids:
                 continue
-            for offset, (ours, theirs) in enumerate(zip(call.sample.token_ids, tokens[start:], strict=False)):
+            for offset, (ours, theirs) in enumerate(zip(made.sample.token_ids, tokens[start:], strict=False)):
                 if ours != theirs:
                     break
-                sampled[start + offset] = call.sample.logprobs[offset]
+                sampled[start + offset] = made.sample.logprobs[offset]
                 self._used.add(index)
         for index in range(len(response)):
             if len(prompt) + index not in sampled and (mask is None or mask[index]):
@@ -189,8 +193,17 @@ class Recorder:
         return [sampled.get(position, 0.0) for position in range(len(prompt), len(tokens))]
 
 
-def _outside_reasoning(prompt: str, prefill: str) -> str:
-    if not (prefill and (tags := open_reasoning(prompt))):
-        return prefill
-    line_break = "\n" * prompt.endswith("\n")
-    return f"{line_break}{tags[1]}{line_break * 2}{prefill}"
+class ScriptedRecorder(Recorder):
+    """A demonstrator's player answers in the model's place. Its replies have no log-probs."""
+
+    player: Callable[[list[Message]], Any]
+
+    async def _sample(self, prompt: Any, tools: Tools | None, prompt_ids: list[int], params: SamplingParams) -> Sample:
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+        if not isinstance(messages[0], dict):
+            raise TypeError("This flow sends token ids, but data.demonstrator needs messages.")
+        text = await call(self.player, messages)
+        ids = self._chat.write_reply(messages, {"role": "assistant", "content": text}, tools)
+        if len(ids) > params.max_tokens:
+            raise ValueError(f"The demonstrator's reply has {len(ids)} tokens. Raise data.max_response_length.")
+        return Sample(ids, [0.0] * len(ids), "stop")

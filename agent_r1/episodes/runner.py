@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from agent_r1.chat.format import ChatFormat
 from agent_r1.concurrency import being_cancelled
@@ -16,7 +17,7 @@ from agent_r1.episodes.clients import ClientPlayer
 from agent_r1.episodes.endpoint_recorder import EndpointRecorder
 from agent_r1.episodes.flows import FlowFactory
 from agent_r1.episodes.history_budget import HistoryBudget
-from agent_r1.episodes.recorder import Recorder
+from agent_r1.episodes.recorder import Recorder, ScriptedRecorder
 from agent_r1.episodes.scoring import Scorer
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, PromptTooLongError
 from agent_r1.flow.reward import finite_reward, numbers_in
@@ -51,7 +52,9 @@ class EpisodeRunner:
         chat: ChatFormat | None,
         policy: Sampler | Endpoint,
         notify: Callable[[str], None] = lambda message: None,
+        demonstrator: Callable[[Task, dict[str, Any]], Any] | None = None,
     ) -> None:
+        self._demonstrator = demonstrator
         self._config = config
         self._rollout = config.actor_rollout_ref.rollout
         self._chat = chat
@@ -82,7 +85,8 @@ class EpisodeRunner:
                 on_progress(done, len(episodes))
 
         async with AsyncExitStack() as stack:
-            budget = HistoryBudget(0 if isinstance(self._policy, Endpoint) else self._policy.cache_tokens)
+            unlimited = isinstance(self._policy, Endpoint) or self._demonstrator
+            budget = HistoryBudget(0 if unlimited else self._policy.cache_tokens)  # type: ignore[union-attr]
             batch = _Batch(
                 is_validation,
                 self._sampling_params(is_validation),
@@ -129,6 +133,8 @@ class EpisodeRunner:
         flow = self._flows.build(episode.task)
         idle_seconds = IDLE_SECONDS if isinstance(flow, AgentFlowBase) else CLIENT_IDLE_SECONDS
         recorder, responder = self._model_for_episode(seed, batch, idle_seconds)
+        if self._demonstrator and isinstance(recorder, ScriptedRecorder):
+            recorder.player = self._demonstrator(episode.task, self._config.recipe)
         with closing(recorder):
             if isinstance(flow, AgentFlowBase):
                 return await self._play_steps(flow, episode, recorder, seed, batch.is_validation)
@@ -144,7 +150,8 @@ class EpisodeRunner:
             settings = self._policy, batch.params, self._config.data.apply_chat_template_kwargs
             return EndpointRecorder(*settings), OtherModel(*settings)
         assert self._chat is not None
-        recorder = Recorder(self._policy, self._chat, batch.params, self._config, batch.budget, seed, idle_seconds)
+        kind = ScriptedRecorder if self._demonstrator else Recorder
+        recorder = kind(self._policy, self._chat, batch.params, self._config, batch.budget, seed, idle_seconds)
         return recorder, OwnModel(recorder, self._chat, self._notify_once)
 
     async def _play_steps(
@@ -155,6 +162,7 @@ class EpisodeRunner:
         # A copy: flows append to raw_prompt, and the task is shared by its whole group.
         task = episode.task
         row = copy.deepcopy({**task.metadata, "raw_prompt": task.messages, "is_validation": validating})
+        row |= {"is_demonstration": True} if self._demonstrator else {}
         output = await flow.run(recorder.sampling_params, **row)
         _refuse_failed(getattr(output, "termination", None))
         if not isinstance(output, AgentFlowOutput) or not output.steps:

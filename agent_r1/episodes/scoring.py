@@ -14,12 +14,13 @@ class Scorer:
         self._evaluator = load_evaluator(config)
         self._function = RewardFunction.from_config(config.custom_reward_function)
         self._has_function = config.custom_reward_function.path is not None
+        self._needs_no_reward = config.plays_without_reward
 
     async def score_steps(self, episode: Episode, unscored: list[Step]) -> None:
         """For a flow whose steps carry their own rewards, or ask for the reward function's."""
         if self._evaluator:
             return await self.score_episode(episode)
-        for step in unscored:
+        for step in [] if self._needs_no_reward else unscored:
             step.reward, extra = await self._function.score(episode.task, step.model_response)
             episode.metrics |= extra
         episode.is_correct = episode.metrics.get("acc", episode.reward) >= FULL_REWARD
@@ -51,6 +52,8 @@ class Scorer:
             text = answer if isinstance(answer, str) else "" if answer is None else str(answer)
             reward, extra = await self._function.score(episode.task, text)
             episode.metrics |= extra
+        elif self._needs_no_reward:
+            reward = 0.0
         else:
             raise ConfigError(
                 "The episode has no reward. Set actor_rollout_ref.rollout.agent.evaluator or "

@@ -156,6 +156,7 @@ class OtherModel:
         step = Step(
             model_response=hermes.join_reply(choice["message"].get("content") or "", calls),
             chat_completions=request.plain_messages(),
+            tools=fields.get("tools"),
             truncated=choice["finish_reason"] == "length",
         )
         return Answer(step, choice, usage)

@@ -4,18 +4,22 @@ import errno
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
 from itertools import count
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from agent_r1 import files
+from agent_r1.backends.tinker.pointer import POINTER_FILE, how_to_download, read_pointer
 from agent_r1.config.keys import flatten
 from agent_r1.config.load import to_yaml
-from agent_r1.config.schema import Config
+from agent_r1.config.schema import Config, TrainerConfig
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import RunError
 from agent_r1.runs.naming import identity
@@ -23,9 +27,20 @@ from agent_r1.trajectory import Episode
 
 FORMAT_VERSION = 1
 TRACKERS = "trackers"
-CONTENTS = ("checkpoints", "rollouts", "metrics.jsonl", "errors.jsonl", "config.yaml", TRACKERS)
+BEST = "best"
+PROGRESS_FILE = "progress.json"
+CONTENTS = (BEST, "checkpoints", "rollouts", "metrics.jsonl", "errors.jsonl", "config.yaml", TRACKERS)
 AFTER_FULL_DISK = "Earlier checkpoints are intact. Free some space, and run the same command again to resume."
 START_OVER = "To start over, add trainer.resume_mode=disable or choose another trainer.default_local_dir."
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where the order of tasks stood at a checkpoint."""
+
+    epoch: int
+    taken: int
+    format_version: int = 1
 
 
 class RunFolder:
@@ -80,8 +95,11 @@ class RunFolder:
             raise RunError(f"{self.path} was written by a newer agent_r1. Upgrade to open it.")
         return description
 
+    def settings(self) -> dict[str, Any]:
+        return flatten(read_yaml(self.path / "config.yaml"))
+
     def changed_settings(self, config: Config) -> list[str]:
-        stored, current = flatten(read_yaml(self.path / "config.yaml")), flatten(config.model_dump(mode="json"))
+        stored, current = self.settings(), flatten(config.model_dump(mode="json"))
         return [
             f"{key}={value} (was {stored[key]})" for key, value in current.items() if stored.get(key, value) != value
         ]
@@ -90,8 +108,7 @@ class RunFolder:
         """A run that began with Hermes keeps it. Runs whose config names no format all did."""
         if not self.checkpoint_steps() or not (self.path / "config.yaml").is_file():
             return config
-        stored = flatten(read_yaml(self.path / "config.yaml")).get("actor_rollout_ref.model.tool_format", "hermes")
-        if stored == "hermes":
+        if self.settings().get("actor_rollout_ref.model.tool_format", "hermes") == "hermes":
             config = config.model_copy(deep=True)
             config.actor_rollout_ref.model.tool_format = "hermes"
         return config
@@ -111,17 +128,22 @@ class RunFolder:
     def unused_subfolder(self, parent: str) -> Path:
         return next(path for number in count(1) if not (path := self.path / parent / str(number)).exists())
 
-    def describe(self, config: Config) -> None:
-        files.write_text(
-            self.path / "run.json", json.dumps({"format_version": FORMAT_VERSION, "identity": identity(config)})
-        )
+    def start(self) -> Path | None:
+        """Its copy of another run's policy, if it began with one."""
+        name = self._read_description().get("start")
+        return self.path / name if name else None
+
+    def describe(self, config: Config, start: Path | None = None) -> None:
+        description = {"format_version": FORMAT_VERSION, "identity": identity(config)}
+        description |= {"start": str(start.relative_to(self.path))} if start else {}
+        files.write_text(self.path / "run.json", json.dumps(description))
         files.write_text(self.path / "config.yaml", to_yaml(config))
 
-    def rewind(self, step: int, keep: int | None) -> None:
+    def rewind(self, step: int, keeping: TrainerConfig) -> None:
         """Finish what a crash left half done, and forget what was logged after `step`: it is about to be run again."""
         for folder in (self.path / "checkpoints", self.path / "rollouts"):
             files.remove_leftovers(folder)
-        self._prune(keep)
+        self._prune(keeping)
         for path in self.path.glob("rollouts/*_*.parquet"):
             if (number := path.stem.rpartition("_")[2]).isdigit() and int(number) > step:
                 path.unlink()
@@ -161,21 +183,61 @@ class RunFolder:
         names = (re.fullmatch(r"step_(\d+)", path.name) for path in self.path.glob("checkpoints/step_*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def save_checkpoint(self, step: int, write: Callable[[Path], None], keep: int | None) -> None:
+    def save_checkpoint(
+        self, step: int, write: Callable[[Path], None], progress: Progress, keeping: TrainerConfig
+    ) -> None:
         try:
             with files.atomic(self.checkpoint(step)) as partial:
                 partial.mkdir()
                 write(partial)
+                (partial / PROGRESS_FILE).write_text(json.dumps(asdict(progress)), encoding="utf-8")
         except (OSError, SafetensorError) as error:
             raise RunError(
                 f"Cannot write the checkpoint of step {step} in {self.path}: {error}. {AFTER_FULL_DISK}"
             ) from error
-        self._prune(keep)
+        self._prune(keeping)
 
-    def _prune(self, keep: int | None) -> None:
-        if keep and keep > 0:
-            for old in self.checkpoint_steps()[:-keep]:
+    def progress(self, step: int) -> Progress | None:
+        file = self.checkpoint(step) / PROGRESS_FILE
+        return Progress(**json.loads(file.read_bytes())) if file.is_file() else None
+
+    def best_step(self, pattern: str | None, also: int | None = None) -> int | None:
+        """Among the checkpoints: by the mean of the metrics that match, and of equals the latest."""
+        candidates, scores = {*self.checkpoint_steps(), also}, []
+        for line in self.metrics() if pattern else []:
+            values = [line[name] for name in line if fnmatchcase(name, str(pattern).removeprefix("-"))]
+            if values and line["step"] in candidates:
+                scores.append((fmean(values) * (-1 if str(pattern).startswith("-") else 1), line["step"]))
+        return max(scores)[1] if scores else None
+
+    def _prune(self, keeping: TrainerConfig) -> None:
+        best, keep = self.best_step(keeping.best_metric), keeping.max_actor_ckpt_to_keep
+        if (self.path / BEST).is_symlink():
+            (self.path / BEST).unlink()
+        if best is not None:
+            with suppress(OSError):  # Some file systems have no links.
+                (self.path / BEST).symlink_to(self.checkpoint(best).relative_to(self.path))
+        for old in self.checkpoint_steps()[:-keep] if keep and keep > 0 else []:
+            if old != best:
                 files.remove(self.checkpoint(old))
+
+
+def policy_folder(source: Path) -> Path:
+    run = RunFolder(source)
+    checkpoint = run.checkpoint(steps[-1]) if (steps := run.checkpoint_steps()) else source
+    for folder in (checkpoint / "huggingface", checkpoint):
+        if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
+            return folder
+    if (checkpoint / POINTER_FILE).is_file():
+        raise RunError(f"The adapter of {checkpoint} is only on Tinker. {how_to_download(read_pointer(checkpoint))}")
+    raise RunError(f"{source} holds no checkpoint. Give a run folder, or one of its checkpoints/step_<n>.")
+
+
+def run_of(model: Path) -> RunFolder | None:
+    """The run that this folder is, or whose checkpoint it is."""
+    folders = [model.resolve(), *model.resolve().parents[:3]] if model.is_dir() else []
+    found = (each for each in folders if each == folders[0] or each / "checkpoints" in folders[0].parents)
+    return next((RunFolder(each) for each in found if (each / "run.json").is_file()), None)
 
 
 def _to_jsonl(lines: list[dict[str, Any]]) -> str:

@@ -1,5 +1,6 @@
 """Episodes as a parquet file, with a row per step."""
 
+import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import islice
@@ -42,6 +43,7 @@ SCHEMA = pa.schema(
         "response_tokens": pa.list_(pa.string()),
         "ground_truth": pa.string(),
         "reasoning": pa.string(),
+        "request": pa.string(),
         "calls": pa.list_(pa.struct(dict.fromkeys(("name", "arguments", "problem"), pa.string()))),
     }
 )
@@ -103,6 +105,9 @@ def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict
                     "response_tokens": token_texts(step.response_ids) if token_texts else [],
                     "ground_truth": _excerpt(episode.task.ground_truth),
                     "reasoning": (reply := read_reply(step.model_response)).reasoning,
+                    "request": None
+                    if step.prompt_ids
+                    else json.dumps({"messages": step.chat_completions, "tools": step.tools}),
                     "calls": describe_calls(reply),
                 }
 

@@ -18,6 +18,12 @@ SILENCE_SECONDS = 15
 """A log file has no progress bar, so it gets a line after this long."""
 REPEAT_WARNING_AFTER = 20
 EXCERPT_CHARACTERS = 200
+HEADLINE = {
+    "reward/mean": "reward {:.3f}",
+    "reward/acc": "accuracy {:6.1%}",
+    "actor/entropy": "entropy {:.3f}",
+    "teacher/kl": "teacher KL {:.3f}",
+}
 
 
 def accuracies(metrics: Mapping[str, float]) -> dict[str, float]:
@@ -74,10 +80,9 @@ class Terminal:
         left = timedelta(seconds=round(pace * (self._total_steps - step)))
         position = f"step {step:>{len(str(self._total_steps))}}/{self._total_steps}"
         self._progress.update(self._bar, completed=step, description=f"{position}, {left} left")
-        self.say(
-            f"{position}  reward {metrics['reward/mean']:.3f}  accuracy {metrics['reward/acc']:6.1%}  "
-            f"entropy {metrics['actor/entropy']:.3f}  {metrics['timing_s/step']:.1f} s  {left} left"
-        )
+        shown = HEADLINE if "reward/mean" in metrics else {"actor/loss": "loss {:.3f}"}
+        figures = "  ".join(form.format(metrics[name]) for name, form in shown.items() if name in metrics)
+        self.say(f"{position}  {figures}  {metrics['timing_s/step']:.1f} s  {left} left")
         if step == self._first_step + 1 or step % SAMPLE_EVERY == 0:
             self._sample(next(episode for episode in episodes if not episode.error))
 
@@ -101,6 +106,8 @@ class Terminal:
     def validation(self, step: int, metrics: Mapping[str, float]) -> None:
         for source, accuracy in accuracies(metrics).items():
             self.say(f"validation at step {step}: accuracy {accuracy:.1%} on {source}", "bold cyan")
+        for name in metrics.keys() & {"val-aux/loss", "val-aux/teacher_kl"}:
+            self.say(f"validation at step {step}: {name.removeprefix('val-aux/')} {metrics[name]:.3f}", "bold cyan")
 
     def summary(self, history: Sequence[Mapping[str, float]]) -> None:
         before = accuracies(history[0]) if history[0]["step"] == 0 else {}

@@ -39,7 +39,7 @@ def check_recipe(name: str, overrides: Sequence[str]) -> None:
     terminal.say(f"Settings: {installed_recipes()[name]}, with profile={config.profile} and {model_path}")
     train, val = _check_data(config, terminal)
     order = TaskOrder(train, config.data.train_batch_size, config.trainer.seed, config.data.shuffle)
-    tasks = order.batch(1)[:TASKS]
+    tasks = order.take()[:TASKS]
     config = load_config([f"actor_rollout_ref.rollout.n={ROLLOUTS}", *overrides, *WITHOUT_TRAINING])
     with player(config, train + val, terminal) as model, terminal.progress(0, 1):
         assert model.chat is not None

@@ -10,9 +10,9 @@ import torch
 
 from agent_r1.algorithms.advantages import ESTIMATORS, RewardedStep, RewardedTrajectory
 from agent_r1.algorithms.kl import kl_estimate
-from agent_r1.config.schema import Config
+from agent_r1.config.schema import AlgorithmConfig, Config
 from agent_r1.errors import RunError
-from agent_r1.model.learner import Learners, Row
+from agent_r1.model.learner import Learner, Learners, Row
 from agent_r1.trajectory import Episode, Step
 
 GAP_STEPS = 64
@@ -57,19 +57,19 @@ def training_steps(episodes: Sequence[Episode]) -> list[TrainingStep]:
 
 
 def assign_credit(
-    items: list[TrainingStep], learners: Learners, config: Config, several_updates: bool
+    items: list[TrainingStep], learners: Learners, config: Config, several_updates: bool, teacher: Learner | None = None
 ) -> dict[str, float]:
     """Fill in each row's fields, and return metrics."""
     rows = [item.row for item in items]
     metrics: dict[str, float] = {}
-    if several_updates or config.algorithm.use_kl_in_reward:
+    if (several_updates and not config.imitates) or config.algorithm.use_kl_in_reward:
         _set_field(rows, "old_logprobs", learners.policy.score(rows))
     sampler_is_separate = config.backend != "local" or config.actor_rollout_ref.rollout.server is not None
     # Otherwise the update's own pass measures the gap, at no cost.
     measure_gap_now = sampler_is_separate or "old_logprobs" in rows[0].fields
-    if config.algorithm.rollout_correction.rollout_is or not measure_gap_now:
+    if not config.imitates and (config.algorithm.rollout_correction.rollout_is or not measure_gap_now):
         _set_field(rows, "sampler_logprobs", [item.sampler_logprobs for item in items])
-    if measure_gap_now:
+    if measure_gap_now and not config.imitates:
         metrics |= _logprob_gap(items, learners)
     if config.needs_reference:
         _set_field(rows, "ref_logprobs", learners.reference_logprobs(rows))
@@ -87,6 +87,14 @@ def assign_credit(
 
     estimate = estimator.estimate(_trajectories(items), config.algorithm)
     _set_field(rows, "advantages", _per_target(estimate.advantages, rows, f"The advantages of {name}"))
+    if teacher is not None:
+        gaps = teacher_gaps(items, teacher)
+        _set_field(
+            rows,
+            "advantages",
+            [row.fields["advantages"] - config.teacher.coef * gap for row, gap in zip(rows, gaps, strict=True)],
+        )
+        metrics["teacher/kl"] = float(np.concatenate(gaps).mean())
     for item in items:
         item.step.advantage = float(item.row.fields["advantages"].mean())
         item.step.value = float(item.critic_row.fields["old_values"].mean()) if item.critic_row else None
@@ -94,6 +102,22 @@ def assign_credit(
         _set_field(critic_rows, "returns", _per_target(estimate.returns, critic_rows, f"The returns of {name}"))
         metrics |= _critic_fit(critic_rows)
     return metrics | estimate.metrics
+
+
+def teacher_gaps(items: list[TrainingStep], teacher: Learner) -> list[np.ndarray]:
+    """Per token, the policy's log-prob less the teacher's. Over its own samples, the mean is the reverse KL."""
+    theirs = teacher.score([item.row for item in items])
+    return [
+        item.row.fields.get("old_logprobs", item.sampler_logprobs) - own
+        for item, own in zip(items, theirs, strict=True)
+    ]
+
+
+def has_signal(group: Sequence[Episode], config: AlgorithmConfig) -> bool:
+    """Whether comparing a task's rollouts favours any step. With GiGPO it can, though all outcomes are equal."""
+    trajectories = _trajectories(training_steps(group))
+    estimate = ESTIMATORS.get(config.adv_estimator).estimate
+    return bool(trajectories) and any(np.any(each) for each in estimate(trajectories, config).advantages)
 
 
 def _set_field(rows: list[Row], name: str, values: Sequence[np.ndarray]) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from transformers.utils.logging import disable_progress_bar
@@ -13,19 +13,22 @@ from agent_r1.backends import choice
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.schema import Config
+from agent_r1.data.demonstrations import is_demonstration, is_playable
 from agent_r1.data.order import TaskOrder
 from agent_r1.data.tasks import load_tasks
 from agent_r1.episodes.flows import FlowFactory
-from agent_r1.errors import ConfigError
+from agent_r1.errors import ConfigError, DataError
 from agent_r1.model.learner import POLICY_FOLDER
 from agent_r1.model.pretrained import load_model_config
-from agent_r1.runs.folder import START_OVER, RunFolder
+from agent_r1.runs.folder import BEST, START_OVER, RunFolder, policy_folder, run_of
 from agent_r1.runs.naming import run_directory
 from agent_r1.runs.terminal import Terminal
 from agent_r1.runs.trackers import tracking
 from agent_r1.services.managed import services_stopped_afterwards
 from agent_r1.trainer.loop import Trainer
 from agent_r1.trainer.preflight import check_config, fitting_tasks
+from agent_r1.trainer.start import own_copy, starting_policy, with_model
+from agent_r1.trainer.teacher import check_teacher, opened_teacher
 from agent_r1.trajectory import Task
 
 
@@ -43,33 +46,62 @@ def launch(config: Config) -> Path:
     home = RunFolder(run_directory(config))
     if config.trainer.resume_mode != "disable":
         config = home.with_its_tool_format(config)
-    chat, train_tasks, val_tasks = _load_inputs(config, terminal)
+    start = starting_policy(config, home, launch, terminal.say)
+    if start and (source := run_of(start)):
+        config = source.with_its_tool_format(config)
+    chat, train_tasks, val_tasks = _load_inputs(with_model(config, start), terminal)
     order = TaskOrder(train_tasks, config.data.train_batch_size, config.trainer.seed, config.data.shuffle)
-    total_steps = config.trainer.total_training_steps or config.trainer.total_epochs * order.steps_per_epoch
     with_critic = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None
     disable_progress_bar()
-    with home.locked():
+    with home.locked(), ExitStack() as stack:
         step = home.step_to_resume(config)
-        with choice.opened(config, chat, with_critic, home.path, terminal.warn) as backend, asyncio.Runner() as runner:
-            if step:
-                backend.learners.load(home.checkpoint(step))
+        total_steps = _place_order(order, config, home, step)
+        start = start and own_copy(start, home, config.actor_rollout_ref.model.trust_remote_code, terminal.warn)
+        backend = stack.enter_context(
+            choice.opened(with_model(config, start), chat, with_critic, home.path, terminal.warn)
+        )
+        teacher = stack.enter_context(opened_teacher(_teachers_path(config), chat, config, terminal.warn))
+        event_loop = stack.enter_context(asyncio.Runner()).get_loop()
+        if step:
+            backend.learners.load(home.checkpoint(step))
+        if config.trainer.val_only:
+            folder = _begin_evaluation(config, home, step, terminal)
+        else:
+            folder = _begin_training(config, home, step, total_steps, terminal)
+            if step < total_steps:
+                folder.describe(config, start)
+        folder.rewind(step, config.trainer)
+        terminal.say(f"Run folder: {folder.path}")
+        trainer = Trainer(
+            config, backend, chat, order, val_tasks, folder, terminal, event_loop, total_steps, step, teacher
+        )
+        with tracking(config, folder.path, step, terminal):
             if config.trainer.val_only:
-                folder = _begin_evaluation(config, home, step, terminal)
+                trainer.evaluate()
             else:
-                folder = _begin_training(config, home, step, total_steps, terminal)
-            folder.rewind(step, config.trainer.max_actor_ckpt_to_keep)
-            terminal.say(f"Run folder: {folder.path}")
-            trainer = Trainer(
-                config, backend, chat, order, val_tasks, folder, terminal, runner.get_loop(), total_steps, step
-            )
-            with tracking(config, folder.path, step, terminal):
-                if config.trainer.val_only:
-                    trainer.evaluate()
-                else:
-                    with libraries_left_uncollected():
-                        trainer.fit()
-                    _summarize(folder, trainer.step, terminal)
+                with libraries_left_uncollected():
+                    trainer.fit()
+                _summarize(folder, trainer.step, terminal)
     return folder.path
+
+
+def _place_order(order: TaskOrder, config: Config, home: RunFolder, step: int) -> int:
+    """Bring the order to where the checkpoint left it, and return the number of iterations in the whole run."""
+    # Where fresh groups replace others, an epoch has no fixed number of iterations.
+    nominal = order.steps_until(config.trainer.total_epochs)
+    if progress := home.progress(step):
+        order.epoch, order.taken = progress.epoch, progress.taken
+    elif step:
+        order.go_to_step(step, home.settings()["data.train_batch_size"])
+    by_epochs = (
+        nominal if config.algorithm.filter_groups.enable else step + order.steps_until(config.trainer.total_epochs)
+    )
+    return config.trainer.total_training_steps or by_epochs
+
+
+def _teachers_path(config: Config) -> str | None:
+    path = config.teacher.model.path
+    return str(policy_folder(Path(path))) if path and run_of(Path(path)) else path
 
 
 @contextmanager
@@ -84,11 +116,22 @@ def libraries_left_uncollected() -> Iterator[None]:
 
 def _load_inputs(config: Config, terminal: Terminal) -> tuple[ChatFormat, list[Task], list[Task]]:
     train_tasks, val_tasks = load_tasks(config, terminal.say)
-    FlowFactory(config.actor_rollout_ref.rollout.agent).check(train_tasks + val_tasks)
+    to_play = [task for task in train_tasks if not is_demonstration(task)]
+    if config.imitates and to_play and not config.data.demonstrator:
+        raise DataError(
+            f"The task {to_play[0].id} is no demonstration. Give data.train_files a `messages` or `conversations` "
+            "column, or the folder of a run, or set data.demonstrator."
+        )
+    to_play += [task for task in val_tasks if is_playable(task, config)]
+    FlowFactory(config.actor_rollout_ref.rollout.agent).check(to_play)
     chat = load_chat_format(config.actor_rollout_ref.model.path, config, terminal.warn)
     terminal.say(f"Tool calls: {chat.describe()}.", "dim")
+    if teacher := _teachers_path(config):
+        check_teacher(teacher, chat, config)
     if config.critic.model.path:
-        critic = load_model_config(config.critic.model.path, "critic.model.path").get_text_config()
+        critic = load_model_config(
+            config.critic.model.path, "critic.model.path", config.actor_rollout_ref.model.trust_remote_code
+        ).get_text_config()
         if critic.vocab_size < len(chat.tokenizer):
             raise ConfigError(
                 "critic.model.path: the critic reads the policy's tokens, so it needs the same tokenizer."
@@ -114,8 +157,6 @@ def _begin_training(config: Config, folder: RunFolder, step: int, total_steps: i
             terminal.warn(f"Settings differ from the run so far: {', '.join(changes)}.")
     elif folder.holds_a_run():
         terminal.say(f"Starting over. What the folder held is now in {folder.archive()}.")
-    if step < total_steps:
-        folder.describe(config)
     return folder
 
 
@@ -125,3 +166,5 @@ def _summarize(folder: RunFolder, step: int, terminal: Terminal) -> None:
         terminal.say(f"The model is in {folder.checkpoint(step) / POLICY_FOLDER}")
     elif step not in folder.checkpoint_steps():
         terminal.say("The model was not saved, as trainer.save_freq says never.")
+    if (best := folder.path / BEST).exists() and best.resolve() != folder.checkpoint(step).resolve():
+        terminal.say(f"The one that validated best, {best.resolve().name}, is in {best / POLICY_FOLDER}")

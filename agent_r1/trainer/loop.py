@@ -4,23 +4,31 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
+from agent_r1.data.demonstrations import is_playable
 from agent_r1.data.order import TaskOrder
+from agent_r1.episodes.flows import ONE_STEP_FLOWS
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.errors import RunError, SamplerFailure
 from agent_r1.model.backend import Backend
+from agent_r1.model.learner import Learner
+from agent_r1.registry import load_object
 from agent_r1.runs.diagnosis import diagnose
-from agent_r1.runs.folder import RunFolder
+from agent_r1.runs.folder import Progress, RunFolder
 from agent_r1.runs.rollouts import write_rollouts
-from agent_r1.runs.terminal import Terminal, accuracies
-from agent_r1.trainer.metrics import rollout_metrics, too_many_failed, validation_metrics
+from agent_r1.runs.terminal import Terminal
+from agent_r1.trainer.credit import teacher_gaps, training_steps
+from agent_r1.trainer.metrics import too_many_failed, validation_metrics
+from agent_r1.trainer.sources import Demonstrations, EpisodeSource, Play, Rollouts
 from agent_r1.trainer.stopping import RunInterrupted, StopRequest
 from agent_r1.trainer.update import Updater
 from agent_r1.trajectory import Episode, Task
@@ -43,12 +51,17 @@ class Trainer:
     total_steps: int
     step: int
     """The number of iterations that the weights have behind them."""
+    teacher: Learner | None = None
 
     def __post_init__(self) -> None:
-        self._runner = EpisodeRunner(self.config, self.chat, self.backend.sampler, self.terminal.warn)
-        self._updater = Updater(self.config, self.backend.learners, self.total_steps, self.terminal.warn)
+        config, warn = self.config, self.terminal.warn
+        self._runner = EpisodeRunner(config, self.chat, self.backend.sampler, warn)
+        self._demonstrations = Demonstrations(config, self.order, self.chat)
+        self._source: EpisodeSource = self._demonstrations if config.imitates else Rollouts(config, self.order)
+        self._updater = Updater(config, self.backend.learners, self.total_steps, warn, self.teacher)
         self._stop = StopRequest()
         self._history = self.folder.metrics()
+        self._progress = self._progress_now()
 
     def evaluate(self) -> None:
         with self._stop.listening(), self.terminal.progress(self.step, self.total_steps):
@@ -76,17 +89,22 @@ class Trainer:
         if self.step == 0:
             validated = self._validate() if self.config.trainer.val_before_train else {}
             self.folder.append("metrics.jsonl", [{"step": 0, **validated}])
-        elif self._is_due(self.config.trainer.test_freq) and not (self._history and accuracies(self._history[-1])):
+        elif self._is_due(self.config.trainer.test_freq) and not (
+            self._history and "timing_s/validation" in self._history[-1]
+        ):
             self.folder.amend_metrics(self.step, self._validate())
 
     def _advance(self) -> None:
         metrics = self._iterate(self.step + 1)
         try:
-            if self._is_due(self.config.trainer.test_freq):
+            if validated := self._is_due(self.config.trainer.test_freq):
                 metrics |= self._validate()
         finally:
             self.folder.append("metrics.jsonl", [{"step": self.step, **metrics}])
-        if self._is_due(self.config.trainer.save_freq):
+        saving, pattern = self.config.trainer.save_freq, self.config.trainer.best_metric
+        if self._is_due(saving) or (
+            saving > 0 and validated and self.folder.best_step(pattern, self.step) == self.step
+        ):
             self._save()
 
     def _is_due(self, frequency: int) -> bool:
@@ -94,52 +112,79 @@ class Trainer:
 
     def _iterate(self, step: int) -> dict[str, float]:
         started = time.perf_counter()
-        episodes = self._roll_out(self.order.batch(step), step, is_validation=False)
+        with self._playing(step, "demonstrating" if self.config.imitates else "sampling") as play:
+            batch = self._source.next_batch(play)
         sampled = time.perf_counter()
         self.terminal.phase("updating")
-        metrics = rollout_metrics(episodes) | self._updater.update(episodes, step)
-        self.step = step
+        metrics = batch.metrics | self._updater.update(batch.trained, step)
+        self.step, self._progress = step, self._progress_now()
         updated = time.perf_counter()
-        write_rollouts(self.folder.path / "rollouts" / f"train_{step:06d}.parquet", episodes, self.chat)
+        write_rollouts(self.folder.path / "rollouts" / f"train_{step:06d}.parquet", batch.episodes, self.chat)
         metrics |= self._take_metrics() | {
             "timing_s/gen": sampled - started,
             "timing_s/update": updated - sampled,
             "timing_s/step": time.perf_counter() - started,
         }
-        self.terminal.iteration(step, metrics, episodes)
+        self.terminal.iteration(step, metrics, batch.episodes)
         self._history.append(metrics)
         self.terminal.findings(step, diagnose(self._history))
         return metrics
+
+    def _progress_now(self) -> Progress:
+        return Progress(self.order.epoch, self.order.taken)
 
     def _take_metrics(self) -> dict[str, float]:
         return self.backend.sync.take_metrics() | self.backend.learners.take_metrics()
 
     def _validate(self) -> dict[str, float]:
-        started = time.perf_counter()
+        started, metrics = time.perf_counter(), {}
         self.terminal.say(f"validating on {len(self.val_tasks)} tasks", "dim")
-        episodes = self._roll_out(self.val_tasks, self.step, is_validation=True)
+        if rows := [item.row for item in training_steps(self._demonstrations.shown(self.val_tasks))]:
+            metrics["val-aux/loss"] = -float(np.concatenate(self.backend.learners.policy.score(rows)).mean())
+        if tasks := [task for task in self.val_tasks if is_playable(task, self.config)]:
+            with self._playing(self.step, "validating") as play:
+                episodes = play(tasks)
+            write_rollouts(self.folder.path / "rollouts" / f"val_{self.step:06d}.parquet", episodes, self.chat)
+            if not (
+                self.config.plays_without_reward
+                and self.config.actor_rollout_ref.rollout.agent.default_agent_flow in ONE_STEP_FLOWS
+            ):
+                metrics |= validation_metrics(episodes, self.config.actor_rollout_ref.rollout.val_kwargs.n)
+            if self.teacher and (items := training_steps(episodes)):
+                metrics["val-aux/teacher_kl"] = float(np.concatenate(teacher_gaps(items, self.teacher)).mean())
         self._take_metrics()
-        write_rollouts(self.folder.path / "rollouts" / f"val_{self.step:06d}.parquet", episodes, self.chat)
-        metrics = validation_metrics(episodes, self.config.actor_rollout_ref.rollout.val_kwargs.n)
         self.terminal.validation(self.step, metrics)
         return metrics | {"timing_s/validation": time.perf_counter() - started}
 
-    def _roll_out(self, tasks: Sequence[Task], step: int, is_validation: bool) -> list[Episode]:
-        verb = "validating" if is_validation else "sampling"
+    @contextmanager
+    def _playing(self, step: int, verb: str) -> Iterator[Play]:
         seed = f"{self.config.trainer.seed}/{step}/{verb}"
         _seed_globals(seed)
         self.terminal.phase(verb)
-        self.backend.sync.push()
-        work = self._runner.run(
-            tasks, seed, is_validation, lambda done, total: self.terminal.phase(f"{verb} {done}/{total}")
-        )
-        try:
+
+        def play(tasks: Sequence[Task]) -> list[Episode]:
+            runner = self._scripted_runner if verb == "demonstrating" else self._runner
+            work = runner.run(
+                tasks, seed, verb == "validating", lambda done, total: self.terminal.phase(f"{verb} {done}/{total}")
+            )
             episodes = self._stop.run(self.event_loop, work)
+            self._account_for_failures(episodes, step)
+            return episodes
+
+        if verb == "demonstrating":
+            yield play
+            return
+        self.backend.sync.push()
+        try:
+            yield play
         finally:
-            # Also on a stop, whose checkpoint may need the sampler's memory.
+            # Also on a stop, whose checkpoint may need the sampler's memory. Its failure wins over the episodes'.
             self.backend.sync.release()
-        self._account_for_failures(episodes, step)
-        return episodes
+
+    @cached_property
+    def _scripted_runner(self) -> EpisodeRunner:
+        demonstrator = load_object(str(self.config.data.demonstrator))
+        return EpisodeRunner(self.config, self.chat, self.backend.sampler, self.terminal.warn, demonstrator)
 
     def _account_for_failures(self, episodes: list[Episode], step: int) -> None:
         if not (failed := self.folder.record_failures(step, episodes)):
@@ -158,9 +203,7 @@ class Trainer:
     def _save(self) -> None:
         if self.step not in self.folder.checkpoint_steps():
             self.terminal.phase("saving")
-            self.folder.save_checkpoint(
-                self.step, self.backend.learners.save, self.config.trainer.max_actor_ckpt_to_keep
-            )
+            self.folder.save_checkpoint(self.step, self.backend.learners.save, self._progress, self.config.trainer)
 
 
 def _seed_globals(seed: str) -> None:

@@ -2,13 +2,15 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, groupby
 from statistics import fmean
 
 import numpy as np
 
 from agent_r1.algorithms.advantages import is_uniform
 from agent_r1.chat.reply import read_reply
+from agent_r1.config.schema import Config
+from agent_r1.trainer.credit import has_signal
 from agent_r1.trajectory import Episode
 
 
@@ -26,7 +28,7 @@ def too_many_failed(episodes: Sequence[Episode], allowed_share: float) -> bool:
     return failed == len(episodes) or failed > allowed_share * len(episodes)
 
 
-def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+def rollout_metrics(episodes: Sequence[Episode], config: Config | None = None) -> dict[str, float]:
     finished = [episode for episode in episodes if not episode.error]
     steps = [step for episode in finished for step in episode.steps]
     endings = Counter(episode.termination.value for episode in episodes)
@@ -35,17 +37,24 @@ def rollout_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         "reward/acc": fmean(episode.is_correct for episode in finished),
         "actor/entropy": sampled_entropy(finished),
         "rollout/errors": len(episodes) - len(finished),
-        "rollout/no_signal_groups": _no_signal_share(finished),
+        "rollout/no_signal_groups": _no_signal_share(finished, config),
         "rollout/steps_per_episode": len(steps) / len(finished),
-        "prompt_length/mean": fmean(len(step.prompt_ids) for step in steps),
-        "response_length/mean": fmean(len(step.response_ids) for step in steps),
         "response_length/clip_ratio": fmean(step.truncated for step in steps),
         "response_length/ended_in_reasoning": fmean(
             read_reply(step.model_response).ended_in_reasoning for step in steps
         ),
-        "tokens/flat": sum(len(step.prompt_ids) + len(step.response_ids) for step in steps),
+        **length_metrics(finished),
         **{f"termination/{ending}": times / len(episodes) for ending, times in endings.items()},
         **{f"episode/{name}": value for name, value in _own_metrics(finished).items()},
+    }
+
+
+def length_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    steps = [step for episode in episodes for step in episode.steps]
+    return {
+        "prompt_length/mean": fmean(len(step.prompt_ids) for step in steps),
+        "response_length/mean": fmean(len(step.response_ids) for step in steps),
+        "tokens/flat": sum(len(step.prompt_ids) + len(step.response_ids) for step in steps),
     }
 
 
@@ -62,7 +71,12 @@ def validation_metrics(episodes: Sequence[Episode], attempts: int) -> dict[str, 
     return metrics
 
 
-def _no_signal_share(episodes: Sequence[Episode]) -> float:
+def _no_signal_share(episodes: Sequence[Episode], config: Config | None) -> float:
+    if config and config.teacher.model.path:
+        return 0.0
+    if config and config.algorithm.adv_estimator == "gigpo":
+        by_task = groupby(episodes, lambda episode: episode.task.id)
+        return fmean(not has_signal(list(group), config.algorithm) for _, group in by_task)
     groups = defaultdict(list)
     for episode in episodes:
         for trajectory in episode.trajectories:

@@ -9,6 +9,7 @@ from agent_r1.algorithms.losses import POLICY_LOSSES
 from agent_r1.backends import choice
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
+from agent_r1.data.demonstrations import is_demonstration
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.episodes.flows import ONE_STEP_FLOWS
 from agent_r1.errors import ConfigError, DataError, Notify
@@ -35,6 +36,19 @@ def _check_algorithm(config: Config, notify: Notify) -> None:
             f"{name} compares the rollouts of a task with each other, so rollout.n=1 would teach nothing. "
             "Set actor_rollout_ref.rollout.n to 2 or more, or choose an algorithm with a critic (ppo, steppo)."
         )
+    if config.algorithm.filter_groups.enable and (
+        not estimator.needs_group or estimator.critic or config.teacher.model.path
+    ):
+        raise ConfigError(
+            "algorithm.filter_groups.enable is for estimators that compare a task's rollouts, without a teacher. "
+            "Remove it, or choose grpo, gspo, rloo or gigpo."
+        )
+    if name == "none" and not config.teacher.model.path:
+        raise ConfigError(
+            "Distillation needs a teacher. Set teacher.model.path to a model with the policy's tokenizer."
+        )
+    if config.imitates and (config.teacher.model.path or config.algorithm.rollout_correction.rollout_is):
+        raise ConfigError("Demonstrations are not sampled. Remove teacher.model.path and algorithm.rollout_correction.")
     if estimator.critic and config.critic.enable is False:
         raise ConfigError(f"The estimator {name} needs a critic. Remove critic.enable=false, or choose another.")
     if not estimator.critic and (config.critic.enable or config.trainer.critic_warmup):
@@ -82,6 +96,9 @@ def fitting_tasks(tasks: list[Task], chat: ChatFormat, config: Config, notify: N
 
     kept = []
     for task in tasks:
+        if is_demonstration(task):
+            kept.append(task)
+            continue
         try:
             length = length_or_bound(task)
         except TemplateError as error:

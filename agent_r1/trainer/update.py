@@ -11,7 +11,7 @@ from agent_r1.algorithms.losses import POLICY_LOSSES
 from agent_r1.algorithms.schedules import entropy_coefficient, learning_rate
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
-from agent_r1.model.learner import Learners, UpdateResult
+from agent_r1.model.learner import Learner, Learners, UpdateResult
 from agent_r1.trainer.credit import TrainingStep, assign_credit, training_steps
 from agent_r1.trainer.metrics import sampled_entropy
 from agent_r1.trainer.objectives import ActorObjective, CriticObjective, denominators
@@ -21,7 +21,15 @@ MAX_SKIPPED_IN_A_ROW = 3
 
 
 class Updater:
-    def __init__(self, config: Config, learners: Learners, total_steps: int, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        learners: Learners,
+        total_steps: int,
+        warn: Callable[[str], None],
+        teacher: Learner | None = None,
+    ) -> None:
+        self._teacher = teacher
         self._config = config
         self._actor = config.actor_rollout_ref.actor
         self._learners = learners
@@ -38,7 +46,7 @@ class Updater:
                 "response_mask, agent.roles, and a workflow's trainable_targets."
             )
         mini_batches = self._mini_batches(items, step)
-        metrics = assign_credit(items, self._learners, self._config, several_updates=len(mini_batches) > 1)
+        metrics = assign_credit(items, self._learners, self._config, len(mini_batches) > 1, self._teacher)
         if self._learners.critic is not None:
             metrics |= self._update_critic(mini_batches, step)
             if step <= self._config.trainer.critic_warmup:

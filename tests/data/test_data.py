@@ -117,6 +117,9 @@ def test_over_long_prompts_are_dropped_only_when_asked(chat):
 
 def test_each_epoch_visits_each_task_once_in_an_order_of_its_own():
     order = TaskOrder(range(10), batch_size=4, seed=0, shuffle=True)
-    epochs = [[task for step in steps for task in order.batch(step)] for steps in ((1, 2, 3), (4, 5, 6))]
+    epochs = [[task for step in steps for task in order.take()] for steps in ((1, 2, 3), (4, 5, 6))]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(10)) and epochs[0] != epochs[1]
-    assert TaskOrder(range(10), 4, 0, True).batch(5) == order.batch(5) != TaskOrder(range(10), 4, 1, True).batch(5)
+    resumed, other = (TaskOrder(range(10), 4, seed, True) for seed in (0, 1))
+    for each in (resumed, other):
+        each.go_to_step(4, 4)
+    assert resumed.take() == epochs[1][4:8] != other.take()

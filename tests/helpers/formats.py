@@ -68,5 +68,10 @@ def family_format(stock_template, family, special_tags=True, **options):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.chat_template, tokenizer.bos_token = stock_template(name), "<|endoftext|>"
     if special_tags:
-        tokenizer.add_tokens(sorted({*TAG.findall(call + reasoning), "<answer>", "</answer>"}), special_tokens=True)
+        tokenizer.add_tokens(
+            sorted(
+                {*TAG.findall(call + reasoning), "<answer>", "</answer>", "<|eot_id|>", "<|tool_response>", "<|call|>"}
+            ),
+            special_tokens=True,
+        )
     return ChatFormat(tokenizer, [0], **options)

@@ -4,6 +4,7 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
+from agent_r1.config.schema import TrainerConfig
 from agent_r1.runs.folder import RunFolder
 from tests.helpers.support import tool_call
 from tests.helpers.viewer import make_episode, make_step, one_step, rewards, write_run
@@ -209,5 +210,5 @@ def test_a_live_run_is_followed_until_a_row_is_picked(visit, folders, chat):
     write_run(folders / "live", chat, train_2=[one_step(chat, "t:0", "second", 0)])
     expect(page.locator("[name=iteration]")).to_contain_text("Latest (2)")
     expect(page.locator(".card .reply")).to_have_text("first")
-    RunFolder(folders / "live").rewind(0, None)
+    RunFolder(folders / "live").rewind(0, TrainerConfig())
     expect(page.locator(".empty")).to_contain_text("No training episodes yet")

@@ -1,0 +1,83 @@
+"""From a demonstration to an episode whose steps are those that the model would have taken."""
+
+import re
+
+from jinja2 import TemplateError
+
+from agent_r1.chat.format import ChatFormat, Prefix, Tools
+from agent_r1.chat.reply import read_reply
+from agent_r1.config.schema import DataConfig
+from agent_r1.data.demonstrations import DEMONSTRATION, Said, Sampled
+from agent_r1.errors import DataError
+from agent_r1.trajectory import Episode, Message, Step, Task, Trajectory
+
+RESULT = re.compile(r"<tool_response>\n(.*?)\n</tool_response>", re.DOTALL)
+
+
+def shown_episode(task: Task, chat: ChatFormat, limits: DataConfig, flows_tools: Tools | None) -> Episode | None:
+    """None for one that is too long, where the config says to drop those."""
+    turns: list[Prefix] = []
+    try:
+        steps = [
+            _said(each, chat, flows_tools, turns) if isinstance(each, Said) else _sampled(each, chat, task)
+            for each in task[DEMONSTRATION]
+        ]
+    except TemplateError as error:
+        raise DataError(
+            f"The model's chat template refuses the messages of {task.id}: {error}. Mend that row."
+        ) from error
+    lengths = {
+        "prompt": (max(len(step.prompt_ids) for step in steps), chat.prompt_limit(limits.max_prompt_length)),
+        "response": (max(len(step.response_ids) for step in steps), limits.max_response_length),
+    }
+    for part, (length, limit) in lengths.items():
+        if length > limit and limits.filter_overlong_prompts:
+            return None
+        if length > limit:
+            raise DataError(
+                f"The demonstration {task.id} has a {part} of {length} tokens, over the limit of {limit}. "
+                f"Raise data.max_{part}_length, or drop such rows with data.filter_overlong_prompts=true."
+            )
+    return Episode(id=f"{task.id}:0", task=task, trajectories=[Trajectory(steps=steps)], is_correct=True)
+
+
+def _said(said: Said, chat: ChatFormat, flows_tools: Tools | None, turns: list[Prefix]) -> Step:
+    tools = said.tools or flows_tools
+    messages = said.messages if chat.call_format.name == "Hermes" else _structured(said.messages)
+    text = chat.render(messages, tools)
+    prompt_ids, ids = chat.encode(text, turns), chat.write_reply(messages, said.reply, tools)
+    reply = chat.read(ids, prompt_ids, tools)
+    turns.append(Prefix(text + reply, prompt_ids + chat.without_eos(ids)))
+    return Step(prompt_ids=prompt_ids, response_ids=ids, logprobs=[0.0] * len(ids), model_response=reply)
+
+
+def _structured(messages: list[Message]) -> list[Message]:
+    """Calls and results that are spelled in Hermes, as an endpoint's are, for a model with a format of its own."""
+    converted: list[Message] = []
+    for message in messages:
+        results = RESULT.findall(message["content"]) if message["role"] == "user" else []
+        reply = read_reply(str(converted[-1]["content"])) if converted and results else None
+        if reply is not None and reply.calls:
+            reply.is_hermes = False
+            converted[-1:] = reply.with_results(results)
+        else:
+            converted.append(message)
+    return converted
+
+
+def _sampled(step: Sampled, chat: ChatFormat, task: Task) -> Step:
+    prompt_ids, ids = step.prompt_ids.tolist(), step.response_ids.tolist()
+    is_known = max(prompt_ids + ids) < chat.vocab_size
+    if not (is_known and chat.decode(prompt_ids[-200:], keep_special=True).endswith(step.prompt_end)):
+        raise DataError(
+            f"The episode {task.id} was played with another tokenizer. Serve that model, and play its tasks with "
+            "`agent-r1 eval --base-url`, whose episodes any model can imitate."
+        )
+    reply = chat.read(ids, prompt_ids)
+    return Step(
+        prompt_ids=prompt_ids,
+        response_ids=ids,
+        response_mask=step.response_mask,
+        logprobs=[0.0] * len(ids),
+        model_response=reply,
+    )
