@@ -14,6 +14,7 @@ from agent_r1 import cli, train
 from agent_r1.backends import choice
 from agent_r1.backends.local.learners import LocalLearners
 from agent_r1.errors import ConfigError, RunError
+from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.naming import run_directory
 from tests.helpers import tiny
 from tests.helpers.support import configure, make_row, read_rollouts
@@ -105,12 +106,13 @@ def test_a_checkpoint_written_through_the_causal_class_resumes_and_exports(famil
     chat.tokenizer.save_pretrained(run / POLICY)
     moments = {f"{name}/exp_avg": w.detach() + 1 for name, w in old.named_parameters() if w.requires_grad}
     save_file(moments, run / "checkpoints/step_1/policy_optimizer.safetensors")
-    (run / "run.json").write_text(json.dumps({"identity": {"actor_rollout_ref.model.path": str(model)}}))
+    config = configure(f"model.path={model}", "model.train_only=[]", *lora)
+    RunFolder(run).describe(config)
 
     assert export(run, tmp_path / "exported") == 0 and architecture(tmp_path / "exported") == architecture(model)
     exported = AutoModelForImageTextToText.from_pretrained(tmp_path / "exported")
     np.testing.assert_allclose(logprobs(exported), logprobs(old), atol=1e-3)
-    learners = LocalLearners(configure(f"model.path={model}", "model.train_only=[]", *lora), chat, False, print)
+    learners = LocalLearners(config, chat, False, print)
     learners.load(run / "checkpoints/step_1")
     np.testing.assert_allclose(learners.policy.score([make_row(PROMPT, REPLY)])[0], logprobs(old), atol=1e-3)
     for weight in learners.policy.network.trainable().values():
