@@ -15,6 +15,7 @@ class Termination(StrEnum):
     MAX_STEPS = "max_steps"
     PROMPT_TOO_LONG = "prompt_too_long"
     RESPONSE_TOO_LONG = "response_too_long"
+    POLICY_ERROR = "policy_error"
     TIMEOUT = "timeout"
     ERROR = "error"
 
@@ -82,6 +83,12 @@ class Trajectory:
     name: str = "agent"
     reward: float | None = None
     """Its own reward, or else the episode's. Scoring adds it to the last step's."""
+    group: str = ""
+    """Narrows the comparison to those with the same group, such as a judge's attempts on the same candidates."""
+
+    @property
+    def compared_as(self) -> str:
+        return f"{self.name}/{self.group}" if self.group else self.name
 
     @property
     def total_reward(self) -> float:

@@ -152,6 +152,8 @@ class EpisodeConfig(Section):
     max_steps: Count = 10
     max_concurrency: Count = 512
     episode_timeout: PositiveFloat | None = None
+    policy_errors: Names = []
+    policy_error_reward: float = 0.0
     num_workers: Count = 8
 
 

@@ -16,7 +16,6 @@ from agent_r1.flow.functions import AgentConfig, Rollout
 from agent_r1.gateway import pairing
 from agent_r1.gateway.responders import OtherModel, OwnModel
 from agent_r1.gateway.server import Gateway
-from agent_r1.gateway.session import PROMPT_TOO_LONG
 from agent_r1.services.endpoint import Endpoint
 from agent_r1.trajectory import Episode, Task
 
@@ -54,9 +53,13 @@ class ClientPlayer:
             try:
                 result = await _run(flow.function, copy.deepcopy(episode.task), config)
             except Exception as error:
-                if getattr(error, "code", None) == PROMPT_TOO_LONG:
-                    raise PromptTooLongError(getattr(error, "body", {}).get("message", error)) from error
                 if session.failure is None:
+                    if any(call.delivered for lane in session.lanes for call in lane.calls):
+                        pairing.fill(episode, None, session)
+                        self._mask_untrained(episode, flow)
+                    # Not by the error's type: each framework raises its own for a refusal.
+                    if session.outgrown:
+                        raise PromptTooLongError(session.outgrown) from error
                     raise
             if session.failure:
                 raise session.failure

@@ -23,6 +23,7 @@ class EndpointRecorder:
         self._extra = {"chat_template_kwargs": template_arguments} if template_arguments else {}
         self._endpoint = endpoint
         self._params = params
+        self._given: list[AgentFlowStep] = []
         self.sampling_params = params.for_flows()
 
     async def generate(self, prompt: Prompt, sampling_params: Mapping[str, Any], tools: Tools | None) -> AgentFlowStep:
@@ -42,7 +43,11 @@ class EndpointRecorder:
                 raise PromptTooLongError(str(error)) from None
             raise
         text, truncated = choice["message"].get("content") or "", choice["finish_reason"] == "length"
-        return AgentFlowStep([], [], text=read_reply(text), truncated=truncated, extra_fields=kept)
+        self._given.append(AgentFlowStep([], [], text=read_reply(text), truncated=truncated, extra_fields=kept))
+        return self._given[-1]
+
+    def steps_so_far(self) -> list[AgentFlowStep]:
+        return self._given
 
     def verified(self, step: AgentFlowStep) -> Step:
         messages, tools = step.extra_fields.get("messages", []), step.extra_fields.get("tools")

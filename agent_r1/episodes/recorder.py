@@ -23,6 +23,8 @@ class Call:
     prompt_ids: list[int]
     sample: Sample
     reply: Reply
+    given: AgentFlowStep
+    """What the flow got, and may since have given a reward and an anchor."""
 
 
 class Recorder:
@@ -91,7 +93,7 @@ class Recorder:
             text=reply,
             truncated=sample.finish_reason == "length",
         )
-        self.calls.append(Call(prompt_ids, sample, reply))
+        self.calls.append(Call(prompt_ids, sample, reply, step))
         if text is not None:
             self._turns.append(Prefix(text + step.text, prompt_ids + self._chat.without_eos(sample.token_ids)))
         return step
@@ -145,6 +147,14 @@ class Recorder:
         stop = requested.get("stop", self._params.stop) or ()
         stop = (stop,) if isinstance(stop, str) else tuple(stop)
         return replace(self._params, max_tokens=max_tokens, stop=stop)
+
+    def steps_so_far(self) -> list[AgentFlowStep]:
+        """Every call as it was sampled, for a flow that has raised."""
+        self._used.clear()
+        return [
+            replace(made.given, prompt_ids=made.prompt_ids, response_ids=made.sample.token_ids, response_mask=None)
+            for made in self.calls
+        ]
 
     def verified(self, step: AgentFlowStep) -> Step:
         """The step with the sampler's log-probs, if each trained token was sampled after the tokens before it."""

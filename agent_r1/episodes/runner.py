@@ -6,13 +6,14 @@ import random
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from agent_r1.chat.format import ChatFormat
 from agent_r1.concurrency import being_cancelled
 from agent_r1.config.schema import Config
+from agent_r1.episodes import mistakes
 from agent_r1.episodes.clients import ClientPlayer
 from agent_r1.episodes.endpoint_recorder import EndpointRecorder
 from agent_r1.episodes.flows import FlowFactory
@@ -24,7 +25,7 @@ from agent_r1.flow.reward import finite_reward, numbers_in
 from agent_r1.gateway.responders import OtherModel, OwnModel
 from agent_r1.model.sampler import Sampler, SamplingParams
 from agent_r1.services.endpoint import Endpoint
-from agent_r1.trajectory import Episode, Task, Termination, Trajectory
+from agent_r1.trajectory import Episode, Step, Task, Termination, Trajectory
 
 IDLE_SECONDS = 5.0
 """For the history budget: longer than an environment's step."""
@@ -122,12 +123,29 @@ class EpisodeRunner:
             # A CancelledError that nobody aimed at this task leaked out of the flow, and is the flow's fault.
             if isinstance(error, asyncio.CancelledError) and being_cancelled():
                 raise
+            if not deadline.expired() and self._was_a_mistake(episode, error):
+                return
             endings = (ending for kind, ending in FAILURE_ENDINGS.items() if isinstance(error, kind))
             episode.termination = next(endings, Termination.ERROR)
             cause = f"no end within agent.episode_timeout ({limit} s)" if deadline.expired() else error
             episode.error = f"{type(error).__name__}: {cause}"
             episode.traceback = traceback.format_exc()
             episode.trajectories, episode.metrics, episode.score, episode.is_correct = [], {}, None, False
+
+    def _was_a_mistake(self, episode: Episode, error: BaseException) -> bool:
+        """If so, the episode keeps its steps and gets the reward for that."""
+        agent = self._rollout.agent
+        if not episode.steps or episode.termination in (Termination.ERROR, Termination.TIMEOUT):
+            return False
+        if ending := mistakes.ending_of_mistake(error, agent.policy_errors):
+            mistakes.end_in_mistake(episode, ending, agent.policy_error_reward)
+            self._notify_once(
+                f"Episodes that end in {type(error).__name__} count as the policy's mistake, and get the reward "
+                f"{agent.policy_error_reward:g} (agent.policy_error_reward)."
+            )
+        elif not mistakes.is_outage(error):
+            episode.artifacts = {mistakes.LAST_REPLY: episode.steps[-1].model_response}
+        return ending is not None
 
     async def _play(self, episode: Episode, seed: str, batch: _Batch) -> None:
         flow = self._flows.build(episode.task)
@@ -163,7 +181,11 @@ class EpisodeRunner:
         task = episode.task
         row = copy.deepcopy({**task.metadata, "raw_prompt": task.messages, "is_validation": validating})
         row |= {"is_demonstration": True} if self._demonstrator else {}
-        output = await flow.run(recorder.sampling_params, **row)
+        try:
+            output = await flow.run(recorder.sampling_params, **row)
+        except Exception:
+            episode.trajectories = [Trajectory(steps=_rewarded_so_far(recorder))]
+            raise
         _refuse_failed(getattr(output, "termination", None))
         if not isinstance(output, AgentFlowOutput) or not output.steps:
             raise TypeError(f"run() must return an AgentFlowOutput with at least one step, not {output!r:.80}.")
@@ -182,6 +204,13 @@ class EpisodeRunner:
             output.termination or ("response_too_long" if steps[-1].truncated else "stop")
         )
         await self._scorer.score_steps(episode, unscored)
+
+
+def _rewarded_so_far(recorder: Recorder | EndpointRecorder) -> list[Step]:
+    return [
+        replace(recorder.verified(step), reward=finite_reward(step.reward_score or 0.0, "The flow or environment"))
+        for step in recorder.steps_so_far()
+    ]
 
 
 def _refuse_failed(termination: Termination | None) -> None:

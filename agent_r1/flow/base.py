@@ -14,7 +14,7 @@ Prompt = str | Sequence[Message] | Sequence[int]
 
 
 class PromptTooLongError(Exception):
-    """The prompt exceeds data.max_prompt_length or the model's context. A flow that lets it pass fails its episode."""
+    """The prompt exceeds data.max_prompt_length or the model's context. Uncaught, it ends the episode."""
 
 
 @dataclass

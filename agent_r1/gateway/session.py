@@ -15,6 +15,7 @@ from agent_r1.services.endpoint import RequestRejected
 
 MAX_CALLS = 2000
 PROMPT_TOO_LONG = "context_length_exceeded"
+TOO_MANY_CALLS = "too_many_calls"
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Session:
         self.refusals: list[Refusal] = []
         self.failure: Exception | None = None
         """The model's own fault. It fails the episode even if the flow carries on."""
+        self.outgrown: str | None = None
+        """Why the latest call was refused, if the conversation had grown past a limit."""
         self._url = f"{gateway_url}/{self.token}"
         self._responder = responder
         self._answering: set[asyncio.Task[Answer]] = set()
@@ -57,8 +60,11 @@ class Session:
     async def complete(self, number: int, body: bytes, is_retry: bool) -> tuple[Call, dict[str, Any] | str]:
         """The call, and the completion or its event stream."""
         try:
+            self.outgrown = None
             return await self._complete(number, body, is_retry)
         except Refusal as refusal:
+            if refusal.body["error"]["code"] in (PROMPT_TOO_LONG, TOO_MANY_CALLS):
+                self.outgrown = str(refusal)
             self.refusals.append(refusal)
             raise
 
@@ -66,7 +72,7 @@ class Session:
         lane = self.lanes[number]
         request, fields = parse(body)
         if (made := sum(len(each.calls) for each in self.lanes)) >= MAX_CALLS:
-            raise Refusal(f"An episode may make at most {MAX_CALLS} calls.", code="too_many_calls")
+            raise Refusal(f"An episode may make at most {MAX_CALLS} calls.", code=TOO_MANY_CALLS)
         call = Call(f"chatcmpl-{secrets.token_hex(12)}", hash(body), made)
         if is_retry:
             _mark_retried(lane, call.body_hash)

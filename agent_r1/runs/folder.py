@@ -21,6 +21,7 @@ from agent_r1.config.keys import flatten
 from agent_r1.config.load import to_yaml
 from agent_r1.config.schema import Config, TrainerConfig
 from agent_r1.config.yaml_files import read_yaml
+from agent_r1.episodes.mistakes import LAST_REPLY
 from agent_r1.errors import RunError
 from agent_r1.runs.naming import identity
 from agent_r1.trajectory import Episode
@@ -161,10 +162,14 @@ class RunFolder:
         with (self.path / name).open("a", encoding="utf-8") as file:
             file.write(_to_jsonl(lines))
 
-    def record_failures(self, step: int, episodes: list[Episode]) -> list[Episode]:
+    def record_failures(self, step: int, episodes: list[Episode], validating: bool) -> list[Episode]:
         """Returns the episodes that failed."""
         if failed := [episode for episode in episodes if episode.error]:
-            lines = [{"step": step, "episode_id": e.id, "error": e.error, "traceback": e.traceback} for e in failed]
+            lines = [
+                {"step": step, "episode_id": each.id, "error": each.error, "traceback": each.traceback}
+                | {"task_id": each.task.id, "validation": validating, "reply": each.artifacts.get(LAST_REPLY)}
+                for each in failed
+            ]
             self.append("errors.jsonl", lines)
         return failed
 

@@ -1,4 +1,4 @@
-"""What an evaluation reports. Failed episodes are counted, and enter no accuracy."""
+"""What an evaluation reports. Every attempt counts, and one that failed is not correct."""
 
 import math
 from collections import defaultdict
@@ -25,13 +25,12 @@ class Report:
     def of(cls, episodes: Sequence[Episode]) -> "Report":
         outcomes = defaultdict(list)
         for episode in episodes:
-            if not episode.error:
-                outcomes[episode.task.id].append(episode.is_correct)
+            outcomes[episode.task.id].append(episode.is_correct)
         tasks = list(outcomes.values())
         accuracy, most = fmean(map(fmean, tasks)), max(map(len, tasks))
         sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
         pass_at = {k: fmean(_passes(attempts, k) for attempts in tasks if len(attempts) >= k) for k in sizes}
-        errors = len(episodes) - sum(map(len, tasks))
+        errors = sum(bool(episode.error) for episode in episodes)
         return cls(len(tasks), len(episodes), errors, accuracy, _wilson(accuracy, len(tasks)), pass_at)
 
     def __str__(self) -> str:
@@ -40,6 +39,7 @@ class Report:
             f"Accuracy {self.accuracy:.1%} on {self.tasks} tasks (95% interval {low:.1%} to {high:.1%})\n"
             + "  ".join(f"pass@{k} {share:.1%}" for k, share in self.pass_at.items())
             + f"\nErrors: {self.errors} of {self.episodes} episodes"
+            + (", which count as not correct" if self.errors else "")
         )
 
 

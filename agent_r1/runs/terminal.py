@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
+from agent_r1.episodes.mistakes import advice
 from agent_r1.runs.diagnosis import Finding
 from agent_r1.trajectory import Episode
 
@@ -82,6 +83,7 @@ class Terminal:
         self._progress.update(self._bar, completed=step, description=f"{position}, {left} left")
         shown = HEADLINE if "reward/mean" in metrics else {"actor/loss": "loss {:.3f}"}
         figures = "  ".join(form.format(metrics[name]) for name, form in shown.items() if name in metrics)
+        figures += f"  {errors:.0f} failed" if (errors := metrics.get("rollout/errors")) else ""
         self.say(f"{position}  {figures}  {metrics['timing_s/step']:.1f} s  {left} left")
         if step == self._first_step + 1 or step % SAMPLE_EVERY == 0:
             self._sample(next(episode for episode in episodes if not episode.error))
@@ -100,12 +102,12 @@ class Terminal:
     def failures(self, episodes: Sequence[Episode]) -> None:
         failed = [episode for episode in episodes if episode.error]
         for cause, times in Counter(episode.error for episode in failed).most_common(3):
-            task = next(episode.task.id for episode in failed if episode.error == cause)
-            self.warn(f"{times} of {len(episodes)} episodes failed and are left out (task {task}): {cause}")
+            first = next(episode for episode in failed if episode.error == cause)
+            self.warn(f"{times} of {len(episodes)} episodes failed (task {first.task.id}): {cause}{advice(first)}")
 
     def validation(self, step: int, metrics: Mapping[str, float]) -> None:
         for source, accuracy in accuracies(metrics).items():
-            self.say(f"validation at step {step}: accuracy {accuracy:.1%} on {source}", "bold cyan")
+            self.say(f"validation at step {step}: accuracy {accuracy:.1%} on {source}{_failed(metrics)}", "bold cyan")
         for name in metrics.keys() & {"val-aux/loss", "val-aux/teacher_kl"}:
             self.say(f"validation at step {step}: {name.removeprefix('val-aux/')} {metrics[name]:.3f}", "bold cyan")
 
@@ -113,7 +115,12 @@ class Terminal:
         before = accuracies(history[0]) if history[0]["step"] == 0 else {}
         for source, after in accuracies(history[-1]).items():
             start = f"{before[source]:.1%} before, " if source in before else ""
-            self.say(f"Accuracy on {source}: {start}{after:.1%} after training.", "bold green")
+            self.say(f"Accuracy on {source}: {start}{after:.1%} after training{_failed(history[-1])}.", "bold green")
+
+
+def _failed(metrics: Mapping[str, float]) -> str:
+    errors = metrics.get("val-aux/errors")
+    return f" ({errors:.0f} episodes failed, and count as not correct)" if errors else ""
 
 
 def _printable(text: str) -> str:

@@ -46,7 +46,7 @@ def training_steps(episodes: Sequence[Episode]) -> list[TrainingStep]:
                     row = Row(
                         np.array(step.prompt_ids + step.response_ids, np.int32), trained + len(step.prompt_ids), {}
                     )
-                    names = episode.task.id, f"{episode.id}:{number}", trajectory.name
+                    names = episode.task.id, f"{episode.id}:{number}", trajectory.compared_as
                     items.append(TrainingStep(step, *names, row, np.zeros(len(trained))))
                 # A wholly masked step still earns its reward: it goes to the nearest trained step before it, or after.
                 unplaced += step.reward

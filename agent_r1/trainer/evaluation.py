@@ -96,7 +96,7 @@ def evaluate(config: Config, tasks: list[Task], folder: RunFolder, endpoint: End
             if not all(episode.error for episode in episodes):
                 episodes += model.play(tasks[TRIAL_TASKS:], True)
         folder.describe(config)
-        failed = folder.record_failures(0, episodes)
+        failed = folder.record_failures(0, episodes, validating=True)
         terminal.failures(episodes)
         if len(failed) < len(episodes):
             _report(config, episodes, model.chat, folder, endpoint, terminal)

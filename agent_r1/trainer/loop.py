@@ -17,6 +17,7 @@ from agent_r1.config.schema import Config
 from agent_r1.data.demonstrations import is_playable
 from agent_r1.data.order import TaskOrder
 from agent_r1.episodes.flows import ONE_STEP_FLOWS
+from agent_r1.episodes.mistakes import advice
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.errors import RunError, SamplerFailure
 from agent_r1.model.backend import Backend
@@ -168,7 +169,7 @@ class Trainer:
                 tasks, seed, verb == "validating", lambda done, total: self.terminal.phase(f"{verb} {done}/{total}")
             )
             episodes = self._stop.run(self.event_loop, work)
-            self._account_for_failures(episodes, step)
+            self._account_for_failures(episodes, step, verb == "validating")
             return episodes
 
         if verb == "demonstrating":
@@ -186,16 +187,16 @@ class Trainer:
         demonstrator = load_object(str(self.config.data.demonstrator))
         return EpisodeRunner(self.config, self.chat, self.backend.sampler, self.terminal.warn, demonstrator)
 
-    def _account_for_failures(self, episodes: list[Episode], step: int) -> None:
-        if not (failed := self.folder.record_failures(step, episodes)):
+    def _account_for_failures(self, episodes: list[Episode], step: int, validating: bool) -> None:
+        if not (failed := self.folder.record_failures(step, episodes, validating)):
             return
         allowed = self.config.trainer.max_failed_share
         if too_many_failed(episodes, allowed):
             cause = Counter(episode.error for episode in failed).most_common(1)[0][0]
-            task = next(episode.task.id for episode in failed if episode.error == cause)
+            first = next(episode for episode in failed if episode.error == cause)
             raise TooManyFailures(
                 f"{len(failed)} of {len(episodes)} episodes failed (trainer.max_failed_share is {allowed}). "
-                f"The most common cause, as in task {task}:\n  {cause}\n"
+                f"The most common cause, as in task {first.task.id}:\n  {cause}{advice(first)}\n"
                 f"Tracebacks are in {self.folder.path / 'errors.jsonl'}. Mend the cause and run the same command again."
             )
         self.terminal.failures(episodes)

@@ -1,4 +1,4 @@
-"""Numbers that describe a batch of episodes. Failed episodes are counted, and enter no mean."""
+"""Numbers that describe a batch of episodes. A failed one counts as not correct, and enters no other mean."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def rollout_metrics(episodes: Sequence[Episode], config: Config | None = None) -
     endings = Counter(episode.termination.value for episode in episodes)
     return {
         "reward/mean": fmean(episode.reward for episode in finished),
-        "reward/acc": fmean(episode.is_correct for episode in finished),
+        "reward/acc": fmean(episode.is_correct for episode in episodes),
         "actor/entropy": sampled_entropy(finished),
         "rollout/errors": len(episodes) - len(finished),
         "rollout/no_signal_groups": _no_signal_share(finished, config),
@@ -61,12 +61,12 @@ def length_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 def validation_metrics(episodes: Sequence[Episode], attempts: int) -> dict[str, float]:
     by_source = defaultdict(list)
     for episode in episodes:
-        if not episode.error:
-            by_source[episode.task.data_source].append(episode)
+        by_source[episode.task.data_source].append(episode)
     metrics: dict[str, float] = {"val-aux/errors": sum(bool(episode.error) for episode in episodes)}
     for source, members in by_source.items():
         metrics[f"val-core/{source}/acc/mean@{attempts}"] = fmean(episode.is_correct for episode in members)
-        others = {"reward": fmean(episode.reward for episode in members), **_own_metrics(members)}
+        finished = [episode for episode in members if not episode.error]
+        others = {"reward": fmean(episode.reward for episode in finished), **_own_metrics(finished)} if finished else {}
         metrics |= {f"val-aux/{source}/{name}/mean@{attempts}": value for name, value in others.items()}
     return metrics
 
@@ -81,7 +81,7 @@ def _no_signal_share(episodes: Sequence[Episode], config: Config | None) -> floa
     for episode in episodes:
         for trajectory in episode.trajectories:
             if any(step.is_trained for step in trajectory.steps):
-                groups[episode.task.id, trajectory.name].append(trajectory.total_reward)
+                groups[episode.task.id, trajectory.compared_as].append(trajectory.total_reward)
     # With one rollout per task, the whole batch is what a rollout is compared with.
     compared = [rewards for rewards in groups.values() if len(rewards) > 1] or [[each[0] for each in groups.values()]]
     return fmean(is_uniform(np.array(rewards)) for rewards in compared) if groups else 1.0

@@ -112,7 +112,6 @@ def test_a_hanging_episode_times_out(chat):
 
 
 async def overflows(flow, params):
-    await flow.generate("short")
     await flow.generate("z" * 2000)
 
 

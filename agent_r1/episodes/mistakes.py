@@ -1,0 +1,60 @@
+"""Telling the policy's own mistakes, which are trained on, from failures, which never are."""
+
+from collections.abc import Iterator, Sequence
+
+from agent_r1.errors import AgentR1Error
+from agent_r1.flow.base import PromptTooLongError
+from agent_r1.trajectory import Episode, Termination
+
+LAST_REPLY = "last_reply"
+"""The artifact of a failed episode for which a reply may be to blame."""
+OUTAGES = (AgentR1Error, ConnectionError, MemoryError)
+OUTAGES_OF_CLIENTS = ("APIConnectionError", "InternalServerError", "RateLimitError", "TransportError")
+
+
+def is_outage(error: BaseException) -> bool:
+    return any(isinstance(each, OUTAGES) or _is_named(each, OUTAGES_OF_CLIENTS) for each in _with_causes(error))
+
+
+def ending_of_mistake(error: BaseException, policy_errors: Sequence[str]) -> Termination | None:
+    """For an error that followed a reply. Frameworks wrap what they raise, so its causes count too."""
+    if any(isinstance(each, PromptTooLongError) for each in _with_causes(error)):
+        return Termination.PROMPT_TOO_LONG
+    if not is_outage(error) and any(_is_named(each, policy_errors) for each in _with_causes(error)):
+        return Termination.POLICY_ERROR
+    return None
+
+
+def end_in_mistake(episode: Episode, ending: Termination, reward: float) -> None:
+    for trajectory in episode.trajectories:
+        trajectory.steps[-1].reward += reward
+        trajectory.reward = reward
+    episode.termination, episode.is_correct = ending, False
+    episode.score = episode.trajectories[-1].total_reward
+
+
+def advice(failed: Episode) -> str:
+    if LAST_REPLY not in failed.artifacts:
+        return ""
+    name = str(failed.error).partition(":")[0]
+    return (
+        "\nIt followed a reply of the model. If such replies are to blame, train against them with "
+        f"'actor_rollout_ref.rollout.agent.policy_errors=[{name}]'."
+    )
+
+
+def _is_named(error: BaseException, names: Sequence[str]) -> bool:
+    """A name is that of a class or its base, alone or after its package: `ValidationError`, `json.JSONDecodeError`."""
+    wanted = [name.replace(":", ".").split(".") for name in names]
+    return any(
+        parts[-1] == kind.__name__ and (len(parts) == 1 or parts[0] == kind.__module__.partition(".")[0])
+        for kind in type(error).__mro__
+        for parts in wanted
+    )
+
+
+def _with_causes(error: BaseException, depth: int = 20) -> Iterator[BaseException]:
+    yield error
+    causes = [*(error.exceptions if isinstance(error, BaseExceptionGroup) else ()), error.__cause__]
+    for cause in filter(None, causes if depth else ()):
+        yield from _with_causes(cause, depth - 1)
