@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from agent_r1.algorithms.advantages import ESTIMATORS
@@ -152,6 +153,19 @@ def test_a_checkpoint_resumes_and_opens_in_transformers(settings, one_rank, tiny
     second.worker.load(tmp_path)
     for step in (2, 3):
         assert update(second, step) == pytest.approx(update(first, step), rel=1e-5, abs=1e-6)
+
+
+def test_a_starting_adapter_is_the_policy_and_the_reference(settings, one_rank, tiny_model, chat, tmp_path):
+    torch.manual_seed(0)
+    lora = LoraConfig(r=4, target_modules=["v_proj"], lora_dropout=0.5, init_lora_weights=False)
+    start = get_peft_model(AutoModelForCausalLM.from_pretrained(tiny_model), lora).eval()
+    start.save_pretrained(tmp_path)
+    config = settings("actor.use_kl_loss=true", "model.lora_rank=4", f"model.lora_adapter_path={tmp_path}")
+    verl = one_rank(config)
+    with closing(LocalLearners(config, chat, False, pytest.fail)) as local:
+        assert assert_same_updates(config, local, verl)["actor/grad_norm"] > 0
+    expected = tiny.plain_logprobs(start, [5, 6], [7, 8], 0.8).detach()
+    np.testing.assert_allclose(verl.reference_logprobs([make_row([5, 6], [7, 8])])[0], expected, atol=1e-4)
 
 
 def test_two_ranks_with_an_odd_number_of_steps(settings, machine, chat, tmp_path):

@@ -17,6 +17,7 @@ from agent_r1.backends.verl.settings import takes_gpu_slots
 from agent_r1.backends.verl.worker import Worker
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
+from agent_r1.model.fingerprint import write_fingerprint
 from agent_r1.model.learner import POLICY_FOLDER, Row
 
 DOING = {"build": "loading the models", "score": "scoring", "learn": "updating", "save": "saving", "load": "resuming"}
@@ -29,6 +30,7 @@ class VerlLearners:
         self, config: Config, settings: DictConfig, chat: ChatFormat, with_critic: bool, run_folder: Path
     ) -> None:
         self._chat = chat
+        self._settings = config.actor_rollout_ref
         actor, trainer = config.actor_rollout_ref.actor, config.trainer
         _ship_by_value(POLICY_LOSSES.get(actor.policy_loss.loss_mode).per_token)
 
@@ -63,6 +65,10 @@ class VerlLearners:
     def save(self, folder: Path) -> None:
         self._call_all("save", folder)
         self._chat.tokenizer.save_pretrained(folder / POLICY_FOLDER)
+        counted = self.policy.tokens_computed
+        dtype, temperature = self._settings.model.dtype, self._settings.rollout.temperature
+        write_fingerprint(folder / POLICY_FOLDER, self.policy.score, self._chat.tokenizer, dtype, temperature)
+        self.policy.tokens_computed = counted
 
     def load(self, folder: Path) -> None:
         self._call_all("load", folder)

@@ -26,7 +26,9 @@ SHARDS_FOLDER = "verl"
 
 class Worker(ActorRolloutRefWorker):
     def __init__(self, settings: DictConfig, with_reference: bool, with_critic: bool, train_only: list[str]) -> None:
-        own_reference = with_reference and not settings.actor_rollout_ref.model.lora_rank
+        model = settings.actor_rollout_ref.model
+        # Switching the adapter off gives the starting policy only if the adapter was new.
+        own_reference = with_reference and bool(model.lora_adapter_path or not model.lora_rank)
         super().__init__(settings.actor_rollout_ref, "actor_rollout_ref" if own_reference else "actor_rollout")
         self._critic_settings = settings.critic if with_critic else None
         self.actor_worker_cls = partial(_training_worker, train_only)
