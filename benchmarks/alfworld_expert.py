@@ -74,7 +74,7 @@ def main() -> None:
     with TemporaryDirectory() as folder:
         build(source, Path(folder))
         overrides = ["recipe=alfworld", "profile=cpu", f"recipe.data_dir={quoted(folder)}", "data.val_max_samples=-1"]
-        config = load_config([*overrides, "actor_rollout_ref.rollout.agent.max_steps=10"])
+        config = load_config([*overrides, "recipe.prompt_style=short", "actor_rollout_ref.rollout.agent.max_steps=10"])
         check_agent(config)
         row = asyncio.run(_compare(config, read_walkthroughs(source)))
     print_table(["Games", "Won", "Observations as recorded", "Won without the last command", "Longest prompt"], [row])

@@ -6,7 +6,7 @@ recipe:
   engine_timeout: 120.0
 
 choices:
-  recipe.prompt_style: [short, reasoning]
+  recipe.prompt_style: [compact, short, reasoning]
 
 resources: [recipe.workers, recipe.max_open_games, recipe.engine_timeout]
 
@@ -14,6 +14,7 @@ imports: [recipes.alfworld.alfworld_agent_flow]
 data:
   prepare_row: recipes.alfworld.data_preprocess.rows:prepare_row
   default_rows: recipes.alfworld.data_preprocess.rows:stored_rows
+  demonstrator: recipes.alfworld.demonstrations.demonstrator:demonstrate
   train_batch_size: 16
   max_prompt_length: 4096
   max_response_length: 256
@@ -30,7 +31,7 @@ actor_rollout_ref:
 
 variants:
   - when: {profile: cpu}
-    recipe: {prompt_style: short, workers: 2, max_open_games: 4}
+    recipe: {prompt_style: compact, workers: 2, max_open_games: 4}
     data: {train_batch_size: 2, val_max_samples: 2}
     trainer: {total_training_steps: 2}
     actor_rollout_ref:
@@ -58,3 +59,38 @@ variants:
 
   - when: {recipe.prompt_style: short}
     data.max_response_length: 48
+
+  - when: {recipe.prompt_style: compact}
+    data: {max_prompt_length: 2048, max_response_length: 24}
+    actor_rollout_ref.model.custom_chat_template: compact
+
+  - when: {profile: cpu, recipe.prompt_style: compact}
+    recipe.max_open_games: 64
+    data: {train_batch_size: 4, val_max_samples: 48}
+    trainer: {total_training_steps: 80, test_freq: 20, save_freq: 5, best_metric: val-core/alfworld_valid_seen/*}
+    actor_rollout_ref:
+      model.train_only: [layers]
+      actor: {use_kl_loss: false, optim: {lr: 1.0e-5, lr_warmup_steps: 3}}
+      rollout: {cache_gb: 2.0, agent.max_steps: 20}
+
+  - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
+    trainer.warm_start: true
+
+  - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: [ppo, steppo]}
+    data.train_batch_size: 16
+    trainer.critic_warmup: 5
+
+  # Most groups win throughout. Dividing by their spread would make a lucky step count as much as a win.
+  - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: gigpo}
+    algorithm.gigpo.mode: mean_norm
+
+  - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: sft}
+    trainer: {total_training_steps: 200, val_before_train: false, test_freq: 200, save_freq: 50}
+    actor_rollout_ref:
+      model.dtype: auto
+      actor:
+        loss_agg_mode: token-mean
+        optim: {lr: 3.0e-4, lr_warmup_steps: 5, lr_scheduler_type: cosine, min_lr_ratio: 0.03, betas: [0.9, 0.95]}
+
+  - when: {algorithm.name: sft}
+    actor_rollout_ref.rollout.agent.max_steps: 50

@@ -1,10 +1,13 @@
 """ALFWorld prompts. They name no verb for placing an object, as that differs between the games' grammars."""
 
+import re
 from collections.abc import Sequence
 
 from agent_r1.chat import hermes
 from agent_r1.trajectory import Message
 
+COMPACT = "compact"
+"""The style of transcript.py."""
 GOAL_MARK = "Your task is to:"
 BANNER = "-= Welcome to TextWorld, ALFRED! =-"
 SYSTEM = "You carry out a household task in a text game, one command at a time."
@@ -42,3 +45,9 @@ def step_prompt(
         REQUESTS[style].format(write_call("env_step", {"command": "look"})),
     ]
     return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "\n\n".join(filter(None, parts))}]
+
+
+def read_step_prompt(text: str) -> tuple[str, str]:
+    """The observation and the goal."""
+    (found,) = re.findall(rf"(?s){GOAL_MARK} (.*?)\n.*\nObservation: (.*)\n\nAdmissible commands: ", text)
+    return found[1], found[0]

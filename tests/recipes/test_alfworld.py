@@ -31,6 +31,7 @@ class Sample:
         build(source, folder)
         self.folder, self.walkthroughs = folder, read_walkthroughs(source)
         self.overrides = ["recipe=alfworld", f"recipe.data_dir={folder}", "data.max_response_length=128"]
+        self.overrides.append("recipe.prompt_style=short")
         self.tasks = load_tasks(configure(*self.overrides, "data.val_max_samples=-1"), print)[1]
 
     def game(self, name):

@@ -13,6 +13,7 @@ from agent_r1.data.release import fetch_release
 from agent_r1.data.tables import Record, write_rows
 from agent_r1.errors import DataError, exit_on_error
 from agent_r1.files import atomic
+from recipes.alfworld.data_preprocess.demonstrations import import_demonstrations
 from recipes.alfworld.data_preprocess.rows import VALIDATION_SPLITS
 from recipes.alfworld.data_preprocess.trials import GAME, trial_row
 from recipes.alfworld.env.games import ARCHIVE, FOLDER
@@ -56,6 +57,7 @@ def _copy_split(folder: Path, split: str, target: Path) -> list[Record]:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", type=Path, help="json_2.1.1, or the folder that holds it (default: download)")
+    parser.add_argument("--demonstrations", type=Path, help="recorded episodes of training games, for algorithm=sft")
     parser.add_argument("--local_save_dir", type=Path, required=True)
     args = parser.parse_args(argv)
     with exit_on_error():
@@ -63,6 +65,8 @@ def main(argv: list[str] | None = None) -> None:
             build(args.source.expanduser(), args.local_save_dir.expanduser())
         else:
             fetch(args.local_save_dir.expanduser())
+        if args.demonstrations:
+            import_demonstrations(args.demonstrations.expanduser(), args.local_save_dir.expanduser())
 
 
 if __name__ == "__main__":

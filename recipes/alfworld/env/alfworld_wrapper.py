@@ -11,6 +11,7 @@ from agent_r1.env.command_env import CommandEnv
 from agent_r1.errors import ConfigError, install_advice
 from recipes.alfworld.env.games import find_game
 from recipes.alfworld.env.pool import Limits, shared_pool
+from recipes.alfworld.env.scene import Playable
 from recipes.alfworld.env.tool_executor import EnvStep
 from recipes.alfworld.prompts import split_opening, step_prompt
 from recipes.alfworld.reward_fn import compute_score
@@ -30,8 +31,7 @@ class AlfworldEnv(CommandEnv):
 
     async def reset(self, **row: Any) -> Observation:
         await super().reset(**row)
-        file = find_game(Path(row["data_dir"]), row["extra_info"]["game_relative_path"])
-        self._tool.game = await self._exits.enter_async_context(shared_pool(self._limits).open(file))
+        self._tool.game = await self._start_game()
         self._view, self._goal = split_opening(self._tool.game.scene.text)
         return self._observe()
 
@@ -46,6 +46,10 @@ class AlfworldEnv(CommandEnv):
 
     async def close(self) -> None:
         await self._exits.aclose()
+
+    async def _start_game(self) -> Playable:
+        file = find_game(Path(self._row["data_dir"]), self._row["extra_info"]["game_relative_path"])
+        return await self._exits.enter_async_context(shared_pool(self._limits).open(file))
 
     async def _act(self, action: Action) -> str:
         """What to tell the model, if its reply did not reach the game."""

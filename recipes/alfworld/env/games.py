@@ -1,5 +1,7 @@
 """Where a game is stored: under games/ in the data folder or, as the release has it, still inside games.zip."""
 
+import json
+import re
 import zlib
 from dataclasses import dataclass
 from functools import lru_cache
@@ -42,6 +44,14 @@ def find_game(data_dir: Path, relative_path: str) -> GameFile:
         f"the game {relative} is neither in {data_dir / FOLDER} nor in {archive}. "
         "Set recipe.data_dir to the folder that holds one of them, or run: agent-r1 dataset pull alfworld"
     )
+
+
+def placing_template(game_text: str) -> str:
+    """The older games' grammar says "put {o} in/on {r}", and the newer ones' "move {o} to {r}"."""
+    found = re.search(r'action PutObject \{\s*template :: "(.*?)"', json.loads(game_text)["grammar"])
+    if found is None:
+        raise ValueError("the game's grammar has no action PutObject, as ALFWorld's have.")
+    return found[1]
 
 
 def _archive(path: Path) -> ZipFile:

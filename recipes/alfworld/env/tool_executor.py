@@ -4,7 +4,7 @@ from typing import Any
 
 from agent_r1 import BaseTool, ToolResponse
 from agent_r1.env.tools import ToolResult
-from recipes.alfworld.env.pool import Game
+from recipes.alfworld.env.scene import Playable
 
 MAX_COMMAND_CHARACTERS = 100
 
@@ -15,7 +15,7 @@ class EnvStep(BaseTool):
     name = "env_step"
     description = "Carry out one command."
     parameters = {"type": "object", "properties": {"command": {"type": "string"}}, "required": ["command"]}
-    game: Game
+    game: Playable
 
     def __init__(self) -> None:
         self.commands: list[str] = []

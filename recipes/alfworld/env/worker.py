@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from typing import NoReturn
 
-from recipes.alfworld.env.engine import Engine, remember_parses
+from recipes.alfworld.env.engine import Engine, spare_repeated_work
 from recipes.alfworld.env.scene import Failure
 
 Job = Callable[[Connection], None]
@@ -25,7 +25,7 @@ Job = Callable[[Connection], None]
 def main() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Forks leave no zombies.
     trainer = Connection(int(sys.argv[1]))
-    remember_parses()
+    spare_repeated_work()
     _fork_on_request(trainer, partial(_hold_game, Engine()))
     # The trainer is gone, perhaps killed. The process group holds only workers, stuck ones among them.
     os.killpg(os.getpid(), signal.SIGKILL)

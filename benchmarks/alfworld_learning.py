@@ -1,0 +1,162 @@
+"""ALFWorld from the warm start on: train each row of the table, and play the unseen games once per row.
+
+Run the same command again to resume. Nothing that is finished is repeated.
+"""
+
+import argparse
+import json
+import math
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import pandas as pd
+
+from agent_r1 import Episode, Task
+from agent_r1.config.load import quoted
+from agent_r1.runs.folder import RunFolder
+from agent_r1.runs.report import Report
+from benchmarks.common import ROOT, print_table
+
+WARM_START, MORE_IMITATION = "sft", "more-sft"
+ROWS = {
+    WARM_START: ("sft", 0),
+    "gigpo": ("gigpo", 0),
+    "gigpo-seed1": ("gigpo", 1),
+    MORE_IMITATION: ("sft", 1),
+    "grpo": ("grpo", 0),
+    "steppo": ("steppo", 0),
+}
+"""Each row's algorithm and seed."""
+STEP_LIMITS = (50, 20)
+FIRST_ITERATIONS = 5
+
+
+@dataclass(frozen=True)
+class Table:
+    output: Path
+    data_dir: Path
+    split: str
+    minutes: float
+    overrides: list[str]
+
+    def row(self, name: str) -> list[object]:
+        self.train(name)
+        seconds = self.iteration_seconds(name)
+        played = self.play(name, len(seconds))
+        costs = [self.minutes_used(name), self.minutes_used(played.name)]
+        return [name, len(seconds), f"{sum(seconds) / 60:.0f}", costs[0][1], *successes(played), *costs[1]]
+
+    def train(self, name: str) -> None:
+        if name == WARM_START:
+            return self._train(name)
+        self.train(WARM_START)
+        start = f"actor_rollout_ref.model.path={quoted(str(self.output / WARM_START))}"
+        if name == MORE_IMITATION:
+            # Its schedule needs the number of iterations beforehand.
+            count = max(1, round(60 * self.minutes / fmean(self.iteration_seconds(WARM_START))))
+            return self._train(name, start, f"trainer.total_training_steps={count}")
+        while True:
+            seconds = self.iteration_seconds(name)
+            fitting = (60 * self.minutes - sum(seconds)) / fmean(seconds) if seconds else math.inf
+            if fitting < 1:
+                return None
+            # At most doubling, since the first iterations say little about the pace of later ones.
+            count = len(seconds) + int(min(fitting, max(FIRST_ITERATIONS, len(seconds))))
+            self._train(name, start, f"trainer.total_training_steps={count}")
+
+    def _train(self, name: str, *settings: str) -> None:
+        algorithm, seed = ROWS[name]
+        self._run(
+            name,
+            *("train", "recipe=alfworld", "profile=cpu", f"algorithm={algorithm}", f"trainer.seed={seed}"),
+            *(f"recipe.data_dir={quoted(str(self.data_dir))}", "trainer={val_before_train:false,test_freq:-1}"),
+            *(f"trainer.default_local_dir={quoted(str(self.output / name))}", *self.overrides, *settings),
+        )
+
+    def play(self, name: str, iterations: int) -> Path:
+        folder = self.output / f"{name}-{iterations}-{self.split}"
+        if not (folder / "report.json").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            self._costs(folder.name).unlink(missing_ok=True)
+            self._run(
+                folder.name,
+                *("eval", str(self.output / name), "--output", str(folder), "data.val_max_samples=-1"),
+                f"data.val_files={quoted(str(self.data_dir / f'{self.split}.parquet'))}",
+                f"actor_rollout_ref.rollout.agent.max_steps={max(STEP_LIMITS)}",
+                "actor_rollout_ref.model.dtype=float32",
+            )
+        return folder
+
+    def iteration_seconds(self, name: str) -> list[float]:
+        """Of the iterations that a checkpoint holds."""
+        run = RunFolder(self.output / name)
+        saved = max(run.checkpoint_steps(), default=0)
+        return [line["timing_s/step"] for line in run.metrics() if 0 < line["step"] <= saved]
+
+    def minutes_used(self, name: str) -> list[str]:
+        """On the clock, and of the CPU in the trainer's process."""
+        costs = pd.read_json(self._costs(name), lines=True)
+        return [f"{costs[column].sum() / 60:.1f}" for column in ("seconds", "cpu_seconds")]
+
+    def _costs(self, name: str) -> Path:
+        return self.output / f"{name}.costs.jsonl"
+
+    def _run(self, name: str, *arguments: str) -> None:
+        log_path = self.output / f"{name}.log"
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))}
+        started, cpu_before = time.monotonic(), _cpu_seconds_of_children()
+        with log_path.open("a") as log:
+            command = [sys.executable, "-P", "-m", "agent_r1.cli", *arguments]
+            status = subprocess.call(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+        with self._costs(name).open("a") as costs:
+            spent = {"seconds": time.monotonic() - started, "cpu_seconds": _cpu_seconds_of_children() - cpu_before}
+            print(json.dumps(spent), file=costs)
+        if status:
+            raise SystemExit(f"{name} failed:\n{log_path.read_text()[-2000:]}")
+
+
+def _cpu_seconds_of_children() -> float:
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
+def successes(evaluation: Path) -> list[str]:
+    """Play is greedy, so a game that was won by a step would have been won under that limit too."""
+    games = json.loads((evaluation / "report.json").read_text())["episodes"]
+    steps = pd.read_parquet(evaluation / "rollouts/val_000000.parquet", columns=["episode_id", "is_correct"])
+    lengths = steps[steps.is_correct].groupby("episode_id").size()
+    cells = []
+    for limit in STEP_LIMITS:
+        won = int((lengths <= limit).sum())
+        report = Report.of([Episode(task=Task(str(game), []), is_correct=game < won) for game in range(games)])
+        cells.append(f"{report.accuracy:.1%} ({report.interval[0]:.1%} to {report.interval[1]:.1%})")
+    return cells
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for every training run")
+    parser.add_argument("--data-dir", type=Path, default=Path("data/alfworld"), help="where the games were pulled")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--minutes", type=float, default=90, help="of training, for each row after the warm start")
+    parser.add_argument("--split", choices=["valid_seen", "valid_unseen"], default="valid_unseen")
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/alfworld"))
+    args = parser.parse_intermixed_args()
+    args.output.mkdir(parents=True, exist_ok=True)
+    table = Table(args.output.resolve(), args.data_dir.resolve(), args.split, args.minutes, args.overrides)
+    header = ["Row", "Iterations", "Training, min", "CPU min", *(f"Within {limit} steps" for limit in STEP_LIMITS)]
+    rows = []
+    for name in args.rows:
+        rows.append(table.row(name))
+        print_table([*header, "Playing, min", "CPU min"], rows)
+        print()
+
+
+if __name__ == "__main__":
+    main()
