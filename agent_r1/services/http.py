@@ -1,7 +1,10 @@
 """A client for services that take and give JSON."""
 
+import asyncio
 import json
 import resource
+import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -21,6 +24,10 @@ CONNECT_SECONDS = 5
 MAX_REPLY_BYTES = 2**26
 TOO_MANY_REQUESTS = 429
 OPEN_FILES = 65536
+
+_last_request: dict[str, float] = {}
+"""By URL, so that a service's clients share its rate limit, whichever thread or event loop they are on."""
+_taking_turn = threading.Lock()
 
 
 def allow_many_connections() -> None:
@@ -61,6 +68,8 @@ class ServiceClient:
     attempts: int = ATTEMPTS
     check_alive: Callable[[], None] = field(default=lambda: None, repr=False, compare=False)
     """Raises if the service is known to be gone, so that nobody waits for it."""
+    requests_per_second: float | None = None
+    """In this process. Every attempt counts."""
 
     async def post(self, route: str, body: Any, *, repeatable: bool = False) -> Any:
         """The reply's JSON. Unless the call is `repeatable`, it is sent again only if it surely had no effect."""
@@ -105,10 +114,22 @@ class ServiceClient:
             self.check_alive()
             raise ServiceError(str(error), error.status) from error.__cause__
 
+    async def _wait_for_turn(self) -> None:
+        # Turns are not booked ahead: after a stall of the event loop, they would all come at once.
+        while self.requests_per_second:
+            with _taking_turn:
+                now = time.monotonic()
+                early = _last_request.get(self.url, float("-inf")) + 1 / self.requests_per_second - now
+                if early <= 0:
+                    _last_request[self.url] = now
+                    return
+            await asyncio.sleep(early)
+
     async def _attempt(self, method: str, address: str, content: dict[str, Any]) -> bytes:
         # Imported here, as it takes longer than all else that `import agent_r1` loads.
         import aiohttp
 
+        await self._wait_for_turn()
         limits = aiohttp.ClientTimeout(total=self.timeout, sock_connect=CONNECT_SECONDS)
         request = aiohttp.request(
             method, address, headers=dict(self.headers), timeout=limits, allow_redirects=False, **content

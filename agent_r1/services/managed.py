@@ -43,6 +43,7 @@ class Service:
     """None leaves a given URL unchecked. A service that is started here must answer /health in any case."""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     attempts: int = ATTEMPTS
+    requests_per_second: float | None = None
 
     def connect(self) -> ServiceClient:
         """A client of the healthy service. Only a run's first call waits: later ones find the same service."""
@@ -51,12 +52,18 @@ class Service:
             with _connecting:
                 if key not in _connected:
                     _connected[key] = self._check_url(self.url) if self.url else self._start()
-        return replace(_connected[key], timeout=self.timeout, headers=self.headers, attempts=self.attempts)
+        return self._configured(_connected[key])
+
+    def _configured(self, client: ServiceClient) -> ServiceClient:
+        rate = self.requests_per_second
+        return replace(
+            client, timeout=self.timeout, headers=self.headers, attempts=self.attempts, requests_per_second=rate
+        )
 
     def _check_url(self, url: str) -> ServiceClient:
         if not _is_http_address(url):
             raise ConfigError(f"{self.url_key} must be like http://127.0.0.1:8000, with no password in it.")
-        client = ServiceClient(url, self.timeout, self.headers, self.attempts)
+        client = self._configured(ServiceClient(url))
         if self.health_route:
             try:
                 _wait_for(client, self.health_route)

@@ -49,9 +49,7 @@ def current_runtime(settings: Settings) -> Runtime:
 
 @lru_cache(4)
 def _runtime(settings: Settings, connections: Connections, loop: asyncio.AbstractEventLoop) -> Runtime:
-    is_public = urlsplit(connections.papers.url).hostname == SEMANTIC_SCHOLAR
-    rate = settings.paper_requests_per_second or (SEMANTIC_SCHOLAR_REQUESTS_PER_SECOND if is_public else None)
-    papers = PaperClient(connections.papers, rate)
+    papers = PaperClient(connections.papers)
     source = SerperSearch(connections.serper, papers) if connections.serper else papers
     return Runtime(papers, source, SelectorClient(connections.selector, settings) if connections.selector else None)
 
@@ -60,6 +58,8 @@ def _papers(settings: Settings) -> Service:
     data_dir = settings.data_dir.expanduser().absolute()
     if not settings.paper_url:
         require_corpus(data_dir)
+    is_public = urlsplit(settings.paper_url or "").hostname == SEMANTIC_SCHOLAR
+    usual_rate = SEMANTIC_SCHOLAR_REQUESTS_PER_SECOND if is_public else None
     return Service(
         "paper",
         "recipes.paper_search.env.paper_server:create_app",
@@ -71,6 +71,7 @@ def _papers(settings: Settings) -> Service:
         health_route="paper/search?query=learning&limit=1" if settings.paper_url else "health",
         headers=_key_header(PAPER_KEY) if settings.paper_url else {},
         attempts=REMOTE_ATTEMPTS if settings.paper_url else ATTEMPTS,
+        requests_per_second=settings.paper_requests_per_second or usual_rate,
     )
 
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from datetime import date
 from statistics import fmean
+from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
@@ -60,7 +61,7 @@ def replay(recordings, name):
 
 def ask(answer, method, *args, rate=None):
     with json_server(answer) as server:
-        client = PaperClient(ServiceClient(f"{server.url}/graph/v1"), rate)
+        client = PaperClient(ServiceClient(f"{server.url}/graph/v1", requests_per_second=rate))
         return asyncio.run(getattr(client, method)(*args)), server.requests
 
 
@@ -155,14 +156,16 @@ def test_withheld_references_are_an_empty_list():
     assert ask(lambda request: {"data": None, "citingPaperInfo": {}}, "linked", paper("a"), 0, 9, None)[0] == []
 
 
-def test_requests_are_paced_and_wait_as_long_as_a_429_asks(monkeypatch):
-    pauses, sleep = [], asyncio.sleep
-    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
-    replies = [{"data": []}, (429, {}, {"Retry-After": "7"})]
-    assert ask(lambda request: replies.pop(), "search", "x", 1, None)[0] == [] and pauses == [0, 7]
-    pauses.clear()
-    ask(lambda request: {"data": []}, "linked", paper("a"), 1, 1, None, rate=0.001)
-    assert pauses == [0, pytest.approx(1000, rel=0.1)]
+def test_every_attempt_is_paced_and_waits_as_long_as_a_429_asks(monkeypatch):
+    clock, sleep = [0.0], asyncio.sleep
+    monkeypatch.setattr(http, "_last_request", {})
+    monkeypatch.setattr(http, "time", SimpleNamespace(monotonic=lambda: clock[-1]))
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: clock.append(clock[-1] + seconds) or sleep(0))
+    replies, times = [{"data": []}, (429, {}, {"Retry-After": "70"}), (503, {}), (429, {})], []
+    assert ask(lambda request: times.append(clock[-1]) or replies.pop(), "search", "x", 1, None, rate=0.125)[0] == []
+    assert times == [0, 8, 16, 86]
+    ask(lambda request: {"data": []}, "linked", paper("a"), 1, 1, None, rate=0.125)
+    assert clock[-1] >= 94
 
 
 def test_the_key_is_sent_and_shown_nowhere(chat, data_dir, monkeypatch):

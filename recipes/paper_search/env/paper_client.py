@@ -1,7 +1,6 @@
 """A client for the Semantic Scholar Graph API, and for the local paper service, which has the same routes."""
 
 import asyncio
-import time
 from contextlib import suppress
 from datetime import date, timedelta
 from typing import Any, NamedTuple, Self
@@ -87,10 +86,8 @@ class Listing(NamedTuple):
 class PaperClient:
     """`before` is the cut-off. The service is asked to apply it, and each record is checked again."""
 
-    def __init__(self, client: ServiceClient, requests_per_second: float | None = None) -> None:
+    def __init__(self, client: ServiceClient) -> None:
         self._client = client
-        self._interval = 1 / requests_per_second if requests_per_second else 0.0
-        self._next_request = 0.0
         self._slots = asyncio.Semaphore(MAX_IN_FLIGHT)
         self._listings = SharedResults.one_by_one(self._read_pages, CACHED_CALLS)
         self._records = SharedResults.one_by_one(self._read_record, CACHED_CALLS)
@@ -138,7 +135,6 @@ class PaperClient:
     async def _get(self, model: type[M], route: str, params: dict[str, Any]) -> M | None:
         """None if the service says that it has no such paper. Any other 404 is a wrong URL."""
         async with self._slots:
-            await self._wait_for_turn()
             try:
                 reply = await self._client.get(route, {"fields": FIELDS, **params})
             except ServiceError as error:
@@ -146,9 +142,3 @@ class PaperClient:
                     return None
                 raise
         return parsed(model, reply, f"{self._client.url}/{route}", "the Semantic Scholar Graph API")
-
-    async def _wait_for_turn(self) -> None:
-        now = time.monotonic()
-        turn = max(now, self._next_request)
-        self._next_request = turn + self._interval
-        await asyncio.sleep(turn - now)
