@@ -3,10 +3,18 @@
 
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 
+# Only an installer writes a RECORD. A checkout's egg-info shows through PYTHONPATH in any Python, so it counts only
+# where its requirements are installed too.
+IS_INSTALLED='
+import importlib.metadata as m, re
+if not any(each.read_text("RECORD") for each in m.distributions(name="agent_r1")):
+    [m.version(re.match(r"[\w.-]+", line)[0]) for line in m.requires("agent_r1") if ";" not in line]
+'
+
 use_environment() {
     for PYTHON in python python3; do
         # -P: a checkout in the current folder is not an installation.
-        if "$PYTHON" -P -c 'import importlib.metadata as m; m.version("agent_r1")' 2>/dev/null; then
+        if "$PYTHON" -P -c "$IS_INSTALLED" 2>/dev/null; then
             return
         fi
     done
