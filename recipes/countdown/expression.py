@@ -16,9 +16,10 @@ OPERATORS: dict[str, Callable[[Fraction, Fraction], Fraction]] = {
 BRACKETS = {"(": ")", "[": "]", "{": "}"}
 SPELLINGS = [
     (re.compile(r"\\left|\\right|\\displaystyle|\\[,;:! ()\[\]]|[$`]"), " "),
-    (re.compile(r"\\times|\\cdot|[×xX·⋅∗]"), "*"),
-    (re.compile(r"\\div|[÷∕]"), "/"),
-    (re.compile(r"[−–]"), "-"),
+    (re.compile(r"\\times|\\cdot|\\ast|\\\*|[×xX·⋅∗✕＊]"), "*"),
+    (re.compile(r"\\div|[÷∕／]"), "/"),
+    (re.compile(r"[−–－]"), "-"),
+    (re.compile(r"(?<=[0-9)])\s*(?=\()"), "*"),
     (re.compile(r"\\[dt]frac"), r"\\frac"),
     (re.compile(r"\\(?=[{}])"), ""),
 ]

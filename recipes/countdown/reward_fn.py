@@ -6,11 +6,11 @@ from fractions import Fraction
 from typing import Any
 
 from agent_r1 import read_reply
-from recipes.countdown.expression import NotAnExpression, evaluate
+from agent_r1.flow.answers import marked_answer, stated_answer, without_latex
+from recipes.countdown.expression import MAX_CHARACTERS, NotAnExpression, evaluate
 
 SOLVED, ANSWERED, NO_ANSWER = 1.0, 0.1, 0.0
-ANSWER_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.IGNORECASE | re.DOTALL)
-BOX_MARK = re.compile(r"\\boxed\s*\{|[{}]")
+WRAPPING = re.compile(r"^(?:```[a-z]*\n|\*\*|[\s$`])+|(?:\*\*|[\s$`.!])+$")
 
 
 def compute_score(
@@ -18,8 +18,9 @@ def compute_score(
 ) -> float:
     said = read_reply(solution_str).visible
     marked = marked_answer(said)
+    answer = said if marked is None else marked
     try:
-        value, used = read_equation(said if marked is None else marked)
+        value, used = read_equation(stated_answer(answer) or answer)
     except NotAnExpression:
         return NO_ANSWER if marked is None else ANSWERED
     numbers = ground_truth["numbers"] if "numbers" in ground_truth else ground_truth["nums"]
@@ -27,27 +28,15 @@ def compute_score(
     return SOLVED if solved else ANSWERED
 
 
-def marked_answer(reply: str) -> str | None:
-    """The content of the <answer> tag or \\boxed{} that opens last."""
-    answers = [(match.start(), *match.span(1)) for match in ANSWER_TAG.finditer(reply)]
-    open_braces = []
-    for mark in BOX_MARK.finditer(reply):
-        if mark[0] != "}":
-            open_braces.append(mark)
-        elif open_braces and (opening := open_braces.pop())[0] != "{":
-            answers.append((opening.start(), opening.end(), mark.start()))
-    return reply[slice(*max(answers)[1:])] if answers else None
-
-
 def read_equation(text: str) -> tuple[Fraction | None, list[int]]:
-    """An expression, perhaps followed by `= result`. A result that is not its value leaves it without one."""
-    text = text.strip().removesuffix(".")
-    expression, equals, claim = text.partition("=")
+    """An expression, perhaps with its result or further steps: `9 = (1+2)*3 = 3*3`. A false one leaves it no value."""
+    if len(text := text.strip()) > MAX_CHARACTERS:
+        raise NotAnExpression(f"longer than {MAX_CHARACTERS} characters")
+    sides = WRAPPING.sub("", without_latex(text)).split("=")
     # In {a + b = c} the braces close after the result.
-    closing = "}" * (expression.count("{") - expression.count("}")) if equals else ""
-    value, used = evaluate(expression + closing)
-    if equals:
-        claimed, claim_numbers = evaluate(closing.replace("}", "{") + claim)
-        if claimed != value or len(claim_numbers) != 1:
-            return None, used
-    return value, used
+    around = max(0, sides[0].count("{") - sides[0].count("}")) if len(sides) > 1 else 0
+    sides[0] += "}" * around
+    sides[-1] = "{" * around + sides[-1]
+    read = [evaluate(side) for side in sides]
+    value, used = next((side for side in read if len(side[1]) > 1), read[0])
+    return value if all(other == value for other, _ in read) else None, used

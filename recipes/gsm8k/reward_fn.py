@@ -2,57 +2,25 @@
 
 import re
 from collections.abc import Mapping
-from decimal import Context, Decimal
+from decimal import Decimal
 from typing import Any
 
 from agent_r1 import read_reply
+from agent_r1.flow.answers import NUMBER, final_number
 
-MARKED = re.compile(r"####\s*(?P<line>[^\n#]*)|\\boxed\s*\{(?P<box>[^{}]*(?:\{[^{}]*\}[^{}]*)?)\}")
-NUMBER = re.compile(
-    r"""(?P<minus>(?<![\w)])[-−])?  # After a digit, a letter or a bracket, a dash is no sign.
-        [$€£]?
-        (?P<digits>[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])(?:\.[0-9]+)? | [0-9]+(?:\.[0-9]+)? | (?<![\w.])\.[0-9]+)
-        (?:/(?P<divisor>[1-9][0-9]*))?""",
-    re.VERBOSE,
-)
+__all__ = ["NUMBER", "compute_score", "final_number", "in_digits"]
+
 SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE](-[0-9]{1,2}|\+?(0?[0-9]|10))")
 """From 1.23457E+11 on, a spreadsheet may have dropped digits."""
+SCALE_WORD = re.compile(r" (thousand|million|billion)\b")
 STRICT = re.compile(r"#### (-?[0-9.,]+)")
 STRICT_CHARACTERS = 300
-LATEX = [
-    (re.compile(r"\{,\}|,\\!|\\,"), ","),
-    (re.compile(r"\\\$"), "$"),
-    (re.compile(r"\\[dt]?frac\{([0-9]+)\}\{([0-9]+)\}"), r"\1/\2"),
-]
-
-
-def final_number(text: str) -> Decimal | None:
-    """The number in the last \\boxed{}, or that opens the last #### line; failing that, the last number of all."""
-    for pattern, plain in LATEX:
-        text = pattern.sub(plain, text)
-    match = _marked_number(text) or next(reversed(list(NUMBER.finditer(text))), None)
-    if match is None:
-        return None
-    value = Decimal(("-" if match["minus"] else "") + match["digits"].replace(",", ""))
-    # Without traps, a quotient of a million digits is infinite instead of an error.
-    return Context(traps=[]).divide(value, Decimal(match["divisor"])) if match["divisor"] else value
 
 
 def in_digits(value: Any) -> str:
     """Spreadsheets write 7 as 7E+00, and Python 0.00001 as 1e-05."""
     text = str(value)
     return f"{Decimal(text):f}" if isinstance(value, float) or SCIENTIFIC.fullmatch(text) else text
-
-
-def _marked_number(text: str) -> re.Match[str] | None:
-    marks = list(MARKED.finditer(text))
-    if not marks:
-        return None
-    answer = (marks[-1]["box"] or marks[-1]["line"] or "").rpartition("=")[2]
-    match = NUMBER.search(answer)
-    # "#### Step 3" is a Markdown heading, not an answer.
-    is_heading = match and marks[-1]["line"] and any(char.isalpha() for char in answer[: match.start()])
-    return None if is_heading else match
 
 
 def compute_score(
@@ -75,4 +43,5 @@ def compute_score(
     if method == "strict":
         answers = STRICT.findall(solution_str[-STRICT_CHARACTERS:])
         return float(bool(answers) and answers[-1].replace(",", "") == f"{label:f}")
-    return float(final_number(reply.content) == label)
+    # Where a question counts in millions, the label of "4 million" is 4.
+    return float(any(final_number(text) == label for text in {reply.content, SCALE_WORD.sub("", reply.content)}))

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from agent_r1 import read_reply
+from agent_r1.flow.answers import marked_answer, stated_answer, without_latex
 
-ANSWER = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.IGNORECASE | re.DOTALL)
 WORD = re.compile(r"\S{1,256}")
 """Normalized one at a time, as a run of combining marks costs the square of its length."""
 ARTICLES = re.compile(r"\b(a|an|the)\b")
-NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+NO_PUNCTUATION = str.maketrans("", "", string.punctuation + "‘’“”„«»‐‑–—…。")
 VERDICTS = {"yes", "no", "noanswer"}
 
 
@@ -39,9 +39,17 @@ def compute_score(
         raise ValueError("The question has no label. Give it a reward_model.ground_truth, or an answer.")
     # A reply that calls a tool is not an answer, whichever flow asks for its score.
     reply = read_reply(solution_str)
-    answer = "" if reply.calls else normalize([reply.content, *ANSWER.findall(reply.content)][-1])
+    answer = "" if reply.calls else _answer(reply.content, labels)
     match = float(answer in labels)
     return {"score": match, "acc": match, "f1": max(f1_score(answer, label) for label in labels)}
+
+
+def _answer(reply: str, labels: list[str]) -> str:
+    marked = marked_answer(reply)
+    said = reply if marked is None else marked
+    if (whole := normalize(said)) in labels:  # A title may itself read "The Answer Is Yes".
+        return whole
+    return normalize(without_latex(stated_answer(said) or said))
 
 
 def _listed(value: Any) -> list[Any]:
