@@ -16,6 +16,8 @@ from agent_r1.data.tasks import load_tasks, load_validation_tasks
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.errors import DataError
 from agent_r1.runs.folder import RunFolder, policy_folder, run_of
+from agent_r1.runs.seen_tasks import held_out_by, trained_keys, warn_of_leak
+from agent_r1.runs.terminal import Terminal
 from agent_r1.services.endpoint import Endpoint
 from agent_r1.trainer.evaluation import WITHOUT_TRAINING, evaluate
 
@@ -73,7 +75,10 @@ def _run(args: argparse.Namespace) -> None:
     if not (args.agent or args.conf):
         _warn_of_another_agent(config, Path(model.path))
     check_agent(config)
-    tasks = load_tasks(config, print)[1][: args.max_examples] if is_run else load_validation_tasks(config, print)
+    if is_run:
+        tasks = load_tasks(config, print, held_out_by(RunFolder(run)))[1][: args.max_examples]
+    else:
+        tasks = load_validation_tasks(config, print, held_out_by(run_of(Path(model.path))))
     tasks = [task for task in tasks if is_playable(task, config)]
     if not tasks:
         raise DataError(f"The run in {run} has no validation tasks. Give a data set, with --model and --conf.")
@@ -84,6 +89,7 @@ def _run(args: argparse.Namespace) -> None:
         model.path = str(policy_folder(Path(model.path)).resolve())
         if trained := run_of(Path(model.path)):
             config = trained.with_its_tool_format(config)
+        warn_of_leak(tasks, trained_keys(Path(model.path), tasks), "This model was trained", Terminal().warn)
     evaluate(config, tasks, folder, endpoint)
 
 

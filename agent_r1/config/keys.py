@@ -1,6 +1,5 @@
 """Settings as flat dotted keys: which exist, which are other names for one, and which a back end ignores."""
 
-import re
 from collections.abc import Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -21,7 +20,6 @@ ALIASES = {
     "rollout.user_workflow": "actor_rollout_ref.rollout.agent.default_agent_flow",
     "task_judge.judge_protocol": "actor_rollout_ref.rollout.agent.evaluator",
 }
-SECRET_NAME = re.compile(r"(?i)([._-]|api|access)(key|token|secret|password|authorization)$")
 OPEN_SECTIONS = (
     "verl.",
     "data.apply_chat_template_kwargs.",
@@ -78,11 +76,6 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in tree.items():
         flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
     return flat
-
-
-def without_secrets(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """For showing settings elsewhere. Ours hold no key, but a user's `flow_args` or `recipe` may."""
-    return {key: "***" if value and SECRET_NAME.search(key) else value for key, value in flat.items()}
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from agent_r1.config.fields import as_list
 from agent_r1.config.keys import canonical, flatten, nest
 from agent_r1.config.recipe import read_recipe
 from agent_r1.config.schema import Config
+from agent_r1.config.secrets import lost_secrets, secrets_in, without_secrets
 from agent_r1.config.task_reader import respell
 from agent_r1.errors import ConfigError, suggest
 
@@ -55,11 +56,24 @@ def resolve_config(overrides: Sequence[str], conf: str | Path | None, default_pr
         if "trainer.total_epochs" in layer:
             layer.setdefault("trainer.total_training_steps", None)
     chosen = verl.with_recipe_files(recipe.with_own_types(from_file | given), recipe.settings.get("recipe.name"))
-    values = _interpolate(_with_reader_defaults(groups | recipe.settings_for(groups | chosen) | chosen))
+    if lost := lost_secrets({key: value for key, value in from_file.items() if key not in given}):
+        raise ConfigError(
+            f"{file.source} does not hold the secret in {', '.join(lost)}. Give it again, as in "
+            f"'{lost[0]}=${{oc.env:NAME}}', which a run remembers."
+        )
+    typed = _with_reader_defaults(groups | recipe.settings_for(groups | chosen) | chosen)
+    values = _interpolate(typed)
     recipe.check(values)
-    if values.get(DTYPE) == "auto":
+    if dtype_is_auto := values.get(DTYPE) == "auto":
         values[DTYPE] = _fastest_dtype(values["trainer.device"])
     config = _validate(values, dict.fromkeys(from_file.keys() - given.keys(), f" (in {file.source})"))
+    config.actor_rollout_ref.model._dtype_is_auto = dtype_is_auto
+    config._secrets = secrets_in(typed, values)
+    config._from_environment = {
+        key: text
+        for key, text in typed.items()
+        if "${" in str(text) and secrets_in({key: text}, {key: values.get(key)})
+    }
     if implied:
         config.algorithm.name, config.algorithm._name_is_implied = implied, True
     config.task_reader.check(config.data.train_files)
@@ -96,12 +110,26 @@ def _validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
         return Config.model_validate(nest(values))
     except ValidationError as error:
         problems = [(".".join(map(str, problem["loc"])), problem) for problem in error.errors()]
-        lines = [f"{key}={problem['input']!r}{origins.get(key, '')}: {problem['msg']}." for key, problem in problems]
+        shown = without_secrets({key: problem["input"] for key, problem in problems})
+        lines = [f"{key}={shown[key]!r}{origins.get(key, '')}: {problem['msg']}." for key, problem in problems]
         raise ConfigError("\n".join(lines)) from None
 
 
+def as_stored(config: Config) -> dict[str, Any]:
+    """The flat settings, with each secret as the ${...} that gave it, or else masked."""
+    return without_secrets(flatten(config.model_dump(mode="json")) | config._from_environment, config._secrets)
+
+
 def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(config.model_dump(mode="json"))
+    stored = as_stored(config)
+
+    def written(section: dict[str, Any], prefix: str) -> dict[str, Any]:
+        return {
+            name: written(value, f"{prefix}{name}.") if isinstance(value, dict) else stored[f"{prefix}{name}"]
+            for name, value in section.items()
+        }
+
+    return OmegaConf.to_yaml(written(config.model_dump(mode="json"), ""))
 
 
 def quoted(text: str) -> str:

@@ -90,6 +90,7 @@ class ModelConfig(Section):
     enable_gradient_checkpointing: bool = False
     use_prefix_tree: bool = True
     use_remove_padding: bool = True
+    _dtype_is_auto: bool = False
 
 
 class OptimConfig(Section):
@@ -152,6 +153,10 @@ class EpisodeConfig(Section):
     max_steps: Count = 10
     max_concurrency: Count = 512
     episode_timeout: PositiveFloat | None = None
+    isolation: Literal["thread", "process"] = "thread"
+    max_processes: Count = 128
+    process_timeout: PositiveFloat = 300.0
+    process_memory_gb: PositiveFloat = 4.0
     policy_errors: Names = []
     policy_error_reward: float = 0.0
     num_workers: Count = 8
@@ -254,6 +259,7 @@ class TrainerConfig(Section):
     val_only: bool = False
     test_freq: Limit = 25
     save_freq: Limit = 25
+    save_minutes: PositiveFloat | None = 30.0
     max_actor_ckpt_to_keep: Limit | None = 2
     best_metric: str | None = "val-core/*"
     warm_start: bool = False
@@ -287,6 +293,9 @@ class Config(Section):
     trainer: TrainerConfig = TrainerConfig()
     verl: dict[str, Any] = {}
     tinker: TinkerConfig = TinkerConfig()
+    _from_environment: dict[str, str] = {}
+    """By key, the ${...} that gave a secret, as it was typed."""
+    _secrets: set[str] = set()
 
     @property
     def imitates(self) -> bool:

@@ -21,13 +21,19 @@ class TaskOrder:
     def take(self, most: int | None = None) -> list[Task]:
         if self.taken >= len(self._tasks):
             self.epoch, self.taken = self.epoch + 1, 0
+        batch = self._this_epoch()[self.taken : self.taken + (most or self._batch_size)]
+        self.taken += len(batch)
+        return batch
+
+    def taken_so_far(self) -> Sequence[Task]:
+        return self._tasks if self.epoch else self._this_epoch()[: self.taken]
+
+    def _this_epoch(self) -> list[Task]:
         if self._order is None or self._order[0] != self.epoch:
             self._order = self.epoch, list(self._tasks)
             if self._shuffle:
                 random.Random(f"{self._seed}/{self.epoch}").shuffle(self._order[1])
-        batch = self._order[1][self.taken : self.taken + (most or self._batch_size)]
-        self.taken += len(batch)
-        return batch
+        return self._order[1]
 
     def go_to_step(self, step: int, batch_size: int) -> None:
         """For a checkpoint that does not say where the order stood."""

@@ -1,10 +1,9 @@
 """From rows to the training and validation tasks of a run."""
 
 import json
-import random
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,47 +11,46 @@ from typing import Any
 from agent_r1.config.schema import Config
 from agent_r1.data.columns import is_blank, require_unicode, with_known_names
 from agent_r1.data.demonstrations import DEMONSTRATION, from_conversation
+from agent_r1.data.held_out import Earlier, hold_out
 from agent_r1.data.layouts import (
+    AS_JSON,
     READER_COLUMNS,
+    SEED,
     VERL_COLUMNS,
     answer_in,
-    prompt_messages,
+    is_seed,
     with_prompt,
     with_reward_inputs,
 )
+from agent_r1.data.messages import prompt_messages
+from agent_r1.data.nested import from_numpy
+from agent_r1.data.oddities import task_rows, warn_of_empty_questions, warn_of_missing_answers
 from agent_r1.data.sources import training_tables, validation_tables
 from agent_r1.data.tables import Record, Table
 from agent_r1.errors import DataError, Notify
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Task
 
-HELD_OUT_SHARE = 0.1
-HELD_OUT_MOST = 500
 
-
-def load_tasks(config: Config, notify: Notify) -> tuple[list[Task], list[Task]]:
+def load_tasks(config: Config, notify: Notify, earlier: Earlier = ()) -> tuple[list[Task], list[Task]]:
     train = load_training_tasks(config, notify)
-    val = _to_tasks(validation_tables(config, notify), config)
+    val = _to_tasks(validation_tables(config, notify), config, notify)
     trainer = config.trainer
     if not val and (trainer.val_only or trainer.val_before_train or trainer.test_freq > 0):
-        train, val = _hold_out(train, config, notify)
+        train, val = _hold_out(train, config, notify, earlier)
     return train, _first(val, config.data.val_max_samples)
 
 
 def load_training_tasks(config: Config, notify: Notify) -> list[Task]:
     """All of them, before any are held out."""
-    return _to_tasks(training_tables(config, notify), config)
+    return _to_tasks(training_tables(config, notify), config, notify)
 
 
-def load_validation_tasks(config: Config, notify: Notify) -> list[Task]:
+def load_validation_tasks(config: Config, notify: Notify, earlier: Earlier = ()) -> list[Task]:
     """What a run would validate on. The training tasks are read only if it has to be held out of them."""
-    val = _to_tasks(validation_tables(config, notify), config)
+    val = _to_tasks(validation_tables(config, notify), config, notify)
     if not val:
-        val = _hold_out(load_training_tasks(config, notify), config, notify)[1]
-        notify(
-            f"Warning: a run whose data.val_max_samples was below {len(val)} has trained on the rest of them. "
-            "`agent-r1 eval RUN` takes a run's own."
-        )
+        val = _hold_out(load_training_tasks(config, notify), config, notify, earlier)[1]
     return _first(val, config.data.val_max_samples)
 
 
@@ -60,26 +58,37 @@ def _first(tasks: list[Task], limit: int) -> list[Task]:
     return tasks[:limit] if limit > 0 else tasks
 
 
-def _to_tasks(tables: Iterable[Table], config: Config) -> list[Task]:
+def _to_tasks(tables: Iterable[Table], config: Config, notify: Notify) -> list[Task]:
     prepare = load_object(config.data.prepare_row) if config.data.prepare_row else None
-    raw_columns, from_reader = config.data.raw_columns, config.task_reader.type is not None
     tasks = []
-    for source, label, rows in tables:
-        for place, row in rows:
-            with row_errors(source, place):
-                task_id = f"{label}:{place.split()[-1]}"
-                if config.imitates and (shown := row if DEMONSTRATION in row else from_conversation(row)):
-                    tasks.append(_to_task(task_id, with_reward_inputs(parse_structured(shown))))
-                    continue
-                row = parse_structured(row)
-                is_plain = from_reader or not (raw_columns or prepare or "prompt" in row)
-                row = with_prompt(with_known_names(row, READER_COLUMNS), raw_columns) if is_plain else row
-                if not row.get("prompt"):
-                    require_columns(row, raw_columns or ["prompt"])
-                row = prepare(row, config.recipe) if prepare else row
-                row = with_reward_inputs(row) if is_plain else row
-                tasks.append(_to_task(task_id, row))
-    return _with_own_ids(tasks) if from_reader else tasks
+    for table in tables:
+        placed = []
+        for place, row in task_rows(table, notify):
+            with row_errors(table.source, place):
+                placed.append((place, _to_task(f"{table.label}:{place.split()[-1]}", _laid_out(row, prepare, config))))
+        warn_of_empty_questions(table.source, placed, notify)
+        if not config.imitates:
+            warn_of_missing_answers(table.source, placed, notify)
+        tasks += [task for _, task in placed]
+    return _with_own_ids(tasks) if config.task_reader.type else tasks
+
+
+def _laid_out(row: Record, prepare: Callable[..., Record] | None, config: Config) -> Record:
+    if config.imitates and (shown := row if DEMONSTRATION in row else from_conversation(row)):
+        return with_reward_inputs(parse_structured(shown))
+    row, raw_columns = parse_structured(row), config.data.raw_columns
+    is_plain = config.task_reader.type or not (raw_columns or prepare or row.get("prompt"))
+    row = with_prompt(with_known_names(row, READER_COLUMNS), raw_columns) if is_plain else row
+    if not row.get("prompt") and (raw_columns or not is_seed(row)):
+        require_columns(row, raw_columns or ["prompt"])
+    row = from_numpy(prepare(row, config.recipe)) if prepare else row
+    if not row.get("prompt"):
+        if not is_seed(row):
+            require_columns(row, ["prompt"])
+        # random.Random("7") is not random.Random(7).
+        if whole := re.fullmatch(r"(-?[0-9]+)(\.0+)?", str(row.get(SEED))):
+            row = row | {SEED: int(whole[1])}
+    return with_reward_inputs(row) if is_plain else row
 
 
 def _with_own_ids(tasks: list[Task]) -> list[Task]:
@@ -112,6 +121,8 @@ def parse_structured(row: Record) -> Record:
     for key in ("reward_model", "extra_info", "env_kwargs"):
         if row.get(key) and not isinstance(row[key], dict):
             raise ValueError(f"the column '{key}' must hold an object with named fields, not {row[key]!r:.60}.")
+    if isinstance(row.get("prompt"), list):
+        row["prompt"] = prompt_messages(row["prompt"])
     if row.get("reward_model"):
         row["reward_model"] = with_known_names(row["reward_model"], ["ground_truth"])
     return row
@@ -125,28 +136,19 @@ def _from_json(key: str, value: Any) -> Any:
     try:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"the column '{key}' is not valid JSON ({error}).") from error
+        raise ValueError(f"the column '{key}' is not valid JSON ({error}). {AS_JSON}") from error
 
 
 def _to_task(task_id: str, row: Record) -> Task:
     ground_truth = row["reward_model"].get("ground_truth") if row.get("reward_model") else answer_in(row)
-    return Task(task_id, prompt_messages(row["prompt"]), str(row.get("data_source") or "default"), ground_truth, row)
+    messages = prompt_messages(row.get("prompt") or [])
+    return Task(task_id, messages, str(row.get("data_source") or "default"), ground_truth, row)
 
 
-def _hold_out(tasks: list[Task], config: Config, notify: Notify) -> tuple[list[Task], list[Task]]:
-    """The same rows for every seed. A repeat of a held-out task is not trained on either."""
-    wanted = config.data.val_max_samples
-    count = min(wanted if wanted > 0 else HELD_OUT_MOST, max(1, int(len(tasks) * HELD_OUT_SHARE)))
-    val = random.Random(0).sample(tasks, count)
-    held = {_content(task) for task in val}
-    train = [task for task in tasks if _content(task) not in held]
+def _hold_out(tasks: list[Task], config: Config, notify: Notify, earlier: Earlier) -> tuple[list[Task], list[Task]]:
+    train, val = hold_out(tasks, config.data.val_max_samples, earlier)
     if not train:
         raise DataError("There are too few different tasks to hold some out for validation. Set data.val_files.")
     reason = "The task reader gives no validation tasks" if config.task_reader.type else "data.val_files is not set"
     notify(f"{reason}, so {len(val)} of the training rows are held out for validation.")
     return train, val
-
-
-def _content(task: Task) -> str:
-    """A question with a known answer is its prompt. Other tasks may share a prompt and differ in any column."""
-    return repr(task.messages if task.ground_truth is not None and task.get("reward_model") else task.metadata)

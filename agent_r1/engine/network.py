@@ -1,11 +1,12 @@
 """Running a transformers model over rows, as prefix trees or as chains."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,9 +17,16 @@ from agent_r1.engine.logprobs import Head, logprobs_and_entropy
 from agent_r1.engine.probe import failure, plain_scores, probe_rows
 from agent_r1.engine.traits import rope_switch
 from agent_r1.engine.tree import TreeVisibility, pack, tree_members
+from agent_r1.errors import Notify, RunError
 from agent_r1.model.learner import Row
 
 Outputs = dict[str, torch.Tensor]
+T = TypeVar("T")
+SMALLEST_PASS = 64
+LESS_MEMORY = (
+    "\nSet actor_rollout_ref.model.lora_rank or enable_gradient_checkpointing, or lower "
+    "actor_rollout_ref.rollout.cache_gb or data.max_prompt_length."
+)
 
 
 @dataclass
@@ -32,6 +40,7 @@ class Network:
     dtype: torch.dtype = torch.float32
     value_head: torch.nn.Linear | None = None
     tokens_computed: int = 0
+    notify: Notify = print
 
     @property
     def device(self) -> torch.device:
@@ -125,8 +134,30 @@ class Network:
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.as_tensor(array, dtype=torch.long, device=self.device)
 
-    @torch.no_grad()
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Does the work again, with passes of half the size from then on, each time that it runs out of memory."""
+        while True:
+            try:
+                return work()
+            except (MemoryError, RuntimeError) as error:
+                if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                    raise
+                cause = str(error)
+            # Outside the handler, whose traceback holds the activations.
+            gc.collect()
+            torch.cuda.empty_cache()
+            if self.max_tokens <= SMALLEST_PASS:
+                raise RunError(
+                    f"Out of memory, even with passes of {self.max_tokens} tokens: {cause:.300}{LESS_MEMORY}"
+                )
+            self.max_tokens //= 2
+            self.notify(f"Out of memory. Trying again with actor.ppo_max_token_len_per_gpu={self.max_tokens}.")
+
     def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
+        return self.within_memory(lambda: self._score(rows))
+
+    @torch.no_grad()
+    def _score(self, rows: Sequence[Row]) -> list[np.ndarray]:
         name = "logprobs" if self.value_head is None else "values"
         scores: dict[int, np.ndarray] = {}
         for members, outputs in self.micro_batches(rows):

@@ -3,9 +3,10 @@
 import errno
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import count
 from pathlib import Path
@@ -18,11 +19,13 @@ from safetensors import SafetensorError
 from agent_r1 import files
 from agent_r1.backends.tinker.pointer import POINTER_FILE, how_to_download, read_pointer
 from agent_r1.config.keys import flatten
-from agent_r1.config.load import to_yaml
+from agent_r1.config.load import DTYPE, as_stored, to_yaml
 from agent_r1.config.schema import Config, TrainerConfig
+from agent_r1.config.secrets import without_secrets
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.episodes.mistakes import LAST_REPLY
-from agent_r1.errors import RunError
+from agent_r1.errors import Notify, RunError
+from agent_r1.runs.damage import damaged_file, sizes_in
 from agent_r1.runs.naming import identity
 from agent_r1.trajectory import Episode
 
@@ -30,7 +33,10 @@ FORMAT_VERSION = 1
 TRACKERS = "trackers"
 BEST = "best"
 PROGRESS_FILE = "progress.json"
-CONTENTS = (BEST, "checkpoints", "rollouts", "metrics.jsonl", "errors.jsonl", "config.yaml", TRACKERS)
+DATA_FILE = "data.json"
+DAMAGED = "damaged"
+LOGS = ("metrics.jsonl", "errors.jsonl")
+CONTENTS = (BEST, "checkpoints", "rollouts", "metrics.jsonl", "errors.jsonl", "config.yaml", DATA_FILE, TRACKERS)
 AFTER_FULL_DISK = "Earlier checkpoints are intact. Free some space, and run the same command again to resume."
 START_OVER = "To start over, add trainer.resume_mode=disable or choose another trainer.default_local_dir."
 
@@ -41,6 +47,8 @@ class Progress:
 
     epoch: int
     taken: int
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Of the checkpoint's other files."""
     format_version: int = 1
 
 
@@ -91,7 +99,10 @@ class RunFolder:
                     "Choose another trainer.default_local_dir."
                 )
             return {}
-        description = json.loads((self.path / "run.json").read_text(encoding="utf-8"))
+        try:
+            description = json.loads((self.path / "run.json").read_bytes())
+        except ValueError:
+            raise RunError(f"{self.path / 'run.json'} is damaged. Restore it from a copy.") from None
         if description["format_version"] > FORMAT_VERSION:
             raise RunError(f"{self.path} was written by a newer agent_r1. Upgrade to open it.")
         return description
@@ -100,7 +111,7 @@ class RunFolder:
         return flatten(read_yaml(self.path / "config.yaml"))
 
     def changed_settings(self, config: Config) -> list[str]:
-        stored, current = self.settings(), flatten(config.model_dump(mode="json"))
+        stored, current = without_secrets(self.settings(), config._secrets), as_stored(config)
         return [
             f"{key}={value} (was {stored[key]})" for key, value in current.items() if stored.get(key, value) != value
         ]
@@ -114,8 +125,47 @@ class RunFolder:
             config.actor_rollout_ref.model.tool_format = "hermes"
         return config
 
+    def with_its_arithmetic(self, config: Config) -> Config:
+        """`dtype=auto` may choose otherwise on this machine than where the run began."""
+        if config.actor_rollout_ref.model._dtype_is_auto and self.checkpoint_steps():
+            config = config.model_copy(deep=True)
+            config.actor_rollout_ref.model.dtype = self.settings()[DTYPE]
+        return config
+
+    def set_damage_aside(self, warn: Notify) -> None:
+        """Before a resume. All that is dropped for it goes to damaged/<n>, the logs of its iterations included."""
+        aside, moved = self.unused_subfolder(DAMAGED), False
+        for step in reversed(self.checkpoint_steps()):
+            if (file := self._damaged_file(step)) is None:
+                break
+            if len(self.checkpoint_steps()) == 1:
+                raise RunError(f"{file} is missing or damaged, and no checkpoint is older. Restore it. {START_OVER}")
+            warn(f"{file} is missing or damaged. The checkpoint is now in {aside}, and the one before it is used.")
+            aside.mkdir(parents=True, exist_ok=True)
+            moved = self.checkpoint(step).rename(aside / f"step_{step}").exists()
+        for rollouts in self._rollouts_after(self.checkpoint_steps()[-1]) if moved else []:
+            rollouts.rename(aside / rollouts.name)
+        for name in LOGS:
+            numbers = [number for number, line in enumerate(self._lines(name), 1) if line is None]
+            for number in numbers[:3]:
+                warn(f"Line {number} of {self.path / name} is damaged, and is left out. The file is kept in {aside}.")
+            if (numbers or moved) and (self.path / name).exists():
+                aside.mkdir(parents=True, exist_ok=True)
+                shutil.copy(self.path / name, aside)
+
+    def _damaged_file(self, step: int) -> Path | None:
+        try:
+            progress = self.progress(step)
+        except ValueError:
+            return self.checkpoint(step) / PROGRESS_FILE
+        return damaged_file(self.checkpoint(step), progress.sizes if progress else {})
+
+    def _rollouts_after(self, step: int) -> list[Path]:
+        numbered = {path: path.stem.rpartition("_")[2] for path in self.path.glob("rollouts/*_*.parquet")}
+        return [path for path, number in numbered.items() if number.isdigit() and int(number) > step]
+
     def holds_a_run(self) -> bool:
-        return any((self.path / name).exists() for name in CONTENTS if name != "config.yaml")
+        return any((self.path / name).exists() for name in CONTENTS if name not in ("config.yaml", DATA_FILE))
 
     def archive(self) -> Path:
         """Move an earlier run out of the way, into previous/<n>."""
@@ -145,10 +195,9 @@ class RunFolder:
         for folder in (self.path / "checkpoints", self.path / "rollouts"):
             files.remove_leftovers(folder)
         self._prune(keeping)
-        for path in self.path.glob("rollouts/*_*.parquet"):
-            if (number := path.stem.rpartition("_")[2]).isdigit() and int(number) > step:
-                path.unlink()
-        for name in ("metrics.jsonl", "errors.jsonl"):
+        for path in self._rollouts_after(step):
+            path.unlink()
+        for name in LOGS:
             if (self.path / name).exists():
                 self._rewrite(name, [line for line in self._read(name) if line["step"] <= step])
 
@@ -174,9 +223,13 @@ class RunFolder:
         return failed
 
     def _read(self, name: str) -> list[dict[str, Any]]:
-        text = (self.path / name).read_text(encoding="utf-8") if (self.path / name).exists() else ""
+        return [line for line in self._lines(name) if line is not None]
+
+    def _lines(self, name: str) -> list[dict[str, Any] | None]:
+        """None stands for a damaged one."""
+        content = (self.path / name).read_bytes() if (self.path / name).exists() else b""
         # What follows the last newline is a line that a crash cut short.
-        return [json.loads(line) for line in text.split("\n")[:-1]]
+        return [_from_line(line) for line in content.split(b"\n")[:-1]]
 
     def _rewrite(self, name: str, lines: list[dict[str, Any]]) -> None:
         files.write_text(self.path / name, _to_jsonl(lines))
@@ -195,6 +248,7 @@ class RunFolder:
             with files.atomic(self.checkpoint(step)) as partial:
                 partial.mkdir()
                 write(partial)
+                progress = replace(progress, sizes=sizes_in(partial))
                 (partial / PROGRESS_FILE).write_text(json.dumps(asdict(progress)), encoding="utf-8")
         except (OSError, SafetensorError) as error:
             raise RunError(
@@ -230,6 +284,8 @@ class RunFolder:
 def policy_folder(source: Path) -> Path:
     run = RunFolder(source)
     checkpoint = run.checkpoint(steps[-1]) if (steps := run.checkpoint_steps()) else source
+    if (checkpoint / "huggingface").is_dir() and (file := damaged_file(checkpoint / "huggingface", {})):
+        raise RunError(f"{file} is damaged. Give an earlier one of the run's checkpoints/step_<n>.")
     for folder in (checkpoint / "huggingface", checkpoint):
         if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
             return folder
@@ -243,6 +299,14 @@ def run_of(model: Path) -> RunFolder | None:
     folders = [model.resolve(), *model.resolve().parents[:3]] if model.is_dir() else []
     found = (each for each in folders if each == folders[0] or each / "checkpoints" in folders[0].parents)
     return next((RunFolder(each) for each in found if (each / "run.json").is_file()), None)
+
+
+def _from_line(line: bytes) -> dict[str, Any] | None:
+    try:
+        value = json.loads(line)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) and isinstance(value.get("step"), int) else None
 
 
 def _to_jsonl(lines: list[dict[str, Any]]) -> str:

@@ -1,16 +1,49 @@
 """Where a run goes, and what must stay the same for it to be resumed."""
 
+import glob
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from agent_r1.config.fields import as_list
-from agent_r1.config.keys import flatten, without_secrets
+from agent_r1.config.keys import IGNORED_BY_ALL, flatten
+from agent_r1.config.load import DTYPE, as_stored
 from agent_r1.config.recipe import installed_recipes, read_recipe
 from agent_r1.config.schema import Config
+from agent_r1.config.secrets import without_secrets
+from agent_r1.config.yaml_files import read_yaml
+
+NOT_ABOUT_LEARNING = (
+    *("trainer.*", "profile", "imports", "verl.*", "tinker.*", "data.val_*", "*.val_kwargs.*", "*timeout", "*_gb"),
+    *("*_per_gpu", "*.fsdp_config.*", "*.enable_gradient_checkpointing", "*.use_prefix_tree", "*.use_remove_padding"),
+    *("*.trust_remote_code", "*.tool_format", "*.rollout.name", "*.rollout.server*", "*.tensor_model_parallel_size"),
+    *(
+        "*.gpu_memory_utilization",
+        "*.agent.max_concurrency",
+        "*.agent.isolation",
+        "*.max_processes",
+        "data.raw_columns",
+        "critic.enable",
+    ),
+)
+"""Any other setting, also a future one, makes another run."""
+IN_THE_TASKS_NAME = (
+    *(
+        "recipe.*",
+        "task_reader.*",
+        "custom_reward_function.*",
+        "algorithm.name",
+        "data.train_files",
+        "*_path",
+        "*.path",
+    ),
+    *("*.flow_args.*", "*.agent.roles.*", "*.default_agent_flow", "*.agent.evaluator"),
+    *("*.lora_alpha", "*.target_modules", "*.train_only"),
+)
 
 
 def identity(config: Config) -> dict[str, Any]:
@@ -41,12 +74,54 @@ def _what_is_trained(config: Config) -> dict[str, Any]:
 def run_directory(config: Config) -> Path:
     if config.trainer.default_local_dir:
         return Path(config.trainer.default_local_dir).expanduser().resolve()
-    if config.algorithm._name_is_implied and (older := _default_directory(config, "grpo")).is_dir():
-        return older
-    return _default_directory(config, config.algorithm.name)
+    if same := [folder for folder, differences in similar_runs(config).items() if not differences]:
+        return same[0]
+    task = _task_directory(config, config.algorithm.name, _masked)
+    return task.with_name(f"{task.name}-{_digest(_how_it_learns(config), 4)}")
 
 
-def _default_directory(config: Config, algorithm: str) -> Path:
+def similar_runs(config: Config) -> dict[Path, list[str]]:
+    """The default folders with this task and model, each with the settings in which it learns otherwise.
+
+    They are compared by what they store, and not by name, so that a later release with more settings still finds them.
+    """
+    names = ["grpo"] * config.algorithm._name_is_implied + [config.algorithm.name]
+    tasks = [_task_directory(config, name, secrets) for name in names for secrets in (dict, _masked)]
+    files = [file for task in tasks for file in sorted(task.parent.glob(f"{glob.escape(task.name)}*/config.yaml"))]
+    return {file.parent: _differences(config, flatten(read_yaml(file))) for file in files}
+
+
+def _differences(config: Config, stored: dict[str, Any]) -> list[str]:
+    ours = _how_it_learns(config)
+    theirs = _learning(flatten(Config().model_dump(mode="json")) | without_secrets(stored))
+    keys = (ours.keys() | theirs.keys()) - ({DTYPE} if config.actor_rollout_ref.model._dtype_is_auto else set())
+    return [f"{key}={theirs.get(key)}" for key in sorted(keys) if ours.get(key) != theirs.get(key)]
+
+
+def _how_it_learns(config: Config) -> dict[str, Any]:
+    return _learning(as_stored(config))
+
+
+def _learning(settings: dict[str, Any]) -> dict[str, Any]:
+    others = (*NOT_ABOUT_LEARNING, *IN_THE_TASKS_NAME, *IGNORED_BY_ALL)
+    return {
+        key: value
+        for key, value in settings.items()
+        if key == "trainer.critic_warmup" or not any(fnmatchcase(key, pattern) for pattern in others)
+    }
+
+
+def _masked(settings: dict[str, Any]) -> dict[str, Any]:
+    flat = flatten(settings, ".")
+    return settings if without_secrets(flat) == flat else without_secrets(flat)
+
+
+def _digest(value: Any, length: int) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def _task_directory(config: Config, algorithm: str, secrets: Callable[[dict[str, Any]], dict[str, Any]]) -> Path:
+    """The first release hashed secrets too, so that a new key lost the run."""
     trainer = config.trainer
     agent, reward = config.actor_rollout_ref.rollout.agent, config.custom_reward_function
     recipe_name = config.recipe.get("name")
@@ -56,16 +131,15 @@ def _default_directory(config: Config, algorithm: str) -> Path:
         [source and _absolute(source) for source in sources],
         reward.name,
         agent.default_agent_flow,
-        _without(agent.flow_args, resources),
+        secrets(_without(agent.flow_args, resources)),
         *_optional_parts(config),
     ]
-    recipe = _without(config.recipe, resources)
+    recipe = secrets(_without(config.recipe, resources))
     trained = _what_is_trained(config) | {"algorithm.name": algorithm}
-    distinguishing = json.dumps([trained, recipe, task, trainer.seed], sort_keys=True)
     model_name = Path(config.actor_rollout_ref.model.path).name
     parts = [recipe_name, config.recipe.get("mode"), algorithm, model_name]
     parts += [config.backend] if config.backend != "local" else []
-    name = "-".join([*filter(None, parts), hashlib.sha256(distinguishing.encode()).hexdigest()[:6]])
+    name = "-".join([*filter(None, parts), _digest([trained, recipe, task, trainer.seed], 6)])
     names = [trainer.project_name, trainer.experiment_name, name]
     return Path("runs", *(re.sub(r"[^\w.-]|^\.", "_", part) for part in names if part)).resolve()
 

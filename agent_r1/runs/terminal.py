@@ -96,7 +96,7 @@ class Terminal:
 
     def _sample(self, episode: Episode) -> None:
         replies = " | ".join(step.model_response for step in episode.steps)
-        question = _excerpt(str(episode.task.messages[-1]["content"]))
+        question = _excerpt(episode.task.instruction or episode.task.id)
         self.say(f"    {question}  ->  {_excerpt(replies)}  (reward {episode.reward:.2g})", "dim")
 
     def failures(self, episodes: Sequence[Episode]) -> None:

@@ -12,6 +12,7 @@ from agent_r1 import files
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.reply import read_reply
 from agent_r1.config.schema import Config
+from agent_r1.config.secrets import without_secrets
 from agent_r1.episodes.flows import FlowFactory
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.errors import RunError
@@ -120,7 +121,8 @@ def _report(
     folder.append("metrics.jsonl", [{"step": 0, **metrics}])
     write_rollouts(folder.path / "rollouts/val_000000.parquet", episodes, chat)
     files.write_text(
-        folder.path / "report.json", json.dumps(asdict(report) | {"base_url": endpoint and endpoint.base_url}, indent=2)
+        folder.path / "report.json",
+        json.dumps(asdict(report) | without_secrets({"base_url": endpoint and endpoint.base_url}), indent=2),
     )
     terminal.say(str(report), "bold green")
     for name, value in metrics.items():

@@ -14,6 +14,7 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.schema import Config
 from agent_r1.data.demonstrations import is_demonstration, is_playable
+from agent_r1.data.held_out import Earlier, content_key
 from agent_r1.data.order import TaskOrder
 from agent_r1.data.tasks import load_tasks
 from agent_r1.episodes.flows import FlowFactory
@@ -21,7 +22,8 @@ from agent_r1.errors import ConfigError, DataError
 from agent_r1.model.learner import POLICY_FOLDER
 from agent_r1.model.pretrained import load_model_config
 from agent_r1.runs.folder import BEST, START_OVER, RunFolder, policy_folder, run_of
-from agent_r1.runs.naming import run_directory
+from agent_r1.runs.naming import run_directory, similar_runs
+from agent_r1.runs.seen_tasks import held_out_by, record_data, trained_keys, validation_changed, warn_of_leak
 from agent_r1.runs.terminal import Terminal
 from agent_r1.runs.trackers import tracking
 from agent_r1.services.managed import services_stopped_afterwards
@@ -44,18 +46,28 @@ def launch(config: Config) -> Path:
     check_config(config, terminal.warn)
     choice.check_machine(config, terminal.warn)
     home = RunFolder(run_directory(config))
-    if config.trainer.resume_mode != "disable":
-        config = home.with_its_tool_format(config)
+    if resuming := config.trainer.resume_mode != "disable":
+        config = home.with_its_arithmetic(home.with_its_tool_format(config))
+    _point_to_similar_runs(config, home, terminal)
     start = starting_policy(config, home, launch, terminal.say)
-    if start and (source := run_of(start)):
-        config = source.with_its_tool_format(config)
-    chat, train_tasks, val_tasks = _load_inputs(with_model(config, start), terminal)
+    if parent := run_of(start) if start else None:
+        config = parent.with_its_tool_format(config)
+    earlier = held_out_by(home if resuming and home.checkpoint_steps() else parent)
+    chat, train_tasks, val_tasks = _load_inputs(with_model(config, start), earlier, terminal)
     order = TaskOrder(train_tasks, config.data.train_batch_size, config.trainer.seed, config.data.shuffle)
     with_critic = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None
     disable_progress_bar()
     with home.locked(), ExitStack() as stack:
+        if home.step_to_resume(config):
+            home.set_damage_aside(terminal.warn)
         step = home.step_to_resume(config)
         total_steps = _place_order(order, config, home, step)
+        weights = home.checkpoint(step) if step else start or Path(config.actor_rollout_ref.model.path)
+        trained = trained_keys(weights, val_tasks)
+        if step and not home.progress(step):
+            trained.update(map(content_key, order.taken_so_far()))
+        to_train = set() if config.trainer.val_only else set(map(content_key, train_tasks))
+        warn_of_leak(val_tasks, trained | to_train, "The model is trained", terminal.warn)
         start = start and own_copy(start, home, config.actor_rollout_ref.model.trust_remote_code, terminal.warn)
         backend = stack.enter_context(
             choice.opened(with_model(config, start), chat, with_critic, home.path, terminal.warn)
@@ -70,10 +82,11 @@ def launch(config: Config) -> Path:
             folder = _begin_training(config, home, step, total_steps, terminal)
             if step < total_steps:
                 folder.describe(config, start)
+                record_data(folder, train_tasks, val_tasks, step > 0, terminal.warn)
         folder.rewind(step, config.trainer)
         terminal.say(f"Run folder: {folder.path}")
         trainer = Trainer(
-            config, backend, chat, order, val_tasks, folder, terminal, event_loop, total_steps, step, teacher
+            config, backend, chat, order, val_tasks, folder, terminal, event_loop, total_steps, step, trained, teacher
         )
         with tracking(config, folder.path, step, terminal):
             if config.trainer.val_only:
@@ -83,6 +96,18 @@ def launch(config: Config) -> Path:
                     trainer.fit()
                 _summarize(folder, trainer.step, terminal)
     return folder.path
+
+
+def _point_to_similar_runs(config: Config, home: RunFolder, terminal: Terminal) -> None:
+    if config.trainer.default_local_dir or home.holds_a_run():
+        return
+    others = {path: keys for path, keys in similar_runs(config).items() if keys and RunFolder(path).checkpoint_steps()}
+    if others:
+        nearest = min(others, key=lambda path: len(others[path]))
+        terminal.say(
+            f"This is a new run. One with {', '.join(others[nearest])} exists; to go on with that one under the new "
+            f"settings, add trainer.default_local_dir={nearest}"
+        )
 
 
 def _place_order(order: TaskOrder, config: Config, home: RunFolder, step: int) -> int:
@@ -114,8 +139,8 @@ def libraries_left_uncollected() -> Iterator[None]:
         gc.unfreeze()
 
 
-def _load_inputs(config: Config, terminal: Terminal) -> tuple[ChatFormat, list[Task], list[Task]]:
-    train_tasks, val_tasks = load_tasks(config, terminal.say)
+def _load_inputs(config: Config, earlier: Earlier, terminal: Terminal) -> tuple[ChatFormat, list[Task], list[Task]]:
+    train_tasks, val_tasks = load_tasks(config, terminal.say, earlier)
     to_play = [task for task in train_tasks if not is_demonstration(task)]
     if config.imitates and to_play and not config.data.demonstrator:
         raise DataError(
@@ -161,7 +186,7 @@ def _begin_training(config: Config, folder: RunFolder, step: int, total_steps: i
 
 
 def _summarize(folder: RunFolder, step: int, terminal: Terminal) -> None:
-    terminal.summary(folder.metrics())
+    terminal.summary(folder.metrics()[-1:] if validation_changed(folder) else folder.metrics())
     if (folder.checkpoint(step) / POLICY_FOLDER).is_dir():
         terminal.say(f"The model is in {folder.checkpoint(step) / POLICY_FOLDER}")
     elif step not in folder.checkpoint_steps():

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,22 +16,24 @@ import torch
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.data.demonstrations import is_playable
+from agent_r1.data.held_out import content_key
 from agent_r1.data.order import TaskOrder
 from agent_r1.episodes.flows import ONE_STEP_FLOWS
 from agent_r1.episodes.mistakes import advice
 from agent_r1.episodes.runner import EpisodeRunner
-from agent_r1.errors import RunError, SamplerFailure
+from agent_r1.errors import RunError
 from agent_r1.model.backend import Backend
 from agent_r1.model.learner import Learner
 from agent_r1.registry import load_object
 from agent_r1.runs.diagnosis import diagnose
 from agent_r1.runs.folder import Progress, RunFolder
 from agent_r1.runs.rollouts import write_rollouts
+from agent_r1.runs.seen_tasks import write_trained
 from agent_r1.runs.terminal import Terminal
 from agent_r1.trainer.credit import teacher_gaps, training_steps
 from agent_r1.trainer.metrics import too_many_failed, validation_metrics
 from agent_r1.trainer.sources import Demonstrations, EpisodeSource, Play, Rollouts
-from agent_r1.trainer.stopping import RunInterrupted, StopRequest
+from agent_r1.trainer.stopping import StopRequest
 from agent_r1.trainer.update import Updater
 from agent_r1.trajectory import Episode, Task
 
@@ -52,6 +55,8 @@ class Trainer:
     total_steps: int
     step: int
     """The number of iterations that the weights have behind them."""
+    trained: set[str]
+    """The content keys of the tasks that they have seen."""
     teacher: Learner | None = None
 
     def __post_init__(self) -> None:
@@ -63,6 +68,7 @@ class Trainer:
         self._stop = StopRequest()
         self._history = self.folder.metrics()
         self._progress = self._progress_now()
+        self._saved_at = time.monotonic()
 
     def evaluate(self) -> None:
         with self._stop.listening(), self.terminal.progress(self.step, self.total_steps):
@@ -77,13 +83,22 @@ class Trainer:
                     self._advance()
                     if self.step < self.total_steps:
                         self._stop.check()
-            except (RunInterrupted, TooManyFailures, SamplerFailure):
-                if self.step:
-                    self._save()
-                    self.terminal.say(f"Stopped and saved at step {self.step}. Run the same command again to resume.")
-                else:
-                    self.terminal.say("Stopped before the first iteration was done, so there is nothing to save.")
+            except BaseException:
+                self._save_what_is_whole()
                 raise
+
+    def _save_what_is_whole(self) -> None:
+        if not self.step:
+            return self.terminal.say("Stopped before the first iteration was done, so there is nothing to save.")
+        try:
+            if self._updater.is_half_done:
+                raise RunError("the weights are half-way through an iteration")
+            self._save()
+        except Exception as error:
+            kept = max(self.folder.checkpoint_steps(), default=0)
+            self.terminal.warn(f"Step {self.step} was not saved: {error}\nThe same command resumes from step {kept}.")
+        else:
+            self.terminal.say(f"Stopped and saved at step {self.step}. Run the same command again to resume.")
 
     def _catch_up(self) -> None:
         """The validation that is due before the first iteration: the initial one, or one that a stop cut short."""
@@ -102,10 +117,10 @@ class Trainer:
                 metrics |= self._validate()
         finally:
             self.folder.append("metrics.jsonl", [{"step": self.step, **metrics}])
-        saving, pattern = self.config.trainer.save_freq, self.config.trainer.best_metric
-        if self._is_due(saving) or (
-            saving > 0 and validated and self.folder.best_step(pattern, self.step) == self.step
-        ):
+        settings = self.config.trainer
+        is_best = validated and self.folder.best_step(settings.best_metric, self.step) == self.step
+        is_late = settings.save_minutes and time.monotonic() - self._saved_at > 60 * settings.save_minutes
+        if self._is_due(settings.save_freq) or (settings.save_freq > 0 and (is_best or is_late)):
             self._save()
 
     def _is_due(self, frequency: int) -> bool:
@@ -119,6 +134,7 @@ class Trainer:
         self.terminal.phase("updating")
         metrics = batch.metrics | self._updater.update(batch.trained, step)
         self.step, self._progress = step, self._progress_now()
+        self.trained.update(map(content_key, {each.task.id: each.task for each in batch.trained}.values()))
         updated = time.perf_counter()
         write_rollouts(self.folder.path / "rollouts" / f"train_{step:06d}.parquet", batch.episodes, self.chat)
         metrics |= self._take_metrics() | {
@@ -204,7 +220,12 @@ class Trainer:
     def _save(self) -> None:
         if self.step not in self.folder.checkpoint_steps():
             self.terminal.phase("saving")
-            self.folder.save_checkpoint(self.step, self.backend.learners.save, self._progress, self.config.trainer)
+            self.folder.save_checkpoint(self.step, self._write_checkpoint, self._progress, self.config.trainer)
+            self._saved_at = time.monotonic()
+
+    def _write_checkpoint(self, folder: Path) -> None:
+        self.backend.learners.save(folder)
+        write_trained(folder, self.trained)
 
 
 def _seed_globals(seed: str) -> None:

@@ -35,6 +35,7 @@ def _warm_start(config: Config, train: Callable[[Config], Path], say: Notify) ->
     shared += [*SHARED_WITH_THE_WARM_START, "actor_rollout_ref.model.path"]
     overrides = [as_override(key, settings[key]) for key in shared]
     warm = load_config([f"recipe={config.recipe['name']}", "algorithm=sft", *overrides])
+    warm._secrets, warm._from_environment = config._secrets, config._from_environment
     folder, steps = RunFolder(run_directory(warm)), warm.trainer.total_training_steps
     if steps and max(folder.checkpoint_steps(), default=0) >= steps:
         say(f"Starting from the warm start in {folder.path}.")

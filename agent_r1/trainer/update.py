@@ -11,7 +11,7 @@ from agent_r1.algorithms.losses import POLICY_LOSSES
 from agent_r1.algorithms.schedules import entropy_coefficient, learning_rate
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
-from agent_r1.model.learner import Learner, Learners, UpdateResult
+from agent_r1.model.learner import Learner, Learners, Loss, Row, UpdateResult
 from agent_r1.trainer.credit import TrainingStep, assign_credit, training_steps
 from agent_r1.trainer.metrics import sampled_entropy
 from agent_r1.trainer.objectives import ActorObjective, CriticObjective, denominators
@@ -36,8 +36,23 @@ class Updater:
         self._total_steps = total_steps
         self._warn = warn
         self._skipped_in_a_row = {"actor": 0, "critic": 0}
+        self.is_half_done = False
+        """Some of an iteration's steps may have been taken, and not all."""
 
     def update(self, episodes: Sequence[Episode], step: int) -> dict[str, float]:
+        metrics = self._update(episodes, step)
+        self.is_half_done = False
+        return metrics
+
+    def _take_step(self, learner: Learner, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
+        # Where the learner is another process, a failure does not say whether the step was taken.
+        was_half_done = self.is_half_done
+        self.is_half_done |= self._config.backend != "local"
+        result = learner.update(rows, loss, lr)
+        self.is_half_done = was_half_done or math.isfinite(result.grad_norm)
+        return result
+
+    def _update(self, episodes: Sequence[Episode], step: int) -> dict[str, float]:
         items = training_steps(episodes)
         if not items:
             names = sorted({trajectory.name for episode in episodes for trajectory in episode.trajectories})
@@ -82,7 +97,7 @@ class Updater:
         for items in mini_batches:
             rows = [item.critic_row for item in items if item.critic_row]
             loss = CriticObjective(critic.cliprange_value, self._actor.loss_agg_mode, denominators(rows, self._config))
-            results.append(self._checked("critic", self._learners.critic.update(rows, loss, lr), items))
+            results.append(self._checked("critic", self._take_step(self._learners.critic, rows, loss, lr), items))
         return _averaged("critic", results) | {"critic/lr": lr}
 
     def _update_actor(self, mini_batches: list[list[TrainingStep]], step: int, entropy: float) -> dict[str, float]:
@@ -98,7 +113,7 @@ class Updater:
             )
             rows = [item.row for item in items if loss.has_loss(item.row)]
             loss = replace(loss, computed_tokens=sum(len(row.targets) for row in rows))
-            results.append(self._checked("actor", self._learners.policy.update(rows, loss, lr), items))
+            results.append(self._checked("actor", self._take_step(self._learners.policy, rows, loss, lr), items))
         return _averaged("actor", results) | {"actor/lr": lr, "actor/entropy_coeff": entropy_coeff}
 
     def _checked(self, role: str, result: UpdateResult, items: list[TrainingStep]) -> UpdateResult | None:

@@ -10,7 +10,8 @@ from typing import Any
 from flask import Flask, Response, abort, request
 from flask.json.provider import DefaultJSONProvider
 
-from agent_r1.config.keys import flatten, without_secrets
+from agent_r1.config.keys import flatten
+from agent_r1.config.secrets import without_secrets
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import AgentR1Error
 from agent_r1.runs.diagnosis import diagnose

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from agent_r1.config.schema import OptimConfig
-from agent_r1.engine.network import Network
+from agent_r1.engine.network import LESS_MEMORY, Network
+from agent_r1.errors import RunError
 from agent_r1.model.learner import Loss, Row, TokenBatch, UpdateResult
 
 
@@ -33,7 +34,11 @@ class LocalLearner:
         return self._run(self._update, rows, loss, lr)
 
     def _update(self, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
-        total, metrics = self.accumulate_gradients(rows, loss)
+        def from_the_start() -> tuple[float, dict[str, float]]:
+            self.optimizer.zero_grad()
+            return self.accumulate_gradients(rows, loss)
+
+        total, metrics = self.network.within_memory(from_the_start)
         if not rows:
             # Rows without loss are left out as an optimisation only, so momentum and decay still take their step.
             for weight in self._weights:
@@ -41,7 +46,10 @@ class LocalLearner:
         grad_norm = float(torch.nn.utils.clip_grad_norm_(self._weights, self._max_grad_norm, foreach=True))
         if math.isfinite(grad_norm):
             self.optimizer.param_groups[0]["lr"] = lr
-            self.optimizer.step()
+            try:
+                self.optimizer.step()
+            except torch.OutOfMemoryError as error:
+                raise RunError(f"The optimizer's state does not fit: {str(error):.300}{LESS_MEMORY}") from None
         self.optimizer.zero_grad()
         return UpdateResult(total, grad_norm, metrics)
 

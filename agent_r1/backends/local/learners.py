@@ -71,6 +71,7 @@ class LocalLearners:
             max_tokens=settings.actor.ppo_max_token_len_per_gpu,
             temperature=settings.rollout.temperature,
             dtype=getattr(torch, settings.model.dtype),
+            notify=self._notify,
         )
 
     def _load_critic(self) -> LocalLearner:

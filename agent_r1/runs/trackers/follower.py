@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1 import files
-from agent_r1.config.keys import flatten, without_secrets
+from agent_r1.config.keys import flatten
+from agent_r1.config.secrets import without_secrets
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.runs.folder import TRACKERS
 from agent_r1.runs.trackers.libraries import LIBRARIES, Experiment
