@@ -111,6 +111,8 @@ class Episode:
     """The reward of the episode as a whole. A flow that sets it is not evaluated."""
     error: str | None = None
     traceback: str | None = None
+    seconds: float = field(default=0.0, compare=False)
+    """How long it took, waiting for the model included."""
 
     @property
     def steps(self) -> list[Step]:

@@ -6,7 +6,7 @@ recipe:
 
 choices:
   recipe.mode: [single, stepwise, solver_judge]
-  recipe.prompt_style: [short, reasoning]
+  recipe.prompt_style: [compact, short, reasoning]
   recipe.numbers: [3, 4, 5, 6]
 
 imports: [recipes.countdown.countdown_agent_flow, recipes.countdown.solver_judge]
@@ -16,6 +16,7 @@ data:
   raw_columns: [target, nums]
   prepare_row: recipes.countdown.data_preprocess.rows:prepare_row
   default_rows: recipes.countdown.data_preprocess.rows:generated_rows
+  demonstrator: recipes.countdown.player:demonstrator
   train_batch_size: 32
   max_prompt_length: 512
   max_response_length: 512
@@ -60,6 +61,7 @@ variants:
     actor_rollout_ref.rollout.n: 8
 
   - when: {profile: cpu, recipe.mode: solver_judge}
+    recipe.prompt_style: compact
     data.train_batch_size: 8
     actor_rollout_ref.rollout.n: 8
     trainer: {total_training_steps: 80, test_freq: 80, save_freq: 40}
@@ -74,3 +76,16 @@ variants:
 
   - when: {recipe.prompt_style: short}
     data.max_response_length: 16
+
+  - when: {recipe.prompt_style: compact}
+    data.max_response_length: 20
+
+  - when: {recipe.prompt_style: compact, recipe.mode: solver_judge}
+    actor_rollout_ref.rollout.agent.flow_args: {calculator: true, judges: 4}
+
+  - when: {algorithm.name: sft}
+    actor_rollout_ref.rollout.n: 1
+
+  - when: {profile: cpu, algorithm.name: sft}
+    data.train_batch_size: 32
+    actor_rollout_ref.actor: {entropy_coeff: 0, entropy_target: null}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from agent_r1.trajectory import Message
+from recipes.countdown.expression import NotAnExpression, evaluate
 from recipes.countdown.puzzles import Puzzle
 
 STYLES = ("short", "reasoning")
@@ -17,7 +18,7 @@ JUDGE_EXAMPLES = [
 
 
 def whole_puzzle(puzzle: Puzzle, style: str) -> list[Message]:
-    if style == "short":
+    if style != "reasoning":
         return _few_shot("Use each number once.", SHORT_EXAMPLES, puzzle.target, puzzle.numbers)
     request = (
         f"Make {puzzle.target} from the numbers {', '.join(map(str, puzzle.numbers))}. Use each of them exactly once, "
@@ -28,7 +29,7 @@ def whole_puzzle(puzzle: Puzzle, style: str) -> list[Message]:
 
 
 def next_move(target: int, remaining: Sequence[int], style: str) -> list[Message]:
-    if style == "short":
+    if style != "reasoning":
         return _few_shot("Combine two numbers.", STEP_EXAMPLES, target, remaining)
     request = (
         f"The target is {target}, and these numbers remain: {_descending(remaining)}. A move replaces two of them by "
@@ -51,6 +52,27 @@ def choose_candidate(puzzle: Puzzle, candidates: Sequence[str], style: str) -> l
         "answer tags, like <answer>1</answer>."
     )
     return [{"role": "user", "content": request}]
+
+
+def calculator_line(candidate: str) -> str:
+    """The value comes first, so that a judge who writes the target has only to copy what followed it."""
+    try:
+        value, _ = evaluate(candidate)
+    except NotAnExpression:
+        value = None
+    return f"{'?' if value is None else value}={candidate}"
+
+
+def copy_line(puzzle: Puzzle, lines: Sequence[str]) -> list[Message]:
+    messages = [{"role": "system", "content": "Copy the line that makes the target."}]
+    for example, candidates, right in JUDGE_EXAMPLES:
+        shown = list(map(calculator_line, candidates))
+        messages += [_calculated(example, shown), {"role": "assistant", "content": shown[int(right) - 1]}]
+    return [*messages, _calculated(puzzle, lines)]
+
+
+def _calculated(puzzle: Puzzle, lines: Sequence[str]) -> Message:
+    return {"role": "user", "content": "\n".join([*lines, f"Target: {puzzle.target}"])}
 
 
 def _choice(puzzle: Puzzle, candidates: Sequence[str]) -> Message:

@@ -1,8 +1,13 @@
 recipe:
   mode: single
+  prompt_style: full
 
 choices:
   recipe.mode: [single, tool]
+  recipe.prompt_style: [compact, full]
+
+# The compact style has a flow of its own, which already gives its runs another folder.
+resources: [recipe.prompt_style]
 
 imports: [recipes.gsm8k.gsm8k_agent_flow]
 custom_reward_function:
@@ -11,6 +16,7 @@ data:
   raw_columns: [question, answer]
   prepare_row: recipes.gsm8k.data_preprocess.rows:prepare_row
   default_rows: recipes.gsm8k.data_preprocess.rows:downloaded_rows
+  demonstrator: recipes.gsm8k.player:demonstrator
   train_batch_size: 128
   max_prompt_length: 512
   max_response_length: 1024
@@ -34,9 +40,16 @@ variants:
   - when: {algorithm.name: [ppo, steppo]}
     actor_rollout_ref.actor.ppo_mini_batch_size: 32
 
+  # A command that names its flow, as a run's config.yaml does, keeps the style that it has.
+  - when: {profile: cpu, recipe.mode: tool, actor_rollout_ref.rollout.agent.default_agent_flow: null}
+    recipe.prompt_style: compact
+
   - when: {recipe.mode: tool}
     actor_rollout_ref.rollout.agent.default_agent_flow: gsm8k_tool
     data.max_prompt_length: 4096
+
+  - when: {recipe.mode: tool, recipe.prompt_style: compact}
+    actor_rollout_ref.rollout.agent.default_agent_flow: gsm8k_compact_tool
 
   - when: {profile: cpu}
     data: {train_batch_size: 8, max_response_length: 192, val_max_samples: 32}
@@ -44,6 +57,32 @@ variants:
     actor_rollout_ref:
       model.train_only: [self_attn]
       actor: {ppo_max_token_len_per_gpu: 768, optim.lr: 1.0e-5}
+
+  - when: {profile: cpu, algorithm.name: sft}
+    data.max_response_length: 512
+
+  - when: {profile: cpu, recipe.prompt_style: compact}
+    data: {train_batch_size: 4, max_response_length: 80, val_max_samples: 300}
+    trainer: {total_training_steps: 30, test_freq: 30, save_freq: 10}
+    actor_rollout_ref: {rollout.agent.max_steps: 3, actor.ppo_max_token_len_per_gpu: 2048}
+
+  # A right answer is rare, so it takes a large group to hold one.
+  - when:
+      profile: cpu
+      recipe.prompt_style: compact
+      algorithm.name: [grpo, gspo, gigpo, rloo, reinforce, reinforce_plus_plus, ppo, steppo]
+    actor_rollout_ref.rollout.n: 32
+
+  - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
+    actor_rollout_ref.model.custom_chat_template: compact
+    trainer.warm_start: true
+
+  - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: sft}
+    data: {train_batch_size: 8, max_response_length: 192}
+    trainer: {total_training_steps: 200, val_before_train: false, test_freq: 200, save_freq: 50}
+    actor_rollout_ref:
+      model: {dtype: auto, train_only: []}
+      actor.optim: {lr: 2.0e-4, lr_warmup_steps: 3, lr_scheduler_type: cosine, min_lr_ratio: 0.1}
 
   - when: {profile: cluster}
     actor_rollout_ref.model.path: Qwen/Qwen2.5-3B-Instruct

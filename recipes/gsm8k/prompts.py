@@ -9,7 +9,12 @@ REQUESTS = {
         "followed by the number."
     ),
 }
+COMPACT_SYSTEM = "Calculate, then write check[number]. After the check, answer with #### and the number."
 
 
 def question_prompt(question: str, mode: str) -> list[Message]:
     return [{"role": "user", "content": f"{question}\n{REQUESTS[mode]}"}]
+
+
+def compact_prompt(question: str) -> list[Message]:
+    return [{"role": "system", "content": COMPACT_SYSTEM}, {"role": "user", "content": question}]

@@ -11,7 +11,7 @@ recipe:
   prompt_style: reasoning
 
 choices:
-  recipe.prompt_style: [short, reasoning]
+  recipe.prompt_style: [compact, short, reasoning]
 
 resources: [recipe.embedding_device, recipe.search_timeout]
 
@@ -22,6 +22,7 @@ data:
   raw_columns: [question, answer]
   prepare_row: recipes.hotpotqa.data_preprocess.rows:prepare_row
   default_rows: recipes.hotpotqa.data_preprocess.rows:default_rows
+  demonstrator: recipes.hotpotqa.player:demonstrator
   train_batch_size: 32
   max_prompt_length: 4096
   max_response_length: 512
@@ -47,13 +48,30 @@ variants:
     algorithm.gamma: 0.99
 
   - when: {profile: cpu}
-    recipe: {top_k: 3, passage_characters: 500, prompt_style: short}
+    recipe: {top_k: 3, passage_characters: 500, prompt_style: compact}
     data: {train_batch_size: 4, max_prompt_length: 1536, max_response_length: 48, val_max_samples: 16}
     trainer.total_training_steps: 10
     actor_rollout_ref:
       model.train_only: [self_attn]
       rollout.agent.max_steps: 3
       actor.optim.lr: 1.0e-5
+
+  - when: {profile: cpu, recipe.prompt_style: compact}
+    recipe: {top_k: 2, passage_characters: 400}
+    data: {train_batch_size: 8, val_max_samples: 160}
+    trainer: {total_training_steps: 40, test_freq: 40, save_freq: 10}
+    actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 2048
+
+  - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
+    actor_rollout_ref.model.custom_chat_template: compact
+    trainer.warm_start: true
+
+  - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: sft}
+    data.train_batch_size: 8
+    trainer: {total_training_steps: 60, val_before_train: false, test_freq: 60, save_freq: 50}
+    actor_rollout_ref:
+      model: {dtype: auto, train_only: []}
+      actor.optim: {lr: 1.0e-4, lr_warmup_steps: 3, lr_scheduler_type: cosine, min_lr_ratio: 0.1}
 
   - when: {profile: gpu}
     recipe.embedding_device: cuda

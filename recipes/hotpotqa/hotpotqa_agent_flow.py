@@ -5,6 +5,7 @@ from typing import Any
 
 from agent_r1 import AgentEnv, AgentEnvLoop, AgentFlowOutput, register_flow
 from agent_r1.concurrency import call
+from recipes.hotpotqa.env.compact_env import CompactSearchEnv
 from recipes.hotpotqa.env.loading import shared_retriever
 from recipes.hotpotqa.env.retriever import Retriever
 from recipes.hotpotqa.env.search_env import Limits, SearchEnv
@@ -22,7 +23,7 @@ class HotpotQAAgentFlow(AgentEnvLoop):
         top_k: int,
         **env_args: Any,
     ) -> None:
-        super().__init__(SearchEnv, **env_args)
+        super().__init__(CompactSearchEnv if env_args.get("prompt_style") == "compact" else SearchEnv, **env_args)
         self._data_dir = Path(data_dir).expanduser().absolute()
         self._expected = validated_on(cross_eval) if cross_eval else []
         self._retrieval = (embedding_model_name, embedding_device, top_k)

@@ -9,6 +9,7 @@ from agent_r1.trajectory import Message
 SYSTEM = "You answer questions from Wikipedia passages. A question often needs facts from two or more of them."
 THINKING = {"reasoning": "First say in <analysis></analysis> what the passages show and what is missing. ", "short": ""}
 ANSWERING = "reply with a name, a date, a few words, yes or no, between <answer> and </answer>."
+COMPACT_SYSTEM = "Reply with search[words] if a fact is missing, and else with the answer alone."
 
 
 def passage_line(title: str, text: str) -> str:
@@ -36,3 +37,9 @@ def step_prompt(
         parts.append(f"{THINKING[style]}There are no searches left, so {ANSWERING}")
     parts.append(f"Question: {question}")
     return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": "\n\n".join(parts)}]
+
+
+def compact_turn(question: str, passages: str, is_first: bool) -> str:
+    """The question ends each turn, as a small model answers what it read last."""
+    found = passages.rstrip() or ("No passages yet." if is_first else "Nothing new.")
+    return f"{found}\nQuestion: {question}"

@@ -30,7 +30,7 @@ choices:
   recipe.search_source: [papers, serper]
   recipe.selector_last_class: [irrelevant, relevant]
   recipe.reward: [selector, labels]
-  recipe.prompt_style: [short, reasoning]
+  recipe.prompt_style: [compact, short, reasoning]
 
 resources:
   - recipe.paper_requests_per_second
@@ -44,6 +44,7 @@ data:
   raw_columns: [question]
   prepare_row: recipes.paper_search.data_preprocess.rows:prepare_row
   default_rows: recipes.paper_search.data_preprocess.rows:default_rows
+  demonstrator: recipes.paper_search.player:demonstrator
   train_batch_size: 16
   max_prompt_length: 4096
   max_response_length: 512
@@ -82,13 +83,29 @@ actor_rollout_ref:
 variants:
   - when: {profile: cpu}
     recipe: {search_top_k: 5, citations_limit: 10, references_limit: 20, shown_papers: 3, abstract_words: 0}
-    recipe.prompt_style: short
+    recipe.prompt_style: compact
     data: {train_batch_size: 4, max_prompt_length: 1024, max_response_length: 48, val_max_samples: 8}
     trainer.total_training_steps: 10
     actor_rollout_ref:
       model.train_only: [self_attn]
       rollout.agent.max_steps: 3
       actor.optim.lr: 1.0e-5
+
+  - when: {profile: cpu, recipe.prompt_style: compact}
+    data.val_max_samples: 50
+    trainer: {total_training_steps: 30, test_freq: 30, save_freq: 10}
+    actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 2048
+
+  - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
+    actor_rollout_ref.model.custom_chat_template: compact
+    trainer.warm_start: true
+
+  - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: sft}
+    data.train_batch_size: 4
+    trainer: {total_training_steps: 50, val_before_train: false, test_freq: 50, save_freq: 50}
+    actor_rollout_ref:
+      model: {dtype: auto, train_only: []}
+      actor.optim: {lr: 2.0e-4, lr_warmup_steps: 3, lr_scheduler_type: cosine, min_lr_ratio: 0.1}
 
   - when: {profile: gpu}
     recipe: {selector_device: cuda, abstract_words: 80}

@@ -5,6 +5,7 @@ from typing import Any
 from agent_r1 import AgentEnv, AgentEnvLoop, AgentFlowOutput, register_flow
 from agent_r1.chat.hermes import describe_tools
 from agent_r1.trajectory import Message
+from recipes.paper_search.env.compact_env import CompactPaperSearchEnv
 from recipes.paper_search.env.search_env import PaperSearchEnv
 from recipes.paper_search.runtime import connect
 from recipes.paper_search.settings import Settings
@@ -18,7 +19,8 @@ TEMPLATE_TOKENS = 128
 class PaperSearchAgentFlow(AgentEnvLoop):
     def __init__(self, **settings: Any) -> None:
         self._settings = Settings.checked(settings)
-        super().__init__(PaperSearchEnv, settings=self._settings, fits=self._fits)
+        env_class = CompactPaperSearchEnv if self._settings.prompt_style == "compact" else PaperSearchEnv
+        super().__init__(env_class, settings=self._settings, fits=self._fits)
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentFlowOutput:
         output = await super().run(sampling_params, **row)

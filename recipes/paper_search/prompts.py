@@ -12,6 +12,8 @@ SYSTEM = (
     "You collect the research papers that answer a request. Search with several different queries, and expand "
     "promising papers to reach their citations and references. Never repeat a call."
 )
+COMPACT_SYSTEM = "Collect papers for the request with search[words] and expand[id]."
+NOTHING_NEW = "Nothing new."
 REASONING = (
     "First say in <analysis></analysis> what is covered and what is missing. Then make up to {} tool calls. "
     "A reply without a call ends the task."

@@ -48,7 +48,7 @@ class Settings(BaseModel):
     expand_cost: Cost
     shown_papers: Count
     abstract_words: Annotated[int, Field(ge=0)]
-    prompt_style: Literal["short", "reasoning"]
+    prompt_style: Literal["compact", "short", "reasoning"]
 
     @classmethod
     def checked(cls, values: dict[str, Any]) -> Self:

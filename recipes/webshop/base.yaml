@@ -8,7 +8,7 @@ recipe:
   invalid_tool_call_penalty: 0.1
 
 choices:
-  recipe.prompt_style: [short, history]
+  recipe.prompt_style: [compact, short, history]
   recipe.reward: [success, task_score]
 
 resources: [recipe.env_url, recipe.env_timeout]
@@ -18,6 +18,7 @@ data:
   raw_columns: [goal_index]
   prepare_row: recipes.webshop.data_preprocess.rows:prepare_row
   default_rows: recipes.webshop.data_preprocess.rows:stored_rows
+  demonstrator: recipes.webshop.player:demonstrator
   train_batch_size: 16
   max_prompt_length: 6144
   max_response_length: 256
@@ -37,7 +38,7 @@ actor_rollout_ref:
 
 variants:
   - when: {profile: cpu}
-    recipe: {prompt_style: short}
+    recipe: {prompt_style: compact}
     data: {train_batch_size: 2, val_max_samples: 2, max_prompt_length: 3072}
     trainer.total_training_steps: 2
     actor_rollout_ref:
@@ -47,6 +48,27 @@ variants:
 
   - when: {profile: cpu, algorithm.name: [grpo, gspo, gigpo, rloo, reinforce, reinforce_plus_plus]}
     actor_rollout_ref.rollout.n: 4
+
+  - when: {profile: cpu, recipe.prompt_style: compact}
+    data:
+      default_rows: recipes.webshop.data_preprocess.rows:rows_split_by_product
+      train_batch_size: 8
+      val_max_samples: 128
+    trainer: {total_training_steps: 60, test_freq: 30, save_freq: 10}
+    actor_rollout_ref:
+      rollout.agent.max_steps: 10
+      actor: {ppo_max_token_len_per_gpu: 2048, optim.lr: 2.0e-5}
+
+  - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
+    actor_rollout_ref.model.custom_chat_template: compact
+    trainer.warm_start: true
+
+  - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: sft}
+    data.train_batch_size: 4
+    trainer: {total_training_steps: 150, val_before_train: false, test_freq: 150, save_freq: 50}
+    actor_rollout_ref:
+      model: {dtype: auto, train_only: []}
+      actor.optim: {lr: 2.0e-4, lr_warmup_steps: 3, lr_scheduler_type: cosine, min_lr_ratio: 0.1}
 
   - when: {profile: gpu}
     data.val_max_samples: 100
@@ -68,3 +90,6 @@ variants:
 
   - when: {recipe.prompt_style: short}
     data.max_response_length: 48
+
+  - when: {recipe.prompt_style: compact}
+    data.max_response_length: 80

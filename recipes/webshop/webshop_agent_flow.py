@@ -11,7 +11,7 @@ from agent_r1.errors import ConfigError
 from agent_r1.services.managed import Service
 from recipes.webshop.env.full_catalog import ensure_index, has_index
 from recipes.webshop.env.nouns import require_packages
-from recipes.webshop.env.shop_env import ShopEnv
+from recipes.webshop.env.shop_env import CompactShopEnv, ShopEnv
 from recipes.webshop.layout import GOALS, RELEASE_MEGABYTES, STORE
 
 
@@ -20,7 +20,7 @@ class WebShopAgentFlow(AgentEnvLoop):
     def __init__(self, data_dir: str, env_url: str | None, env_timeout: float, **env_args: Any) -> None:
         if not env_timeout > 0:
             raise ConfigError("recipe.env_timeout must be a positive number of seconds.")
-        super().__init__(ShopEnv, **env_args)
+        super().__init__(CompactShopEnv if env_args.get("prompt_style") == "compact" else ShopEnv, **env_args)
         self._data_dir = Path(data_dir).expanduser().absolute()
         self._service = Service(
             "WebShop",

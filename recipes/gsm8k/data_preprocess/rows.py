@@ -7,7 +7,8 @@ from typing import Any
 
 from agent_r1.data.download import download_dataset_files
 from agent_r1.data.tables import read_rows
-from recipes.gsm8k.prompts import REQUESTS, question_prompt
+from agent_r1.errors import ConfigError
+from recipes.gsm8k.prompts import REQUESTS, compact_prompt, question_prompt
 from recipes.gsm8k.reward_fn import NUMBER, final_number, in_digits
 
 REPOSITORY = "openai/gsm8k"
@@ -16,13 +17,15 @@ RAW_COLUMNS = ("question", "answer")
 
 def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
     """A prompt that this recipe wrote follows `recipe.mode`. Anyone else's is kept as it is."""
-    label = _label(row)
+    label, is_compact = _label(row), recipe.get("prompt_style") == "compact"
+    if is_compact and recipe["mode"] != "tool":
+        raise ConfigError("recipe.prompt_style=compact is a style of the tool mode. Add recipe.mode=tool.")
     question, prompt = str(row.get("question") or ""), row.get("prompt")
     prepared = {**row, "data_source": row.get("data_source") or REPOSITORY}
     prepared["reward_model"] = {"style": "rule", "ground_truth": label}
     if not prompt or any(prompt == question_prompt(question, mode) for mode in REQUESTS):
-        prepared["prompt"] = question_prompt(question, recipe["mode"])
-        if recipe["mode"] != "tool" and row.get("agent_name") == "gsm8k_tool":
+        prepared["prompt"] = compact_prompt(question) if is_compact else question_prompt(question, recipe["mode"])
+        if (is_compact or recipe["mode"] != "tool") and row.get("agent_name") == "gsm8k_tool":
             del prepared["agent_name"]
     return prepared
 

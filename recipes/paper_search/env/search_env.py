@@ -138,8 +138,10 @@ class PaperSearchEnv(ToolEnv):
             )
             if self._fits(messages, self.tool_schemas or []):
                 break
-        anchor = " ".join(sorted(entry.paper.id + "*" * entry.expanded for entry in best))
-        return Observation(messages=messages, anchor=anchor)
+        return Observation(messages=messages, anchor=self._anchor())
+
+    def _anchor(self) -> str:
+        return " ".join(sorted(entry.paper.id + "*" * entry.expanded for entry in self.pool.entries.values()))
 
     def _ever_shorter(self) -> Iterator[tuple[int, int]]:
         """How many papers of each kind to list, and how many words of their abstracts."""

@@ -1,5 +1,7 @@
 """The rows of a run. A row only names a goal: the shop holds its instruction, and scores it."""
 
+import zlib
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,8 +9,12 @@ from typing import Any
 from agent_r1.data.layouts import VERL_COLUMNS
 from agent_r1.data.release import require_data
 from agent_r1.data.tables import Record, read_rows
+from agent_r1.errors import DataError
 from recipes.webshop.env.goals import Goal
 from recipes.webshop.layout import RELEASE_MEGABYTES, TASK_FILES
+
+HELD_OUT_ONE_IN = 3
+TRAINING_GOALS_PER_PRODUCT = 4
 
 
 def goal_row(goal: Goal, goal_index: int, data_source: str, split: str, index: int) -> Record:
@@ -44,3 +50,21 @@ def stored_rows(split: str, recipe: Mapping[str, Any]) -> list[Record]:
     path = data_dir / TASK_FILES["train" if split == "train" else "test"]
     require_data("webshop", data_dir, [path], RELEASE_MEGABYTES)
     return [row for _, row in read_rows(path, VERL_COLUMNS)]
+
+
+def rows_split_by_product(split: str, recipe: Mapping[str, Any]) -> list[Record]:
+    """No training goal asks for a held-out product, and each of those has one goal, so that they count alike.
+
+    A product has a synthetic goal for every combination of its options, and some have hundreds.
+    """
+    is_training, taken, rows = split == "train", Counter[str](), []
+    for row in [*stored_rows("val", recipe), *stored_rows("train", recipe)]:
+        if not (asin := (row.get("extra_info") or {}).get("asin")):
+            raise DataError(
+                f"A goal in {recipe['data_dir']} has no extra_info.asin. Set data.train_files and val_files."
+            )
+        taken[asin] += 1
+        is_held_out = zlib.crc32(asin.encode()) % HELD_OUT_ONE_IN == 0
+        if is_held_out != is_training and taken[asin] <= (TRAINING_GOALS_PER_PRODUCT if is_training else 1):
+            rows.append(row | {"data_source": "webshop_train" if is_training else "webshop_unseen_products"})
+    return rows

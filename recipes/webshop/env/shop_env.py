@@ -1,13 +1,17 @@
 """A visit to the shop as an environment."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
-from agent_r1 import Action, Observation
+from agent_r1 import Action, Observation, read_reply
+from agent_r1.chat import hermes
 from agent_r1.env.base import Transition
 from agent_r1.env.command_env import CommandEnv
 from agent_r1.errors import ConfigError, DataError
 from agent_r1.services.http import ServiceClient
+from recipes.webshop.compact import Transcript
+from recipes.webshop.env.shop import parse_action
 from recipes.webshop.env.tool import ShopStep
 from recipes.webshop.prompts import step_prompt
 from recipes.webshop.reward_fn import compute_score
@@ -62,3 +66,25 @@ class ShopEnv(CommandEnv):
             self._style, self._instruction, shop.history, notice, shop.page, shop.actions, self.write_call
         )
         return Observation(messages=messages, anchor=shop.page)
+
+
+class CompactShopEnv(ShopEnv):
+    """A reply is the command itself, or a call, and each prompt continues the last."""
+
+    async def reset(self, **row: Any) -> Observation:
+        self.tool_schemas = None
+        self._reply: str | None = None
+        return await super().reset(**row)
+
+    async def step(self, action: Action) -> Transition:
+        self._reply, reply = action.text, read_reply(action.text)
+        if not reply.calls and parse_action(command := self._transcript.command(reply.content)):
+            action = replace(action, text=hermes.write_call(self._shop.name, {"command": command}))
+        return await super().step(action)
+
+    def _observe(self, notice: str) -> Observation:
+        if self._reply is None:
+            self._transcript = Transcript(self._instruction)
+        else:
+            self._transcript.add(self._reply, self._shop.page, is_refused=bool(notice))
+        return Observation(messages=self._transcript.messages, anchor=self._shop.page)

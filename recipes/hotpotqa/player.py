@@ -1,0 +1,38 @@
+"""The scripted player of the warm start. The label decides when it stops, and never enters a query."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from agent_r1 import Task
+from agent_r1.chat import hermes
+from agent_r1.trajectory import Message
+from recipes.hotpotqa.reward_fn import normalize
+
+PASSAGE = re.compile(r"^\[(.+?)\] (.*)", re.MULTILINE)
+NAME = re.compile(r"(?<=\s)[A-Z][\w'-]+(?: (?:of |the |de )*[A-Z][\w'-]+)*")
+"""Capitalized words. A text's first word has its capital anyway."""
+
+
+def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Message]], str]:
+    """It answers once a passage shows the answer. Until then it looks up names that it has read."""
+    is_compact, label = recipe["prompt_style"] == "compact", str(task.ground_truth)
+    searched: set[str] = set()
+
+    def player(messages: list[Message]) -> str:
+        passages = [found for message in messages for found in PASSAGE.findall(message["content"])]
+        read = normalize(" ".join(f"{title} {text}" for title, text in passages))
+        if passages and (normalize(label) in ("yes", "no") or f" {normalize(label)} " in f" {read} "):
+            return label if is_compact else f"<answer>{label}</answer>"
+        known = [*searched, *(title for title, _ in passages)]
+        leads = (name for name in _names(task.instruction, passages) if not any(name in each for each in known))
+        searched.add(query := next(leads, task.instruction[:100]))
+        return f"search[{query}]" if is_compact else hermes.write_call("search", {"query": query})
+
+    return player
+
+
+def _names(question: str, passages: list[tuple[str, str]]) -> Iterator[str]:
+    """The question's, then each passage's. Those of several words come first, as single ones are often adjectives."""
+    names = [name for text in [question, *(text for _, text in passages)] for name in NAME.findall(text)]
+    yield from sorted(names, key=lambda name: " " not in name)
