@@ -17,6 +17,8 @@ TEMPLATES = Path(__file__).with_name("templates")
 KINDS = ("single-turn", "tool", "environment")
 MAX_NAME_LENGTH = 30
 HYDRA_CONSTANTS = ("null", "true", "false")
+NEED_MORE = ("sft", "distill")
+"""Algorithms that need demonstrations or a teacher, which a new recipe lacks."""
 
 
 def write_recipe(name: str, kind: str, root: Path) -> list[Path]:
@@ -72,7 +74,7 @@ def _render(name: str, kind: str, in_checkout: bool) -> dict[Path, str]:
             target = Path("recipes", name, path.replace("NAME", name))
             contents[target.with_name("__init__.py")] = ""
             contents[target] = templates.get_template(template).render()
-    for algorithm in sorted(path.stem for path in GROUPS_DIR.glob("algorithm/*.yaml")):
+    for algorithm in sorted(path.stem for path in GROUPS_DIR.glob("algorithm/*.yaml") if path.stem not in NEED_MORE):
         script = templates.get_template("run.sh.tmpl").render(algorithm=algorithm)
         contents[Path("examples", name, f"run_{algorithm}.sh")] = script
     contents[Path("tests", f"test_{name}.py")] = templates.get_template("test.py.tmpl").render()
