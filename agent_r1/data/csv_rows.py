@@ -1,6 +1,7 @@
 """The rows of a CSV or TSV file, whatever its separator and the title above its header."""
 
 import csv
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -10,6 +11,8 @@ from agent_r1.data.columns import known_name
 from agent_r1.errors import DataError
 
 SEPARATORS = ",;\t|"
+CODE_FENCE = "```"
+"""The last line of a table that was copied from a chat."""
 MAX_TITLE_LINES = 20
 MAX_CONTENDER_CHARACTERS = 10_000
 MAX_CELL_CHARACTERS = 2**24
@@ -41,6 +44,8 @@ def csv_rows(file: TextIO, path: Path, columns: tuple[str, ...], usual_separator
                 f"{path}, {place}: {len(cells)} cells under {width} column names. "
                 f"Put quotes around a value that contains {header.separator!r}."
             )
+        if cells[:1] == [CODE_FENCE] and not any(cells[1:]):
+            continue
         # Files that were joined repeat their header, each with its own byte-order mark.
         if width == 1 or [cell.lstrip("\ufeff").strip('"') for cell in cells] != header.cells:
             yield place, {name: cell for name, cell in zip(header.cells, cells, strict=False) if name}
@@ -73,8 +78,15 @@ def _find_header(file: TextIO, path: Path, columns: tuple[str, ...], usual_separ
             if known > best.known or (len(known) > len(best.known) and not best.is_spelled_out):
                 best = _Header(number, separator, cells, known)
     if not best.known:
+        file.seek(0)
+        first = next((line.strip() for line in file if line.strip()), "")
+        problem = (
+            "has no header line"
+            if re.search(r"(^|[,;\t|])[ \"]*\d", first)
+            else "has none of the columns that are read"
+        )
         raise MissingHeader(
-            f"{path} has no header line. It needs one that names its columns, out of: {', '.join(columns)}."
+            f"{path} {problem}: it starts with {first!r:.100}. Name its columns out of: {', '.join(columns)}."
         )
     if len(set(names := list(filter(None, best.cells)))) < len(names):
         raise DataError(f"{path}, line {best.line}: a column name appears twice. Rename one.")

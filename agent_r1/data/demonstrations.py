@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from agent_r1.chat import hermes
 from agent_r1.config.schema import Config
-from agent_r1.data.columns import is_blank, require_unicode, with_known_names
-from agent_r1.data.layouts import ROLES, structured_cell
+from agent_r1.data.columns import is_blank, with_known_names
+from agent_r1.data.layouts import structured_cell
+from agent_r1.data.messages import prompt_messages, read_tool
 from agent_r1.data.tables import Located, Record
 from agent_r1.errors import DataError
 from agent_r1.trajectory import Message, Task
@@ -23,7 +23,6 @@ from agent_r1.trajectory import Message, Task
 CONVERSATION_COLUMNS = ("messages", "conversations")
 DEMONSTRATION = "demonstration"
 """The column of a task that holds its shown steps."""
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 STEP_COLUMNS = ["episode_id", "prompt_ids", "response_ids", "response_mask", "prompt_text", "response_text"]
 
 
@@ -59,66 +58,23 @@ def from_conversation(row: Record) -> Record | None:
     column = next((name for name in CONVERSATION_COLUMNS if not is_blank(row.get(name))), None)
     if column is None:
         return None
-    messages = [_message(each) for each in structured_cell(row, column, list, "a list of {role, content}")]
-    if not is_blank(row.get("system")) and messages[0]["role"] != "system":
+    messages = prompt_messages(structured_cell(row, column, list, "a list of {role, content}"), column)
+    if messages and not is_blank(row.get("system")) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": str(row["system"])})
-    tools = [_tool(each) for each in structured_cell(row, "tools", list, "a list of tools")] or None
+    tools = [read_tool(each) for each in structured_cell(row, "tools", list, "a list of tools")] or None
     replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
     if not replies or not replies[0]:
         raise ValueError(f"the column '{column}' needs a question, and then an assistant's reply to imitate.")
-    steps = [Said(messages[:at], messages[at], tools) for at in replies if messages[at].pop("weight", 1)]
+    steps = [Said(messages[:at], messages[at], tools) for at in replies if _has_weight(messages[at].pop("weight", 1))]
     if not steps:
         raise ValueError("every reply has the weight 0, so there is nothing to imitate. Remove the row.")
     return row | {"prompt": messages[: replies[0]], DEMONSTRATION: steps}
 
 
-def _message(given: Any) -> Message:
-    if not isinstance(given, dict):
-        raise ValueError(f"a message must have a role and a content, but is {given!r:.60}.")
-    message = {
-        key: value
-        for key, value in with_known_names(given, ("role", "content", "from", "value")).items()
-        if value is not None
-    }
-    speaker = str(message.pop("from", message.get("role"))).strip().lower()
-    role, content = SHAREGPT_ROLES.get(speaker, speaker), message.pop("value", message.get("content", ""))
-    if role not in ROLES:
-        raise ValueError(f"a message has the role {speaker!r:.30}. Use: {', '.join([*ROLES, *SHAREGPT_ROLES])}.")
-    if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise ValueError("a message has a part that is not text. Only text is supported.")
-        content = "\n".join(part["text"] for part in content)
-    require_unicode(content, "messages")
-    message |= {"role": role.replace("developer", "system"), "content": str(content)}
-    if speaker == "function_call":
-        calls = json.loads(content)
-        message |= {"content": "", "tool_calls": calls if isinstance(calls, list) else [calls]}
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [_call(each) for each in calls]
-    return message
-
-
-def _call(given: Any) -> dict[str, Any]:
-    function = given.get("function", given) if isinstance(given, dict) else {}
-    arguments = function.get("arguments") or {}
-    # Parquet gives every call the arguments of all calls, as nulls.
-    arguments = json.loads(arguments) if isinstance(arguments, str) else _without_nulls(arguments)
-    (call,) = hermes.read_calls({"name": function.get("name"), "arguments": arguments})
-    if isinstance(call, hermes.MalformedCall):
-        raise ValueError(f"{call.problem}: {given!r:.80}.")
-    return {"id": given.get("id"), "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-
-
-def _tool(given: Any) -> dict[str, Any]:
-    if not isinstance(given, dict):
-        raise ValueError(f"a tool must be a JSON schema with a name, but is {given!r:.60}.")
-    return _without_nulls(given if "function" in given else {"type": "function", "function": given})
-
-
-def _without_nulls(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_nulls(each) for key, each in value.items() if each is not None or key == "default"}
+def _has_weight(weight: Any) -> bool:
+    if (text := str(weight).strip().lower().removesuffix(".0")) not in ("0", "1", "false", "true"):
+        raise ValueError(f"a reply has the weight {weight!r:.30}. Give 1 to imitate it, or 0 not to.")
+    return text in ("1", "true")
 
 
 def successes(run: Path) -> list[Located]:

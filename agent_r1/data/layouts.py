@@ -1,18 +1,21 @@
 """The rows that task readers accept, brought into verl's layout."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from agent_r1.data.columns import is_blank, known_name, require_unicode, with_known_names
+from agent_r1.data.columns import is_blank, known_name
+from agent_r1.data.messages import prompt_messages
 from agent_r1.data.tables import Record
 from agent_r1.trajectory import Message
 
 VERL_COLUMNS = ("prompt", "data_source", "reward_model", "extra_info", "agent_name", "env_kwargs", "ability")
 ANSWER_COLUMNS = ("ground_truth", "answer")
 READER_COLUMNS = ("main_query", "init_messages", "task_id", "metadata", "question", *ANSWER_COLUMNS)
-MESSAGE_KEYS = ("role", "content")
-ROLES = ("system", "developer", "user", "assistant", "tool")
+TEXT_COLUMNS = ("prompt", "main_query", "question", "system", "task_id", "data_source")
+SEED = "seed"
+AS_JSON = "From Python, write such cells with json.dumps."
 
 
 def with_prompt(row: Record, raw_columns: Sequence[str]) -> Record:
@@ -26,12 +29,20 @@ def with_prompt(row: Record, raw_columns: Sequence[str]) -> Record:
     query = _text(row, "main_query") or ("" if raw_columns and not history else _text(row, "question"))
     if query or history:
         return row | {"prompt": _conversation(history, query)}
-    if not raw_columns:
+    if not raw_columns and not is_seed(row):
         raise ValueError(
             f"the row asks nothing (it has: {', '.join(row)}). "
-            "Fill one of main_query, question, init_messages and prompt, or choose the recipe that reads such rows."
+            "Fill one of main_query, question, init_messages and prompt, or choose the recipe that reads such rows. "
+            "A task that its flow or environment words needs a seed or env_kwargs."
         )
     return row
+
+
+def is_seed(row: Record) -> bool:
+    """Such a row needs no prompt: its flow or environment makes one."""
+    fields = {**(row.get("extra_info") or {}), **row}
+    seeds = (value for name, value in fields.items() if re.split("[ _-]", name.lower())[-1] == SEED)
+    return bool(row.get("env_kwargs")) or not all(map(is_blank, seeds))
 
 
 def answer_in(row: Record) -> Any:
@@ -48,38 +59,9 @@ def with_reward_inputs(row: Record) -> Record:
 
 
 def _conversation(history: list[Any], query: str) -> list[Message]:
-    history = [_message(message) for message in history]
+    history = prompt_messages(history, "init_messages")
     already_asked = history and (history[-1]["role"], history[-1]["content"]) == ("user", query)
     return [*history, {"role": "user", "content": query}] if query and not already_asked else history
-
-
-def prompt_messages(prompt: Any) -> list[Message]:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
-        messages = [with_known_names(message, MESSAGE_KEYS) for message in messages]
-        if all(key in message for message in messages for key in MESSAGE_KEYS):
-            return [_tidied(message) for message in messages]
-    raise ValueError(f"the column 'prompt' must be text or a list of {{role, content}}, not {prompt!r:.60}.")
-
-
-def _tidied(message: Message) -> Message:
-    """A role that we do not know is left to the chat template."""
-    role, content = str(message["role"]).strip().lower(), message["content"]
-    if content is None and role != "assistant":
-        raise ValueError(f"the prompt's {role:.30} message has no content. Give it a text.")
-    require_unicode(content, "prompt")
-    text = str(content) if isinstance(content, int | float) else content
-    return message | {"role": role if role in ROLES else message["role"], "content": text}
-
-
-def _message(message: Any) -> Message:
-    message = with_known_names(message, MESSAGE_KEYS) if isinstance(message, dict) else message
-    if not isinstance(message, dict) or not message.keys() >= set(MESSAGE_KEYS):
-        raise ValueError(f"the column 'init_messages' must hold a list of {{role, content}}, but has {message!r:.60}.")
-    role = str(message["role"]).strip().lower()
-    if role not in ROLES:
-        raise ValueError(f"the column 'init_messages' has the role {message['role']!r:.30}. Use: {', '.join(ROLES)}.")
-    return message | {"role": role}
 
 
 def _text(row: Record, column: str) -> str:
@@ -96,7 +78,9 @@ def structured_cell(row: Record, column: str, kind: type, description: str) -> A
         try:
             value = json.loads(value)
         except (ValueError, RecursionError) as error:
-            raise ValueError(f"the column '{column}' must hold {description}, but is not JSON ({error}).") from None
+            raise ValueError(
+                f"the column '{column}' must hold {description}, but is not JSON ({error}). {AS_JSON}"
+            ) from None
     if not is_blank(value) and not isinstance(value, kind):
         raise ValueError(f"the column '{column}' must hold {description}, not {value!r:.60}.")
     return kind() if is_blank(value) else value

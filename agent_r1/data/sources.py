@@ -5,12 +5,14 @@ from pathlib import Path
 
 from agent_r1.config.schema import Config
 from agent_r1.data import huggingface
+from agent_r1.data.columns import known_name
 from agent_r1.data.csv_rows import MissingHeader
 from agent_r1.data.demonstrations import CONVERSATION_COLUMNS, successes
 from agent_r1.data.generation import generated_table
-from agent_r1.data.layouts import READER_COLUMNS, VERL_COLUMNS
+from agent_r1.data.layouts import READER_COLUMNS, SEED, TEXT_COLUMNS, VERL_COLUMNS
+from agent_r1.data.nested import decode_json_columns, from_numpy
 from agent_r1.data.service_tasks import service_table
-from agent_r1.data.tables import Located, Table, numbered, read_rows
+from agent_r1.data.tables import Located, Table, numbered, read_rows, table_suffix
 from agent_r1.errors import ConfigError, DataError, Notify
 from agent_r1.registry import load_object
 
@@ -56,7 +58,8 @@ def _recipe_table(split: str, config: Config) -> Table:
         raise ConfigError(
             "There are no tasks. Choose a recipe (recipe=countdown), or set data.train_files or task_reader.type."
         )
-    return Table(split, split, list(numbered(load_object(config.data.default_rows)(split, config.recipe))))
+    rows = load_object(config.data.default_rows)(split, config.recipe)
+    return Table(split, split, list(numbered(map(from_numpy, rows))))
 
 
 def _file_tables(files: Sequence[str | Path], config: Config) -> list[Table]:
@@ -69,9 +72,17 @@ def _file_tables(files: Sequence[str | Path], config: Config) -> list[Table]:
 
 
 def _read_tasks(path: Path, config: Config) -> list[Located]:
-    raw_columns = config.data.raw_columns
     if config.imitates and (path / "run.json").is_file():
         return successes(path)
+    rows = _read_named(path, config)
+    if table_suffix(path) in (".csv", ".tsv"):
+        texts = {name for _, row in rows[:1] for name in row if known_name(name, TEXT_COLUMNS)}
+        decode_json_columns([row for _, row in rows], texts)
+    return rows
+
+
+def _read_named(path: Path, config: Config) -> list[Located]:
+    raw_columns = config.data.raw_columns
     if config.imitates:
         return read_rows(path, [*raw_columns, *CONVERSATION_COLUMNS, *READER_COLUMNS, *VERL_COLUMNS])
     if not config.task_reader.type:
@@ -81,4 +92,7 @@ def _read_tasks(path: Path, config: Config) -> list[Located]:
         except MissingHeader:
             if raw_columns:
                 raise
-    return read_rows(path, [*raw_columns, *READER_COLUMNS, *VERL_COLUMNS])
+    try:
+        return read_rows(path, [*raw_columns, *READER_COLUMNS, *VERL_COLUMNS])
+    except MissingHeader:
+        return read_rows(path, [*raw_columns, *READER_COLUMNS, *VERL_COLUMNS, SEED])

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import json
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 from agent_r1.data.columns import is_blank, with_known_names
 from agent_r1.data.csv_rows import csv_rows
 from agent_r1.data.json_rows import json_rows
+from agent_r1.data.nested import from_arrow
 from agent_r1.errors import DataError
 from agent_r1.files import atomic
 
@@ -61,7 +63,7 @@ def iter_rows(path: Path, columns: Collection[str], default_suffix: str = "") ->
                 yield place, row
     except UnicodeDecodeError as error:
         raise DataError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
-    except (OSError, EOFError, zlib.error, pa.ArrowException, csv.Error) as error:
+    except (OSError, EOFError, zlib.error, pa.ArrowException, csv.Error, json.JSONDecodeError) as error:
         raise DataError(f"{path} cannot be read: {error}") from error
     if is_empty:
         raise DataError(f"{path} is empty. Give a file with at least one row.")
@@ -97,7 +99,9 @@ def _read_parquet(path: Path, columns: Collection[str]) -> Iterator[Located]:
     with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         if int((file.schema_arrow.metadata or {}).get(FORMAT_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
             raise DataError(f"{path} was prepared by a newer agent_r1. Upgrade, or prepare it again.")
-        yield from numbered(row for batch in file.iter_batches(PARQUET_BATCH_ROWS) for row in batch.to_pylist())
+        convert = {field.name: from_arrow(field.type) for field in file.schema_arrow}
+        rows = (row for batch in file.iter_batches(PARQUET_BATCH_ROWS) for row in batch.to_pylist())
+        yield from numbered({name: convert[name](value) for name, value in row.items()} for row in rows)
 
 
 def numbered(rows: Iterable[Any]) -> Iterator[Located]:

@@ -210,6 +210,7 @@ def test_each_reader_of_text_gives_the_clean_result(tmp_path, name, habit):
         ("gsm8k", "a.jsonl", '{"question": "Q", "answer": 1e-05}', [("Q", "0.00001")]),
         ("hotpotqa", "a.csv", "question,answer\nQ,A\n\ufeffquestion,answer\nR,B\n", [("Q", "A"), ("R", "B")]),
         ("hotpotqa", "a.jsonl", '{"question": "Q", "answer": 1885.0}\n\ufeff{"question": NaN}', [("Q", "1885")]),
+        ("null", "a.csv", "```csv\nquestion,answer\nQ,A\n```\n", [("Q", "A")]),
         ("null", "a.tsv", "prompt\nOne, two\n", [("One, two", "None")]),
         ("null", "a.csv", 'prompt\n"Q\nprompt,ability\n"\n', [("Q", "None")]),
         ("null", "a.csv", 'prompt\n"[\n {""role"": ""user"", ""content"": 5}\n]"\n', [("5", "None")]),

@@ -1,0 +1,69 @@
+"""Lists and objects as JSON has them, whether they come from parquet, a CSV cell or numpy."""
+
+import json
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from agent_r1.data.columns import is_blank
+
+
+class Struct(dict[str, Any]):
+    """Parquet cannot tell a null field from an absent one. So it is left out, and `struct[name]` still gives None."""
+
+    nulls: Collection[str] = ()
+
+    def __missing__(self, name: str) -> None:
+        if name not in self.nulls:
+            raise KeyError(name)
+
+
+def from_arrow(kind: pa.DataType) -> Callable[[Any], Any]:
+    """What turns a value of this type, as `to_pylist` gives it, into the one that was written."""
+    convert = _converter(kind)
+    return lambda value: None if value is None else convert(value)
+
+
+def _converter(kind: pa.DataType) -> Callable[[Any], Any]:
+    if pa.types.is_struct(kind):
+        fields = {field.name: from_arrow(field.type) for field in kind}
+        # A field that no row fills was written as a null.
+        optional = {field.name for field in kind if not pa.types.is_null(field.type)}
+        return lambda value: _struct({name: fields[name](each) for name, each in value.items()}, optional)
+    if pa.types.is_map(kind):
+        item = from_arrow(kind.item_type)
+        return lambda pairs: {key: item(each) for key, each in pairs}
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
+        item = from_arrow(kind.value_type)
+        return lambda values: [item(each) for each in values]
+    return json.loads if getattr(kind, "extension_name", "") == "arrow.json" else lambda value: value
+
+
+def _struct(fields: dict[str, Any], optional: set[str]) -> dict[str, Any]:
+    if not (nulls := [name for name, value in fields.items() if value is None and name in optional]):
+        return fields
+    struct = Struct({name: value for name, value in fields.items() if name not in nulls})
+    struct.nulls = nulls
+    return struct
+
+
+def from_numpy(value: Any) -> Any:
+    """pandas gives a list as an array."""
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if type(value) is dict:
+        return {key: from_numpy(each) for key, each in value.items()}
+    return [from_numpy(each) for each in value] if type(value) is list else value
+
+
+def decode_json_columns(rows: Sequence[dict[str, Any]], texts: Collection[str]) -> None:
+    """In place. A column holds lists or objects if all its cells do: "[1, 2]" among other answers stays a text."""
+    for column in {name for row in rows for name in row}.difference(texts):
+        filled = [row for row in rows if not is_blank(row.get(column))]
+        if filled and all(row[column].startswith(("[", "{")) for row in filled):
+            with suppress(ValueError, RecursionError):
+                for row, value in zip(filled, [json.loads(row[column]) for row in filled], strict=True):
+                    row[column] = value
