@@ -96,7 +96,13 @@ def fitting_tasks(tasks: list[Task], chat: ChatFormat, config: Config, notify: N
 
     kept = []
     for task in tasks:
-        if is_demonstration(task):
+        flow = task.get("agent_name") or config.actor_rollout_ref.rollout.agent.default_agent_flow
+        if not task.messages and flow in ONE_STEP_FLOWS:
+            raise DataError(
+                f"The task {task.id} has no prompt, which is all that the flow {flow} sends. Give it one, or set "
+                "actor_rollout_ref.rollout.agent.default_agent_flow to a flow that words its tasks."
+            )
+        if is_demonstration(task) or not task.messages:
             kept.append(task)
             continue
         try:
