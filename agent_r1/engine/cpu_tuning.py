@@ -2,13 +2,25 @@
 
 import ctypes
 import platform
+from functools import cache
+from pathlib import Path
 
 import torch
 
 FEW_ROWS = range(4, 49)
 PACKED_ROWS = 16
 PACK_AFTER_CALLS = 12
+MIN_ONEDNN_WEIGHTS = 2**16
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """On AMD's processors with AVX-512, MKL's large products take twice as long as oneDNN's."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        return False
+    processors = Path("/proc/cpuinfo")
+    return processors.exists() and "AuthenticAMD" in processors.read_text()
 
 
 class DecodingLinear:
@@ -30,7 +42,11 @@ class DecodingLinear:
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         weight, bias = self._layer.weight, self._layer.bias
         count = inputs.numel() // weight.shape[1]
-        if not torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu") or count not in FEW_ROWS:
+        if not torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu"):
+            return torch.nn.functional.linear(inputs, weight, bias)
+        if count >= FEW_ROWS.stop and weight.numel() >= MIN_ONEDNN_WEIGHTS and onednn_is_faster():
+            return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+        if count not in FEW_ROWS:
             return torch.nn.functional.linear(inputs, weight, bias)
         self._calls += 1
         if self._may_pack and self._calls > PACK_AFTER_CALLS and count <= PACKED_ROWS:

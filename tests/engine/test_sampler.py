@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from agent_r1.engine import kv_pool
+from agent_r1.engine import cpu_tuning, kv_pool
 from agent_r1.engine.engines import TreeEngine
 from agent_r1.errors import RunError
 from agent_r1.model.sampler import SamplingParams
@@ -75,6 +75,14 @@ def test_long_replies_keep_their_logprobs_on_packed_weights(requests):
     assert_plain_logprobs(
         plain, [PROMPT] * requests, sample_all(make_sampler(plain), [PROMPT] * requests, max_tokens=30), 1.0
     )
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="torch was built without oneDNN")
+def test_many_rows_keep_their_logprobs_on_onednn(monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(cpu_tuning, "MIN_ONEDNN_WEIGHTS", 0)
+    plain, prompts = tiny.make_model("qwen2"), [[first, *PROMPT] for first in range(50)]
+    assert_plain_logprobs(plain, prompts, sample_all(make_sampler(plain), prompts, max_tokens=2), 1.0)
 
 
 def test_greedy_equals_generate():

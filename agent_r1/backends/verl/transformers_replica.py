@@ -8,20 +8,22 @@ from typing import Any
 import ray
 import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 from verl.utils.device import get_device_name
 from verl.workers.rollout import base
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
 
 from agent_r1.backends.verl.settings import TRANSFORMERS_SAMPLER
 from agent_r1.engine.architecture import enable_tree
-from agent_r1.engine.engines import PlainEngine, TreeEngine
-from agent_r1.engine.models import load_model
+from agent_r1.engine.engine_choice import engine_without_tree
+from agent_r1.engine.engines import TreeEngine
+from agent_r1.engine.models import auto_class, load_model
 from agent_r1.engine.network import Network
 from agent_r1.engine.sampler import LocalSampler
 from agent_r1.model.sampler import SamplingParams
 
 CACHED_ROWS = 64
+CACHE_BYTES_WITHOUT_TREE = 4e9
 
 
 def _server_name(replica_rank: int) -> str:
@@ -29,18 +31,23 @@ def _server_name(replica_rank: int) -> str:
 
 
 class Server:
-    def __init__(self, config: Any, path: str) -> None:
+    def __init__(self, config: Any, path: str, trust_remote_code: bool = False) -> None:
         self.config, device = config, get_device_name()
         if config.load_format == "dummy":
             # As vLLM starts: a sync that does not arrive then shows.
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path), dtype=torch.float32)
+            shape = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+            model = auto_class(shape).from_config(shape, dtype=torch.float32, trust_remote_code=trust_remote_code)
             self._model = model.to(device).eval()
         else:
-            self._model = load_model(path, device)
+            self._model = load_model(path, device, trust_remote_code)
         uses_tree = enable_tree(self._model, config.max_model_len) is None
         network = Network(self._model, uses_tree, config.max_num_batched_tokens, dtype=getattr(torch, config.dtype))
-        self.engine = TreeEngine(network, CACHED_ROWS * config.max_model_len) if uses_tree else PlainEngine(network)
-        self._tokenizer = AutoTokenizer.from_pretrained(path)
+        self.engine = (
+            TreeEngine(network, CACHED_ROWS * config.max_model_len)
+            if uses_tree
+            else engine_without_tree(network, CACHE_BYTES_WITHOUT_TREE)
+        )
+        self._tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
         self._executor = ThreadPoolExecutor(1, "torch")
         self._sampler: LocalSampler | None = None
         self._adapter: Any = None
@@ -100,7 +107,9 @@ class Replica(RolloutReplica):
             runtime_env={"env_vars": on_its_gpu if get_device_name() == "cuda" else {}},
             max_concurrency=10 * self.max_concurrency,
         )
-        self._server_handle: Any = server.remote(self.config, self.model_config.path)
+        self._server_handle: Any = server.remote(
+            self.config, self.model_config.path, self.model_config.trust_remote_code
+        )
         self._server_address = _server_name(self.replica_rank)
         self.servers = [self._server_handle]
         await self._server_handle.wake_up.remote()
