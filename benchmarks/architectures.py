@@ -105,9 +105,8 @@ def main() -> None:
         return
     if not (args.release and (args.release / "agent_r1").is_dir()):
         parser.error("--release must name a checkout of agent_r1.")
-    print(
-        "| Shape | Different prompts | Prompt + reply | Release | Now | Speed-up | Same replies |\n|---|---|---|---|---|---|"
-    )
+    print("| Shape | Different prompts | Prompt + reply | Release | Now | Speed-up | Same replies |")
+    print("|---" * 7 + "|")
     results = [measure_in(checkout) for checkout in (args.release, Path(__file__).parent.parent)]
     for (name, different, length, reply), old, new in zip(CASES, *results, strict=True):
         costs = " | ".join(f"{each['seconds']:.2f} s, {each['passes']} passes" for each in (old, new))
