@@ -45,6 +45,13 @@ sys.meta_path.insert(0, _RecipeFinder())
 
 def load_module(name: str) -> ModuleType:
     """Import a dotted module name or the path of a Python file."""
+    try:
+        return _load_module(name)
+    except SystemExit as error:
+        raise ConfigError(f"Importing {name} raised {error!r}. Put that under `if __name__ == '__main__':`.") from error
+
+
+def _load_module(name: str) -> ModuleType:
     if name.endswith(".py"):
         return _load_file(Path(name).expanduser().resolve())
     if not all(part.isidentifier() for part in name.split(".")):

@@ -69,6 +69,8 @@ class Step:
     truncated: bool = False
     advantage: float | None = None
     value: float | None = None
+    weights_version: int | None = None
+    """With trainer.max_staleness, the number of iterations behind the weights that sampled it."""
 
     @property
     def is_trained(self) -> bool:

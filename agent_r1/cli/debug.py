@@ -12,8 +12,8 @@ from agent_r1.runs.terminal import Terminal
 from agent_r1.runs.transcript import transcript
 from agent_r1.trainer.evaluation import WITHOUT_TRAINING, player
 
-# One at a time and without a deadline, so that a breakpoint holds up nothing else.
-UNHURRIED = ["actor_rollout_ref.rollout.n=1", f"{AGENT}={{max_concurrency:1,episode_timeout:null}}"]
+# One at a time, in this process and without a deadline, so that a breakpoint holds up nothing else.
+UNHURRIED = ["actor_rollout_ref.rollout.n=1", f"{AGENT}={{max_concurrency:1,episode_timeout:null,isolation:thread}}"]
 
 
 def main(argv: list[str]) -> int:

@@ -51,6 +51,8 @@ class AgentEnv(ABC):
     """Set before `reset`, and seeded per episode: randomness drawn from it repeats when a run is resumed."""
     write_call: hermes.WriteCall = staticmethod(hermes.write_call)
     """Also set before `reset`: a tool's name and arguments as this model writes a call, for an example in a prompt."""
+    stays_in_trainer = False
+    """True keeps it and its tools out of the workers, for one that only talks to a service or shares the run's data."""
 
     @abstractmethod
     def reset(self, **row: Any) -> Observation | Awaitable[Observation]: ...

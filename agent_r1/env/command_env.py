@@ -15,6 +15,8 @@ CUT_OFF = "Your last reply was cut off before its call was whole. Be briefer."
 class CommandEnv(ToolEnv):
     """Only a reply's first call counts, and a reply without one uses up the step."""
 
+    stays_in_trainer = True
+
     def __init__(self, tool: BaseTool) -> None:
         # The tool times its own engine or service. A limit here would also count the wait for a turn.
         super().__init__([tool], tool_timeout=math.inf)

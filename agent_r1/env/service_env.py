@@ -15,6 +15,8 @@ from agent_r1.trajectory import Message
 class ServiceEnv(AgentEnv):
     """The prompt is the whole conversation so far. The only reward is the service's evaluation, on the last step."""
 
+    stays_in_trainer = True
+
     def __init__(self, url: str, service_env_type: str, task_id: TaskId, timeout: float = 60.0) -> None:
         self._service = EnvironmentService(ServiceClient(url, timeout), service_env_type)
         self._task_id = task_id

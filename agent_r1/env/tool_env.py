@@ -12,8 +12,10 @@ from agent_r1.chat import hermes
 from agent_r1.chat.format import EXAMPLE_CALL
 from agent_r1.chat.reply import read_reply
 from agent_r1.env.base import Action, AgentEnv, Observation, Transition, register_env
-from agent_r1.env.tools import BaseTool, ToolError, ToolSpec, make_tool
+from agent_r1.env.isolated import ToolCaller
+from agent_r1.env.tools import BaseTool, FunctionTool, ToolError, ToolSpec, find_tool, make_tool
 from agent_r1.errors import ConfigError
+from agent_r1.isolation.wire import Overrun
 from agent_r1.trajectory import Message, Termination
 
 Outcome = tuple[str, float]
@@ -51,6 +53,12 @@ class ToolEnv(AgentEnv):
         self._on_timeout = on_timeout
         self._max_calls = max_parallel_calls
         self._window = history_window
+        objects = {
+            name: find_tool(spec)
+            for (name, tool), spec in zip(self._tools.items(), specs, strict=True)
+            if not isinstance(tool, FunctionTool)
+        }
+        self._caller = ToolCaller(tool_timeout, objects, may_leave=not self.stays_in_trainer)
 
     async def reset(self, **row: Any) -> Observation:
         self._row = row
@@ -77,6 +85,9 @@ class ToolEnv(AgentEnv):
         shown = self._turns[-self._window :] if self._window else self._turns
         observation = Observation(messages=[*self._row["raw_prompt"], *chain(*shown)], anchor=results)
         return observation, sum(reward for _, reward in outcomes), False, dict(self._metrics)
+
+    async def close(self) -> None:
+        self._caller.release()
 
     async def _run_all(self, calls: Sequence[hermes.Call]) -> list[Outcome]:
         self._metrics["tool_calls"] += len(calls)
@@ -105,19 +116,20 @@ class ToolEnv(AgentEnv):
 
     async def _execute(self, tool: BaseTool, arguments: dict[str, Any]) -> Outcome:
         try:
-            async with asyncio.timeout(self._timeout) as deadline:
-                response, reward, info = await tool.execute(arguments, **{"row": self._row, **self._tools_kwargs})
+            response, reward, info = await self._caller.execute(
+                tool, arguments, {"row": self._row, **self._tools_kwargs}
+            )
         except ToolError as error:
             self._metrics["tool_errors"] += 1
             return f"Error: {error}", 0.0
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            message = f"the tool {tool.name} gave no answer within {self._timeout:g} s"
+        except Overrun as error:
+            is_late = isinstance(error, TimeoutError)
             if self._on_timeout == "fail":
-                raise TimeoutError(f"{message}. Raise tool_timeout, or set on_timeout=observe.") from None
-            self._metrics["tool_timeouts"] += 1
-            return f"Error: {message}.", 0.0
+                kind, remedy = (TimeoutError, "tool_timeout") if is_late else (MemoryError, "that limit")
+                raise kind(f"{error}. Raise {remedy}, or set on_timeout=observe.") from None
+            self._metrics["tool_timeouts" if is_late else "tool_errors"] += 1
+            problem = f"gave no answer within {self._timeout:g} s" if is_late else "ran out of memory"
+            return f"Error: the tool {tool.name} {problem}.", 0.0
         self._metrics.update(info)
         return response.text, 0.0 if reward is None else reward
 

@@ -5,12 +5,12 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, ValidationError, create_model
 
-from agent_r1.concurrency import call
+from agent_r1.concurrency import call, then
 from agent_r1.errors import ConfigError
 from agent_r1.registry import Registry
 
@@ -43,10 +43,12 @@ class BaseTool(ABC):
         return {"type": "function", "function": function}
 
 
-class _FunctionTool(BaseTool):
+class FunctionTool(BaseTool):
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._function = function
         self.name = name
+        self.stands_alone = inspect.isfunction(function) and "<locals>" not in function.__qualname__
+        """False for a method or a closure, which may share its environment's state."""
         self.description = inspect.getdoc(function) or ""
         hints = get_type_hints(function, include_extras=True)
         fields: dict[str, Any] = {}
@@ -61,24 +63,43 @@ class _FunctionTool(BaseTool):
             schema.pop("title", None)
 
     async def execute(self, args: dict[str, Any], **kwargs: Any) -> ToolResult:
+        return ToolResponse(_as_text(await call(self._function, **self._checked(args)))), None, {}
+
+    def bound(self, args: dict[str, Any]) -> Callable[[], Any]:
+        """The call, in a form that can be sent to a worker. It gives the response's text."""
+        return partial(_call_for_text, self._function, self._checked(args))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FunctionTool, (self._function, self.name)
+
+    def _checked(self, args: dict[str, Any]) -> dict[str, Any]:
         try:
-            arguments = dict(self._arguments.model_validate(args))
+            return dict(self._arguments.model_validate(args))
         except ValidationError as error:
             raise ToolError(error.errors()[0]["msg"]) from error
-        result = await call(self._function, **arguments)
-        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        return ToolResponse(text), None, {}
+
+
+def _call_for_text(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    return then(function(**arguments), _as_text)
+
+
+def _as_text(result: Any) -> str:
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
 
 
 ToolSpec = str | BaseTool | type[BaseTool] | Callable[..., Any]
 TOOLS: Registry[Any] = Registry("tool")
 register_tool = TOOLS.register
-_function_tool: Callable[..., BaseTool] = cache(_FunctionTool)
+_function_tool: Callable[..., BaseTool] = cache(FunctionTool)
+
+
+def find_tool(spec: ToolSpec) -> Any:
+    return TOOLS.resolve(spec) if isinstance(spec, str) else spec
 
 
 def make_tool(spec: ToolSpec) -> BaseTool:
     """From a registered name, a `module:object` reference, a tool, its class, or a function."""
-    found = TOOLS.resolve(spec) if isinstance(spec, str) else spec
+    found = find_tool(spec)
     if isinstance(found, BaseTool):
         return found
     if isinstance(found, type) and issubclass(found, BaseTool):

@@ -67,6 +67,8 @@ class FlowFactory:
                 flow = self.build(task)
                 if isinstance(flow, AgentEnvLoop):
                     flow.make_env(**task.metadata)
+            except SystemExit as error:
+                raise ConfigError(f"Building the agent flow '{name}' raised {error!r}. Remove that exit.") from error
             except TypeError as error:
                 raise ConfigError(
                     f"Cannot build the agent flow '{name}' for task {task.id}: {error}. "

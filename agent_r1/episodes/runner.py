@@ -11,8 +11,9 @@ from functools import cache
 from typing import Any
 
 from agent_r1.chat.format import ChatFormat
-from agent_r1.concurrency import being_cancelled
+from agent_r1.concurrency import being_cancelled, deadline, watched
 from agent_r1.config.schema import Config
+from agent_r1.config.secrets import hide
 from agent_r1.episodes import mistakes
 from agent_r1.episodes.clients import ClientPlayer
 from agent_r1.episodes.endpoint_recorder import EndpointRecorder
@@ -20,9 +21,12 @@ from agent_r1.episodes.flows import FlowFactory
 from agent_r1.episodes.history_budget import HistoryBudget
 from agent_r1.episodes.recorder import Recorder, ScriptedRecorder
 from agent_r1.episodes.scoring import Scorer
+from agent_r1.episodes.stragglers import Stragglers
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, PromptTooLongError
 from agent_r1.flow.reward import finite_reward, numbers_in
 from agent_r1.gateway.responders import OtherModel, OwnModel
+from agent_r1.isolation.calls import isolated_in, start_pool
+from agent_r1.isolation.watchdog import watching
 from agent_r1.model.sampler import Sampler, SamplingParams
 from agent_r1.services.endpoint import Endpoint
 from agent_r1.trajectory import Episode, Step, Task, Termination, Trajectory
@@ -63,6 +67,7 @@ class EpisodeRunner:
         self._notify_once = cache(notify)
         self._flows = FlowFactory(self._rollout.agent)
         self._scorer = Scorer(config)
+        self._pool = start_pool(config)
         self._unseen_roles = set(self._rollout.agent.roles)
 
     async def run(
@@ -71,21 +76,28 @@ class EpisodeRunner:
         seed: str = "",
         is_validation: bool = False,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
+        on_episode: Callable[[Episode], None] = lambda episode: None,
     ) -> list[Episode]:
         """Every rollout of every task, in order. An episode that fails comes back with its error."""
         attempts = self._rollout.val_kwargs.n if is_validation else self._rollout.n
         episodes = [Episode(id=f"{task.id}:{attempt}", task=task) for task in tasks for attempt in range(attempts)]
         pending = iter(episodes)
+        stragglers = Stragglers(len(episodes), self._notify_once)
         done = 0
 
         async def work() -> None:
             nonlocal done
             for episode in pending:
-                await self._fill(episode, f"{seed}/{episode.id}", batch)
+                own_seed = f"{seed}/{episode.id}"
+                with stragglers.timing(episode), isolated_in(self._pool, own_seed):
+                    await self._fill(episode, own_seed, batch)
                 done += 1
                 on_progress(done, len(episodes))
+                on_episode(episode)
 
         async with AsyncExitStack() as stack:
+            stack.enter_context(watching())
+            stack.callback(asyncio.create_task(stragglers.watch()).cancel)
             unlimited = isinstance(self._policy, Endpoint) or self._demonstrator
             budget = HistoryBudget(0 if unlimited else self._policy.cache_tokens)  # type: ignore[union-attr]
             batch = _Batch(
@@ -117,19 +129,19 @@ class EpisodeRunner:
     async def _fill(self, episode: Episode, seed: str, batch: _Batch) -> None:
         limit = self._rollout.agent.episode_timeout
         try:
-            async with asyncio.timeout(limit) as deadline:
-                await self._play(episode, seed, batch)
+            async with deadline(limit) as time_allowed:
+                await watched(self._play(episode, seed, batch), f"the flow {self._flows.name_for(episode.task)}")
         except (Exception, asyncio.CancelledError) as error:
             # A CancelledError that nobody aimed at this task leaked out of the flow, and is the flow's fault.
             if isinstance(error, asyncio.CancelledError) and being_cancelled():
                 raise
-            if not deadline.expired() and self._was_a_mistake(episode, error):
+            if not time_allowed.has_passed and self._was_a_mistake(episode, error):
                 return
             endings = (ending for kind, ending in FAILURE_ENDINGS.items() if isinstance(error, kind))
             episode.termination = next(endings, Termination.ERROR)
-            cause = f"no end within agent.episode_timeout ({limit} s)" if deadline.expired() else error
-            episode.error = f"{type(error).__name__}: {cause}"
-            episode.traceback = traceback.format_exc()
+            cause = f"no end within agent.episode_timeout ({limit} s)" if time_allowed.has_passed else error
+            episode.error = hide(f"{type(error).__name__}: {cause}", self._config._secrets)
+            episode.traceback = hide(traceback.format_exc(), self._config._secrets)
             episode.trajectories, episode.metrics, episode.score, episode.is_correct = [], {}, None, False
 
     def _was_a_mistake(self, episode: Episode, error: BaseException) -> bool:

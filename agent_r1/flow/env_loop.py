@@ -1,13 +1,17 @@
 """The flow that plays an environment."""
 
 import asyncio
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from agent_r1.concurrency import being_cancelled, call
 from agent_r1.env import service_env, tool_env  # noqa: F401  (registers the environments "env_service" and "tool")
 from agent_r1.env.base import ENVS, Action, AgentEnv, Observation
+from agent_r1.env.isolated import EnvInWorker
 from agent_r1.errors import ConfigError
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, Prompt, PromptTooLongError, register_flow
+from agent_r1.isolation.calls import WORKERS
 from agent_r1.trajectory import Termination
 
 CLOSE_SECONDS = 30
@@ -25,6 +29,10 @@ class AgentEnvLoop(AgentFlowBase):
         self._env_args = env_args
 
     def make_env(self, **row: Any) -> AgentEnv:
+        env_class, args = self._class_and_arguments(row)
+        return env_class(**args)
+
+    def _class_and_arguments(self, row: dict[str, Any]) -> tuple[type[AgentEnv], dict[str, Any]]:
         args = {**self._env_args, **(row.get("env_kwargs") or {})}
         env_class = ENVS.resolve(name) if (name := args.pop("env_type", None)) else self._env_class
         if env_class is None:
@@ -32,10 +40,18 @@ class AgentEnvLoop(AgentFlowBase):
                 "agent_env_loop has no environment. Set actor_rollout_ref.rollout.agent.flow_args.env_type, "
                 "or env_type in each row's env_kwargs."
             )
-        return env_class(**args)
+        return env_class, args
+
+    def _placed_env(self, row: dict[str, Any]) -> AgentEnv:
+        if getattr(self.make_env, "__func__", None) is AgentEnvLoop.make_env:
+            env_class, args = self._class_and_arguments(row)
+            return place_env(env_class, partial(env_class, **args))
+        # A subclass's own make_env runs here, and a worker gets a copy of what it made.
+        env = self.make_env(**row)
+        return place_env(type(env), lambda: env)
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentFlowOutput:
-        env = self.make_env(**row)
+        env = self._placed_env(row)
         env.rng, env.write_call = self.rng, self._model.write_call
         output = AgentFlowOutput([])
         try:
@@ -69,6 +85,14 @@ class AgentEnvLoop(AgentFlowBase):
         return ending
 
 
+def place_env(kind: type[AgentEnv], build: Callable[[], AgentEnv]) -> AgentEnv:
+    """In a worker, if the run has any. A plain ToolEnv sends only its tools there."""
+    workers = WORKERS.get()
+    if workers is None or kind is tool_env.ToolEnv or getattr(kind, "stays_in_trainer", False):
+        return build()
+    return EnvInWorker(workers, kind, build)
+
+
 async def close_env(env: AgentEnv) -> None:
     # After a time-out a step may still be stuck, and hold what close() waits for.
     try:
@@ -82,6 +106,8 @@ def _read(observation: Observation) -> tuple[Prompt, str]:
     """The prompt and the anchor."""
     if not isinstance(observation, Observation):
         raise TypeError(f"An environment must give an Observation until it is done, but gave {observation!r:.80}.")
+    if observation.messages == []:
+        raise ValueError("The environment gave no messages. If it shows the task's prompt, give the task one.")
     prompt: Prompt = observation.messages or observation.token_ids or observation.text or ""
     state = observation.messages[-1]["content"] if observation.messages else prompt
     return prompt, str(state) if observation.anchor is None else observation.anchor

@@ -3,13 +3,15 @@
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from agent_r1.concurrency import call
+from agent_r1.concurrency import call, then
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError
 from agent_r1.flow.reward import finite_reward
 from agent_r1.flow.workflow import as_evaluator
+from agent_r1.isolation.calls import WORKERS
 from agent_r1.registry import Registry
 from agent_r1.trajectory import Episode, Task
 
@@ -40,6 +42,7 @@ class EvalOutput:
 
 Evaluator = Callable[[Task, Episode], Awaitable[EvalOutput]]
 EVALUATORS: Registry[Any] = Registry("evaluator", "agent_r1.evaluators")
+_JUDGES_OF_WORKER: dict[str, Callable[..., Any]] = {}
 
 
 def evaluator(function: Callable[..., Any] | None = None, /, *, register: str | None = None) -> Any:
@@ -68,9 +71,21 @@ def load_evaluator(config: Config) -> Evaluator | None:
         ) from error
 
     async def evaluate(task: Task, episode: Episode) -> EvalOutput:
-        return _as_output(await call(function, task, episode))
+        if (workers := WORKERS.get()) is None:
+            return _as_output(await call(function, task, episode))
+        work = partial(_evaluate_in_worker, name, found, None if function is found else config, task, episode)
+        output, changed = await workers.run(f"the evaluator {name}", work)
+        # An evaluator may give steps and trajectories their rewards.
+        vars(episode).update(vars(changed), task=episode.task)
+        return output
 
     return evaluate
+
+
+def _evaluate_in_worker(name: str, found: Any, judges_config: Config | None, task: Task, episode: Episode) -> Any:
+    if judges_config and name not in _JUDGES_OF_WORKER:
+        _JUDGES_OF_WORKER[name] = as_evaluator(found, judges_config)
+    return then(_JUDGES_OF_WORKER.get(name, found)(task, episode), lambda result: (_as_output(result), episode))
 
 
 def _as_output(result: Any) -> EvalOutput:

@@ -1,5 +1,6 @@
 """Running a reward function, and checking what it gives."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
@@ -9,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from agent_r1.concurrency import call
 from agent_r1.config.schema import RewardFunctionConfig
 from agent_r1.errors import ConfigError
+from agent_r1.isolation.calls import call_isolated
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Task
 
@@ -40,12 +41,12 @@ class RewardFunction:
         """The reward, and the metrics that came with it."""
         if self._function is None:
             raise ConfigError("A step has no reward, and there is no reward function. Set custom_reward_function.path.")
-        result = await call(
+        result = await call_isolated(
             self._function,
             data_source=task.data_source,
             solution_str=reply,
             ground_truth=task.ground_truth,
-            extra_info=dict(task.metadata.get("extra_info") or {}),
+            extra_info=copy.copy(info) if isinstance(info := task.get("extra_info"), dict) else {},
         )
         if not isinstance(result, Mapping):
             return finite_reward(result, "The reward function"), {}

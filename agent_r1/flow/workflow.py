@@ -4,13 +4,14 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from agent_r1.concurrency import call
+from agent_r1.concurrency import call, name_of
 from agent_r1.config.schema import Config
 from agent_r1.env.base import ENVS, Action, AgentEnv, Observation
 from agent_r1.errors import ConfigError, install_advice
-from agent_r1.flow.env_loop import close_env
+from agent_r1.flow.env_loop import close_env, place_env
 from agent_r1.flow.functions import DEFAULT_ROLE, AgentConfig, Rollout
 from agent_r1.flow.reward import finite_reward
 from agent_r1.trajectory import Episode, Message, Task
@@ -110,7 +111,8 @@ class Workflow(ABC):
 def as_rollout(workflow: Workflow, has_judge: bool) -> Rollout:
     async def play(task: Task, config: AgentConfig) -> Episode:
         arguments = dict(task.metadata.get("env_kwargs") or {})
-        env = ENVS.resolve(arguments.pop("env_type"))(**arguments) if "env_type" in arguments else None
+        kind = ENVS.resolve(arguments.pop("env_type")) if "env_type" in arguments else None
+        env = place_env(kind, partial(kind, **arguments)) if kind else None
         messages, gym_env = task.messages, None
         try:
             if env is not None:
@@ -149,10 +151,11 @@ def as_evaluator(judge: Any, config: Config) -> Callable[[Task, Episode], Any]:
     judge = judge(config) if callable(judge) else judge
     inspect.signature(judge.compute_reward).bind("workflow_task", "workflow_output")
 
-    async def evaluate(task: Task, episode: Episode) -> Any:
+    def evaluate(task: Task, episode: Episode) -> Any:
         workflow_task = WorkflowTask(TaskFields.of(task, task.messages), episode.id)
-        return await call(judge.compute_reward, workflow_task, WorkflowOutput(metadata=episode.artifacts))
+        return judge.compute_reward(workflow_task, WorkflowOutput(metadata=episode.artifacts))
 
+    evaluate.__qualname__ = name_of(judge.compute_reward)
     return evaluate
 
 

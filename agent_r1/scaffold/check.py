@@ -68,7 +68,7 @@ class _FixedReply:
 
     cache_tokens = 2**40
 
-    def __init__(self, chat: ChatFormat, reply: str) -> None:
+    def say(self, chat: ChatFormat, reply: str) -> None:
         self._ids = [*chat.encode(reply), min(chat.eos_ids)]
 
     async def sample(self, prompt_ids: list[int], params: SamplingParams) -> Sample:
@@ -82,8 +82,11 @@ def _check_reward(config: Config, chat: ChatFormat, tasks: list[Task], terminal:
     config.actor_rollout_ref.rollout.n = 1
 
     async def play(replies: list[tuple[Task, str]]) -> list[Episode]:
-        runners = ((EpisodeRunner(config, chat, _FixedReply(chat, reply)), task) for task, reply in replies)
-        return [episode for runner, task in runners for episode in await runner.run([task])]
+        runner, episodes = EpisodeRunner(config, chat, sampler := _FixedReply()), []
+        for task, reply in replies:
+            sampler.say(chat, reply)
+            episodes += await runner.run([task])
+        return episodes
 
     labels = [(task, str(task.ground_truth)) for task in tasks if isinstance(task.ground_truth, str | int | float)]
     played = asyncio.run(play([*((task, "") for task in tasks), *labels]))

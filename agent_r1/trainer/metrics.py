@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import compress, groupby
-from statistics import fmean
+from statistics import fmean, median
 
 import numpy as np
 
@@ -43,6 +43,8 @@ def rollout_metrics(episodes: Sequence[Episode], config: Config | None = None) -
         "response_length/ended_in_reasoning": fmean(
             read_reply(step.model_response).ended_in_reasoning for step in steps
         ),
+        "timing_s/episode_median": median(episode.seconds for episode in episodes),
+        "timing_s/episode_max": max(episode.seconds for episode in episodes),
         **length_metrics(finished),
         **{f"termination/{ending}": times / len(episodes) for ending, times in endings.items()},
         **{f"episode/{name}": value for name, value in _own_metrics(finished).items()},

@@ -3,12 +3,16 @@
 import asyncio
 import signal
 import threading
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from agent_r1.noticeboard import BOARD
+
 T = TypeVar("T")
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
+STUCK_SECONDS = 1.0
 
 
 class RunInterrupted(KeyboardInterrupt):
@@ -37,8 +41,12 @@ class StopRequest:
     def _handle(self, number: int, frame: object) -> None:
         # The next Ctrl-C ends the process, which the run folder survives as it does any crash.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        self._signal = number
+        self._signal = self._signal or number
         self._cancel()
+        thread, long_ago = threading.get_native_id(), time.monotonic() - STUCK_SECONDS
+        if any(notice.thread == thread and notice.since < long_ago for notice in BOARD.notices()):
+            # Users' async code is blocking the loop, which would never get to the cancellation.
+            raise asyncio.CancelledError
 
     def check(self) -> None:
         if self._signal is not None:

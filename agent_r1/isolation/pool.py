@@ -1,0 +1,182 @@
+"""The run's worker processes. All of this happens on one event loop of its own, which users' code cannot block."""
+
+import asyncio
+import contextlib
+import inspect
+import pickle
+import signal
+import sys
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from agent_r1.concurrency import in_thread
+from agent_r1.config.schema import EpisodeConfig
+from agent_r1.errors import RunError
+from agent_r1.isolation.nursery import Nursery
+from agent_r1.isolation.wire import LENGTH, SETTINGS, Limit, Outcome, OutOfMemory, OutOfTime, Question, frame
+
+PATIENCE_SECONDS = 0.05
+"""A call waits this long for a busy worker before another is started, so quick calls share a few."""
+MEMORY_CHECK_SECONDS = 0.1
+IMPORT_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class Request:
+    label: str
+    pickled: bytes
+    seed: str | None
+    seconds: float | None = None
+    offers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """What the worker may call in the run's process meanwhile."""
+
+
+@dataclass(eq=False)
+class Process:
+    id: int
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    is_alive: bool = True
+    peak_bytes: int = 0
+
+    async def receive(self) -> bytes:
+        return await self.reader.readexactly(LENGTH.unpack(await self.reader.readexactly(LENGTH.size))[0])
+
+
+class Pool:
+    def __init__(self, config: EpisodeConfig, modules: Sequence[str]) -> None:
+        self._config = config
+        self._cap = config.process_memory_gb * 1e9
+        self._nursery = Nursery(modules, IMPORT_SECONDS)
+        weakref.finalize(self, self._nursery.close)
+        # Apart, or environments that hold every place would wait for ever for their tools.
+        self._places = {for_episode: asyncio.Semaphore(config.max_processes) for for_episode in (False, True)}
+        self._idle: asyncio.LifoQueue[Process] = asyncio.LifoQueue()
+        self._turn = asyncio.Lock()
+        self._busy: set[Process] = set()
+        self._weighing: asyncio.Task[None] | None = None
+
+    async def run(self, request: Request) -> Any:
+        process = await self.take(for_episode=False)
+        try:
+            return await self.run_in(process, request)
+        finally:
+            self.give_back(process, for_episode=False)
+
+    async def take(self, for_episode: bool) -> Process:
+        await self._places[for_episode].acquire()
+        try:
+            return await self._find(0 if for_episode else PATIENCE_SECONDS)
+        except BaseException:
+            self._places[for_episode].release()
+            raise
+
+    async def _find(self, patience: float) -> Process:
+        async with self._turn:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    while (process := await self._idle.get()).reader.at_eof():
+                        self._end(process)
+                    return process
+            number, connection = await asyncio.wrap_future(in_thread(self._nursery.fork))
+            return Process(number, *await asyncio.open_unix_connection(sock=connection))
+
+    def give_back(self, process: Process, for_episode: bool) -> None:
+        # One that has grown is replaced, so that a slow leak does not fail whichever call comes last.
+        if process.is_alive and process.peak_bytes < self._cap / 2:
+            self._idle.put_nowait(process)
+        elif process.is_alive:
+            self._end(process)
+        self._places[for_episode].release()
+
+    async def run_in(self, process: Process, request: Request) -> Any:
+        self._busy.add(process)
+        if self._weighing is None or self._weighing.done():
+            self._weighing = asyncio.create_task(self._weigh_while_busy())
+        try:
+            outcome = await self._converse(process, request)
+        except BaseException as error:
+            code = await asyncio.wrap_future(self._end(process))
+            if process.peak_bytes > self._cap:
+                cap = f"{self._config.process_memory_gb:g} GB ({SETTINGS}.process_memory_gb)"
+                raise OutOfMemory(f"{request.label} used more memory than {cap}") from None
+            if isinstance(error, asyncio.IncompleteReadError | ConnectionError):
+                cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+                raise RunError(f"The worker process of {request.label} died ({cause}).") from None
+            raise
+        finally:
+            self._busy.discard(process)
+        return outcome.result()
+
+    async def _converse(self, process: Process, request: Request) -> Outcome:
+        process.writer.write(frame((sys.path, request.seed, request.seconds, request.pickled), request.label))
+        limit = Limit()
+        while True:
+            seconds = limit.seconds or self._config.process_timeout
+            try:
+                async with asyncio.timeout(seconds):
+                    data = await process.receive()
+            except TimeoutError:
+                advice = "" if limit.seconds else f" ({SETTINGS}.process_timeout)"
+                raise OutOfTime(f"{limit.label or request.label} gave no answer within {seconds:g} s{advice}") from None
+            message = pickle.loads(data)
+            if isinstance(message, Limit):
+                limit = message
+            elif isinstance(message, Question):
+                process.writer.write(frame(await _answer(message, request), request.label))
+            else:
+                process.peak_bytes = max(process.peak_bytes, message.peak_bytes)
+                if process.peak_bytes > self._cap:
+                    raise MemoryError
+                return message
+
+    def _end(self, process: Process) -> Future[int]:
+        def end() -> int:
+            # Killed first: a worker that saw its connection close would leave, and orphan its children.
+            try:
+                return self._nursery.end(process.id)
+            finally:
+                loop.call_soon_threadsafe(process.writer.transport.abort)
+
+        loop, process.is_alive = asyncio.get_running_loop(), False
+        return in_thread(end)
+
+    async def _weigh_while_busy(self) -> None:
+        """A limit on the address space would instead break whatever reserves much of it, such as torch or Java."""
+        cost = 0.0
+        while self._busy:
+            await asyncio.sleep(max(MEMORY_CHECK_SECONDS, 20 * cost))
+            started = time.thread_time()
+            sizes = _tree_sizes(self._nursery.process.pid) if self._busy else {}
+            for process in self._busy:
+                if sizes.get(process.id, 0) > self._cap:
+                    process.peak_bytes = sizes[process.id]
+                    process.reader.set_exception(MemoryError())
+            cost = time.thread_time() - started
+
+
+async def _answer(question: Question, request: Request) -> Outcome:
+    try:
+        value = request.offers[question.name](*question.arguments)
+        return Outcome(await value if inspect.isawaitable(value) else value)
+    except Exception as error:
+        return Outcome.failed(error)
+
+
+def _tree_sizes(nursery: int) -> dict[int, int]:
+    """For each worker, its resident bytes, and those that its descendants do not share with it."""
+    workers: dict[int, int] = {}
+    sizes: dict[int, int] = {}
+    with contextlib.suppress(psutil.Error):
+        for process in psutil.Process(nursery).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                worker = workers[process.pid] = workers.get(process.ppid(), process.pid)
+                size = process.memory_info().rss if worker == process.pid else process.memory_full_info().uss
+                sizes[worker] = sizes.get(worker, 0) + size
+    return sizes

@@ -1,0 +1,127 @@
+"""A separate process, free of our GIL, that names the call which has frozen the run and lets signals end it."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from agent_r1.noticeboard import BOARD, SIZE, Notice
+
+PULSE_SECONDS = 0.25
+FROZEN_SECONDS = 5.0
+NUDGE_SECONDS = 2.0
+ADVICE = (
+    "No time-out can stop it in a thread. With actor_rollout_ref.rollout.agent.isolation=process, tools, "
+    "environments and rewards run in processes that can be killed."
+)
+# With a bare package in agent_r1's place, whose own imports take a second.
+START = (
+    "import sys, types; package = sys.modules['agent_r1'] = types.ModuleType('agent_r1'); "
+    "package.__path__ = sys.argv[1:2]; from agent_r1.isolation.watchdog import main; main(*map(int, sys.argv[2:]))"
+)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """For the time that the running event loop plays episodes."""
+    loop, signals = asyncio.get_running_loop(), _start()
+
+    def beat() -> None:
+        nonlocal timer
+        BOARD.pulse = time.monotonic()
+        timer = loop.call_later(PULSE_SECONDS, beat)
+
+    # Python's handler in C writes there at once, whoever holds the lock.
+    is_ours = threading.current_thread() is threading.main_thread()
+    if is_ours and (other := signal.set_wakeup_fd(signals, warn_on_full_buffer=False)) != -1:
+        signal.set_wakeup_fd(other)
+        is_ours = False
+    timer: asyncio.Handle = loop.call_soon(beat)
+    try:
+        yield
+    finally:
+        timer.cancel()
+        BOARD.pulse = 0.0
+        if is_ours and (other := signal.set_wakeup_fd(-1)) != signals:
+            signal.set_wakeup_fd(other)
+
+
+@cache
+def _start() -> int:
+    theirs, ours = os.pipe()
+    os.set_blocking(ours, False)
+    with tempfile.TemporaryFile() as memory:
+        memory.truncate(SIZE)
+        BOARD.share(memory.fileno())
+        numbers = os.getpid(), theirs, memory.fileno()
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-c", START, str(Path(__file__).parents[1]), *map(str, numbers)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=numbers[1:],
+            start_new_session=True,
+        )
+    os.close(theirs)
+    atexit.register(process.wait)
+    atexit.register(process.kill)
+    return ours
+
+
+def main(run: int, signals: int, memory: int) -> None:
+    BOARD.share(memory)
+    asked_to_stop, named, nudged = 0.0, set[str](), False
+    while os.getppid() == run:
+        if select.select([signals], [], [], 2 * PULSE_SECONDS)[0]:
+            if not (numbers := os.read(signals, 4096)):
+                return
+            if {signal.SIGINT, signal.SIGTERM} & set(numbers):
+                asked_to_stop = asked_to_stop or time.monotonic()
+        if not (pulse := BOARD.pulse):
+            asked_to_stop, nudged = 0.0, False
+        frozen = time.monotonic() - pulse if pulse else 0.0
+        if frozen < (NUDGE_SECONDS if asked_to_stop else FROZEN_SECONDS) or not (culprit := _culprit(run)):
+            continue
+        if culprit.label not in named:
+            named.add(culprit.label)
+            _say(f"Warning: The run has been frozen for {frozen:.0f} s in {culprit.label}. {ADVICE}")
+        if asked_to_stop and not nudged:
+            # Code that blocks the main thread can still be interrupted by the handler, and then the run is saved.
+            nudged = True
+            os.kill(run, signal.SIGTERM)
+        elif asked_to_stop and time.monotonic() - max(asked_to_stop, pulse) > FROZEN_SECONDS:
+            _say(f"Error: {culprit.label} does not let the run stop, so it is killed. Its checkpoints are intact.")
+            os.kill(run, signal.SIGKILL)
+            return
+
+
+def _culprit(run: int) -> Notice | None:
+    """The call that computes, and so holds the lock, or else the one that blocks the event loop."""
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(run)
+        before = {thread.id: thread.user_time + thread.system_time for thread in process.threads()}
+        notices = BOARD.notices()
+        time.sleep(PULSE_SECONDS)
+        used = {each.id: each.user_time + each.system_time - before.get(each.id, 0) for each in process.threads()}
+        lasting = [notice for notice in BOARD.notices() if notice in notices]
+        # Where a thread's id is not the one that psutil reports, every call is a suspect.
+        suspects = [notice for notice in lasting if notice.thread == run or used.get(notice.thread, 1) > 0.015]
+        if suspects and process.status() != psutil.STATUS_STOPPED:
+            return max(suspects, key=lambda notice: (used.get(notice.thread, 0), notice.since))
+    return None
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"\n{message}", file=sys.stderr, flush=True)
