@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from agent_r1.packed import unpacks_prompt
+
 Message = dict[str, Any]
 
 
@@ -42,6 +44,7 @@ class Task:
         return next((message["content"] for message in reversed(self.messages) if message["role"] == "user"), "")
 
 
+@unpacks_prompt
 @dataclass(kw_only=True)
 class Step:
     """One model call: the exact ids that the model saw and the exact ids that it sampled.

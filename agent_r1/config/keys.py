@@ -35,12 +35,13 @@ ONLY_ON_VERL = (
     "trainer.ray_address",
 )
 ONLY_ON_OUR_VLLM = ("*.rollout.name", "*.rollout.tensor_model_parallel_size", "*.rollout.gpu_memory_utilization")
-ONLY_ON_LOCAL = ("*.rollout.cache_gb", "*.use_prefix_tree", "*.rollout.server_args")
+ONLY_ON_LOCAL = ("*.rollout.cache_gb", "*.rollout.server_args")
 ONLY_ON_TINKER = ("tinker.*",)
 NOT_ON_TINKER = (
     "*.model.dtype",
     "*.model.lora_alpha",
     "*.model.train_only",
+    "*.use_prefix_tree",
     "*.enable_gradient_checkpointing",
     "*.ppo_max_token_len_per_gpu",
     "trainer.n_gpus_per_node",

@@ -64,6 +64,8 @@ def resolve_config(overrides: Sequence[str], conf: str | Path | None, default_pr
     typed = _with_reader_defaults(groups | recipe.settings_for(groups | chosen) | chosen)
     values = _interpolate(typed)
     recipe.check(values)
+    if str(values.get("trainer.max_staleness", 0)) != "0":
+        values.setdefault("algorithm.rollout_correction.rollout_is", "token")
     if dtype_is_auto := values.get(DTYPE) == "auto":
         values[DTYPE] = _fastest_dtype(values["trainer.device"])
     config = _validate(values, dict.fromkeys(from_file.keys() - given.keys(), f" (in {file.source})"))

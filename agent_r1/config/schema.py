@@ -255,6 +255,7 @@ class TrainerConfig(Section):
     total_epochs: Count = 1
     total_training_steps: Count | None = None
     critic_warmup: NonNegativeInt = 0
+    max_staleness: Annotated[int, Field(ge=0, le=16)] = 0
     val_before_train: bool = True
     val_only: bool = False
     test_freq: Limit = 25

@@ -18,7 +18,9 @@ Earlier = Collection[str] | Literal["by position"]
 
 def content_key(task: Task) -> str:
     """A question with a known answer is its prompt. Other tasks may share a prompt and differ in any column."""
-    is_question = (task.ground_truth is not None and task.get("reward_model")) or is_demonstration(task)
+    is_question = task.messages and (
+        (task.ground_truth is not None and task.get("reward_model")) or is_demonstration(task)
+    )
     content = [task.messages, task.get("env_kwargs") or None] if is_question else task.metadata
     text = json.dumps(content, sort_keys=True, default=str)
     return hashlib.blake2b(text.encode(), digest_size=KEY_BYTES).hexdigest()

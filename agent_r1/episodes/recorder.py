@@ -1,18 +1,21 @@
 """One episode's handle on the model. It records each call, so that only sampled tokens can be trained on."""
 
+import asyncio
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
-from agent_r1.chat.format import ChatFormat, Prefix, Tools
+from agent_r1.chat.format import ChatFormat, Tools
 from agent_r1.chat.reply import Reply, outside_reasoning
+from agent_r1.chat.turns import Turns
 from agent_r1.concurrency import call
 from agent_r1.config.schema import Config
 from agent_r1.episodes.history_budget import HistoryBudget
 from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
 from agent_r1.model.sampler import Sample, Sampler, SamplingParams
+from agent_r1.packed import Packed, packed_prompt
 from agent_r1.trajectory import Message, Step
 
 ADJUSTABLE = ("max_tokens", "stop")
@@ -20,7 +23,7 @@ ADJUSTABLE = ("max_tokens", "stop")
 
 @dataclass(frozen=True)
 class Call:
-    prompt_ids: list[int]
+    prompt: Packed
     sample: Sample
     reply: Reply
     given: AgentFlowStep
@@ -47,7 +50,8 @@ class Recorder:
         self._idle_seconds = idle_seconds
         self._reserved: int | None = None
         self._seeds = random.Random(seed)
-        self._turns: list[Prefix] = []
+        self._turns = Turns()
+        self._in_turn = asyncio.Lock()
         self.calls: list[Call] = []
         self._used: set[int] = set()
 
@@ -70,44 +74,48 @@ class Recorder:
     ) -> AgentFlowStep:
         """`prefill` begins the reply, as part of the prompt. Without a `seed`, calls draw theirs in turn."""
         text = self._render(prompt, tools, template_arguments)
-        if text is None:
-            prompt_ids = self._known_ids(prompt)
-        else:
-            prefill = outside_reasoning(text, prefill)
-            prompt_ids = self._chat.encode(text + prefill, self._turns)
+        # Calls that a flow makes at once draw their seeds in order, however long each takes to tokenize.
+        async with self._in_turn:
+            if text is None:
+                packed = Packed.of(self._known_ids(prompt))
+            else:
+                prefill = outside_reasoning(text, prefill)
+                continued = self._turns.continued_by(text + prefill)
+                packed = await self._chat.encode_after(continued, text + prefill)
+        prompt_ids = packed.array.tolist()
         if len(prompt_ids) > self._max_prompt_length:
             raise PromptTooLongError(
                 f"The prompt has {len(prompt_ids)} tokens, over the limit of {self._max_prompt_length}. "
                 "Raise data.max_prompt_length, or catch PromptTooLongError in the flow and return the steps so far."
             )
-        await self._reserve_history(prompt_ids)
+        await self._reserve_history(packed)
         seeds = self._seeds if seed is None else random.Random(f"{self._params.episode}/{seed}")
         params = replace(self._params_for(len(prompt_ids), sampling_params), seed=seeds.getrandbits(63))
         with self._budget.sampling():
             sample = await self._sample(prompt, tools, prompt_ids, params)
         reply = self._chat.read(sample.token_ids, prompt_ids, tools, prefill)
         step = AgentFlowStep(
-            list(prompt_ids),
+            packed,  # type: ignore[arg-type]
             list(sample.token_ids),
             response_logprobs=list(sample.logprobs),
             text=reply,
             truncated=sample.finish_reason == "length",
         )
-        self.calls.append(Call(prompt_ids, sample, reply, step))
+        self.calls.append(Call(packed, sample, reply, step))
         if text is not None:
-            self._turns.append(Prefix(text + step.text, prompt_ids + self._chat.without_eos(sample.token_ids)))
+            self._turns.add(text + step.text, packed.extended(self._chat.without_eos(sample.token_ids)), continued)
         return step
 
     async def _sample(self, prompt: Any, tools: Tools | None, prompt_ids: list[int], params: SamplingParams) -> Sample:
         return await self._sampler.sample(prompt_ids, params)
 
-    async def _reserve_history(self, prompt_ids: list[int]) -> None:
+    async def _reserve_history(self, prompt: Packed) -> None:
         """At the first prompt that extends the one before, on the guess that each turn will add as much."""
-        previous = self.calls[-1].prompt_ids if self.calls else prompt_ids
-        growth = len(prompt_ids) - len(previous)
-        if self._reserved is None and growth > 0 and prompt_ids[: len(previous)] == previous:
+        previous = self.calls[-1].prompt if self.calls else prompt
+        growth = len(prompt) - len(previous)
+        if self._reserved is None and growth > 0 and prompt.starts_with(previous):
             self._reserved = 0
-            last_prompt = len(prompt_ids) + growth * max(0, self._max_steps - len(self.calls) - 1)
+            last_prompt = len(prompt) + growth * max(0, self._max_steps - len(self.calls) - 1)
             expected = min(last_prompt, self._max_prompt_length) + self._params.max_tokens
             self._reserved = await self._budget.reserve(expected, self._idle_seconds)
 
@@ -152,44 +160,45 @@ class Recorder:
         """Every call as it was sampled, for a flow that has raised."""
         self._used.clear()
         return [
-            replace(made.given, prompt_ids=made.prompt_ids, response_ids=made.sample.token_ids, response_mask=None)
+            replace(made.given, prompt_ids=made.prompt, response_ids=made.sample.token_ids, response_mask=None)  # type: ignore[arg-type]
             for made in self.calls
         ]
 
     def verified(self, step: AgentFlowStep) -> Step:
         """The step with the sampler's log-probs, if each trained token was sampled after the tokens before it."""
-        prompt, response = list(step.prompt_ids), list(step.response_ids)
+        prompt, response = packed_prompt(step), list(step.response_ids)
         mask = None if step.response_mask is None else [int(flag) for flag in step.response_mask]
         if mask is not None and len(mask) != len(response):
             raise ValueError(f"A step has {len(response)} response ids, but a response_mask of {len(mask)}.")
         made = self._exact_call(prompt, response)
         anchor = step.extra_fields.get("anchor_obs")
         return Step(
-            prompt_ids=prompt,
+            prompt_ids=made.prompt if made else prompt,  # type: ignore[arg-type]
             response_ids=response,
             logprobs=made.sample.logprobs if made else self._covering_calls(prompt, response, mask),
-            model_response=made.reply if made else self._chat.read(response, prompt),
+            model_response=made.reply if made else self._chat.read(response, prompt.array.tolist()),
             response_mask=mask,
             anchor=None if anchor is None else str(anchor),
             truncated=step.truncated,
+            weights_version=(made or self.calls[0]).sample.weights_version if self.calls else None,
         )
 
-    def _exact_call(self, prompt: list[int], response: list[int]) -> Call | None:
+    def _exact_call(self, prompt: Packed, response: list[int]) -> Call | None:
         for index, made in enumerate(self.calls):
-            if index not in self._used and made.sample.token_ids == response and made.prompt_ids == prompt:
+            if index not in self._used and made.sample.token_ids == response and made.prompt == prompt:
                 self._used.add(index)
                 return made
         return None
 
-    def _covering_calls(self, prompt: list[int], response: list[int], mask: list[int] | None) -> list[float]:
+    def _covering_calls(self, prompt: Packed, response: list[int], mask: list[int] | None) -> list[float]:
         """For a step that holds part of a reply, or several replies with masked tokens between them."""
-        tokens = prompt + response
+        tokens = Packed.of([*prompt.array.tolist(), *response])
         sampled: dict[int, float] = {}
         for index, made in enumerate(self.calls):
-            start = len(made.prompt_ids)
-            if index in self._used or start < len(prompt) or start in sampled or tokens[:start] != made.prompt_ids:
+            start = len(made.prompt)
+            if index in self._used or start < len(prompt) or start in sampled or not tokens.starts_with(made.prompt):
                 continue
-            for offset, (ours, theirs) in enumerate(zip(made.sample.token_ids, tokens[start:], strict=False)):
+            for offset, (ours, theirs) in enumerate(zip(made.sample.token_ids, tokens.array[start:], strict=False)):
                 if ours != theirs:
                     break
                 sampled[start + offset] = made.sample.logprobs[offset]

@@ -52,6 +52,7 @@ class Sample:
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason
+    weights_version: int | None = None
 
 
 class Sampler(Protocol):

@@ -47,6 +47,8 @@ class Progress:
 
     epoch: int
     taken: int
+    pending: list[str] = field(default_factory=list)
+    """The ids of tasks that were taken and not yet trained on."""
     sizes: dict[str, int] = field(default_factory=dict)
     """Of the checkpoint's other files."""
     format_version: int = 1

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, lru_cache
-from itertools import islice
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -14,9 +14,13 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.reply import describe_calls, read_reply
 from agent_r1.data.columns import encodable
 from agent_r1.files import atomic
+from agent_r1.packed import Packed, packed_prompt
 from agent_r1.trajectory import Episode, Step
 
 ROWS_PER_GROUP = 1024
+TOKENS_PER_GROUP = 2**18
+"""Every row holds its whole prompt, so this bounds the memory that writing takes."""
+OVERLAP_TOKENS = 8
 GROUND_TRUTH_CHARACTERS = 500
 BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 MAX_PENDING_TOKENS = 64
@@ -37,6 +41,7 @@ SCHEMA = pa.schema(
         "reward": pa.float64(),
         "advantage": pa.float64(),
         "value": pa.float64(),
+        "weights_version": pa.int32(),
         "anchor": pa.string(),
         "termination": pa.string(),
         "is_correct": pa.bool_(),
@@ -60,7 +65,7 @@ class TokenTexts:
         self._single = cache(lambda token: self._text([token]))
 
     def __call__(self, ids: Sequence[int]) -> list[str]:
-        texts = list(map(self._single, ids))
+        texts = self.apart(ids)
         if BROKEN_CHARACTER not in "".join(texts):
             return texts
         start = shown = 0
@@ -75,30 +80,78 @@ class TokenTexts:
                 start, shown = index + 1, 0
         return texts
 
+    def apart(self, ids: Sequence[int]) -> list[str]:
+        return list(map(self._single, ids))
+
     def _text(self, ids: Sequence[int]) -> str:
         return self._decode([*self._lead, *ids])[self._lead_length :]
 
 
+class PromptTexts:
+    """Decodes only what a prompt adds to the one before."""
+
+    def __init__(self, chat: ChatFormat, token_texts: TokenTexts) -> None:
+        self._chat, self._token_texts = chat, token_texts
+        decoder = getattr(getattr(chat.tokenizer, "backend_tokenizer", None), "decoder", None)
+        self._tokens_stand_alone = type(decoder).__name__ == "ByteLevel"
+        self._prompt, self._text = Packed.of([]), ""
+
+    def __call__(self, prompt: Packed) -> str:
+        known = len(self._prompt)
+        added = self._added(prompt.array, known) if known and prompt.starts_with(self._prompt) else None
+        self._prompt, self._text = prompt, self._decode(prompt.array) if added is None else self._text + added
+        return self._text
+
+    def _added(self, ids: np.ndarray, known: int) -> str | None:
+        """None if the new tokens may change the text before them."""
+        start = max(0, known - OVERLAP_TOKENS)
+        overlap, text = self._decode(ids[start:known]), self._decode(ids[start:])
+        return text[len(overlap) :] if text.startswith(overlap) and BROKEN_CHARACTER not in overlap else None
+
+    def _decode(self, ids: np.ndarray) -> str:
+        if self._tokens_stand_alone and BROKEN_CHARACTER not in (
+            text := "".join(self._token_texts.apart(ids.tolist()))
+        ):
+            return text
+        return self._chat.decode(ids.tolist(), keep_special=True)
+
+
 def write_rollouts(path: Path, episodes: Sequence[Episode], chat: ChatFormat | None) -> None:
-    rows = _rows(episodes, chat)
-    with atomic(path) as partial, pq.ParquetWriter(partial, SCHEMA, compression="zstd") as writer:
-        while group := list(islice(rows, ROWS_PER_GROUP)):
+    # Prompts repeat each other's beginnings, which compression finds best, and soonest, in plain values.
+    small = [name for name in SCHEMA.names if not name.startswith("prompt_")]
+    settings = {"compression": "zstd", "use_dictionary": small, "write_statistics": small}
+    with atomic(path) as partial, pq.ParquetWriter(partial, SCHEMA, **settings) as writer:
+        for group in _groups(_rows(episodes, chat)):
             writer.write_table(pa.Table.from_pylist(group, SCHEMA))
 
 
+def _groups(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    group, tokens = [], 0
+    for row in rows:
+        group.append(row)
+        tokens += len(row["prompt_ids"])
+        if len(group) == ROWS_PER_GROUP or tokens >= TOKENS_PER_GROUP:
+            yield group
+            group, tokens = [], 0
+    if group:
+        yield group
+
+
 def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict[str, Any]]:
-    prompt_text = lru_cache(64)(lambda ids: chat and chat.decode(list(ids), keep_special=True))
     token_texts = chat and TokenTexts(chat.encode, lambda ids: chat.decode(ids, keep_special=True))
+    prompt_texts = chat and token_texts and PromptTexts(chat, token_texts)
     for episode in episodes:
         for number, trajectory in enumerate(episode.trajectories):
             for index, step in enumerate(trajectory.steps):
+                prompt = packed_prompt(step)
                 yield vars(step) | {
                     "task_id": episode.task.id,
                     "episode_id": episode.id,
                     "trajectory_id": f"{episode.id}:{number}",
                     "trajectory_name": trajectory.name,
                     "step_index": index,
-                    "prompt_text": prompt_text(tuple(step.prompt_ids)) or _transcript(step),
+                    "prompt_ids": prompt.array,
+                    "prompt_text": (prompt_texts and prompt_texts(prompt)) or _transcript(step),
                     "response_text": (chat and chat.reply_text(step.response_ids)) or step.model_response,
                     "termination": episode.termination.value,
                     "is_correct": episode.is_correct,
@@ -106,7 +159,7 @@ def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict
                     "ground_truth": _excerpt(episode.task.ground_truth),
                     "reasoning": (reply := read_reply(step.model_response)).reasoning,
                     "request": None
-                    if step.prompt_ids
+                    if len(prompt)
                     else json.dumps({"messages": step.chat_completions, "tools": step.tools}),
                     "calls": describe_calls(reply),
                 }

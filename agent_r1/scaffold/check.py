@@ -10,6 +10,7 @@ from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.load import load_config, quoted
 from agent_r1.config.recipe import installed_recipes
 from agent_r1.config.schema import Config
+from agent_r1.data.held_out import content_key
 from agent_r1.data.order import TaskOrder
 from agent_r1.data.tasks import load_tasks
 from agent_r1.episodes.runner import EpisodeRunner
@@ -57,8 +58,8 @@ def _check_data(config: Config, terminal: Terminal) -> tuple[list[Task], list[Ta
     train, val = (fitting_tasks(tasks, chat, config, terminal.warn) for tasks in splits)
     limit = chat.prompt_limit(config.data.max_prompt_length)
     terminal.say(f"Data: {len(train)} training and {len(val)} validation tasks, with prompts within {limit} tokens")
-    trained = {repr((task.messages, task.ground_truth)) for task in train if task.ground_truth is not None}
-    if leaked := sum(repr((task.messages, task.ground_truth)) in trained for task in val):
+    trained = set(map(content_key, train))
+    if leaked := sum(content_key(task) in trained for task in val):
         terminal.warn(f"{leaked} validation tasks have the prompt and answer of a training task. Keep them apart.")
     return train, val
 

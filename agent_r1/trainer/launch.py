@@ -115,7 +115,7 @@ def _place_order(order: TaskOrder, config: Config, home: RunFolder, step: int) -
     # Where fresh groups replace others, an epoch has no fixed number of iterations.
     nominal = order.steps_until(config.trainer.total_epochs)
     if progress := home.progress(step):
-        order.epoch, order.taken = progress.epoch, progress.taken
+        order.go_to(progress.epoch, progress.taken, progress.pending)
     elif step:
         order.go_to_step(step, home.settings()["data.train_batch_size"])
     by_epochs = (

@@ -1,17 +1,11 @@
 """The training loop: tasks -> episodes -> advantages -> update -> run folder."""
 
 import asyncio
-import random
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
@@ -19,27 +13,21 @@ from agent_r1.data.demonstrations import is_playable
 from agent_r1.data.held_out import content_key
 from agent_r1.data.order import TaskOrder
 from agent_r1.episodes.flows import ONE_STEP_FLOWS
-from agent_r1.episodes.mistakes import advice
-from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.errors import RunError
 from agent_r1.model.backend import Backend
 from agent_r1.model.learner import Learner
-from agent_r1.registry import load_object
 from agent_r1.runs.diagnosis import diagnose
 from agent_r1.runs.folder import Progress, RunFolder
 from agent_r1.runs.rollouts import write_rollouts
 from agent_r1.runs.seen_tasks import write_trained
 from agent_r1.runs.terminal import Terminal
 from agent_r1.trainer.credit import teacher_gaps, training_steps
-from agent_r1.trainer.metrics import too_many_failed, validation_metrics
-from agent_r1.trainer.sources import Demonstrations, EpisodeSource, Play, Rollouts
+from agent_r1.trainer.metrics import validation_metrics
+from agent_r1.trainer.playing import AtOnce, InTurn
+from agent_r1.trainer.sources import Demonstrations, EpisodeSource, Rollouts
 from agent_r1.trainer.stopping import StopRequest
 from agent_r1.trainer.update import Updater
 from agent_r1.trajectory import Episode, Task
-
-
-class TooManyFailures(RunError):
-    pass
 
 
 @dataclass
@@ -61,11 +49,13 @@ class Trainer:
 
     def __post_init__(self) -> None:
         config, warn = self.config, self.terminal.warn
-        self._runner = EpisodeRunner(config, self.chat, self.backend.sampler, warn)
         self._demonstrations = Demonstrations(config, self.order, self.chat)
         self._source: EpisodeSource = self._demonstrations if config.imitates else Rollouts(config, self.order)
         self._updater = Updater(config, self.backend.learners, self.total_steps, warn, self.teacher)
         self._stop = StopRequest()
+        parts = config, self.backend, self.chat, self.folder, self.terminal, self.event_loop, self._stop
+        overlaps = config.trainer.max_staleness > 0
+        self._playing = AtOnce(*parts, self.order, self.step, self.total_steps) if overlaps else InTurn(*parts)
         self._history = self.folder.metrics()
         self._progress = self._progress_now()
         self._saved_at = time.monotonic()
@@ -84,8 +74,10 @@ class Trainer:
                     if self.step < self.total_steps:
                         self._stop.check()
             except BaseException:
+                self._playing.close()
                 self._save_what_is_whole()
                 raise
+            self._playing.close()
 
     def _save_what_is_whole(self) -> None:
         if not self.step:
@@ -128,15 +120,14 @@ class Trainer:
 
     def _iterate(self, step: int) -> dict[str, float]:
         started = time.perf_counter()
-        with self._playing(step, "demonstrating" if self.config.imitates else "sampling") as play:
-            batch = self._source.next_batch(play)
+        batch = self._playing.next_batch(self._source, step)
         sampled = time.perf_counter()
         self.terminal.phase("updating")
-        metrics = batch.metrics | self._updater.update(batch.trained, step)
+        metrics = batch.metrics | self._playing.meanwhile(lambda: self._updater.update(batch.trained, step))
         self.step, self._progress = step, self._progress_now()
         self.trained.update(map(content_key, {each.task.id: each.task for each in batch.trained}.values()))
         updated = time.perf_counter()
-        write_rollouts(self.folder.path / "rollouts" / f"train_{step:06d}.parquet", batch.episodes, self.chat)
+        self._write_rollouts("train", batch.episodes)
         metrics |= self._take_metrics() | {
             "timing_s/gen": sampled - started,
             "timing_s/update": updated - sampled,
@@ -148,7 +139,11 @@ class Trainer:
         return metrics
 
     def _progress_now(self) -> Progress:
-        return Progress(self.order.epoch, self.order.taken)
+        pending = [task.id for task in [*self._playing.pending, *self.order.put_back]]
+        return Progress(self.order.epoch, self.order.taken, pending)
+
+    def _write_rollouts(self, split: str, episodes: list[Episode]) -> None:
+        write_rollouts(self.folder.path / "rollouts" / f"{split}_{self.step:06d}.parquet", episodes, self.chat)
 
     def _take_metrics(self) -> dict[str, float]:
         return self.backend.sync.take_metrics() | self.backend.learners.take_metrics()
@@ -159,9 +154,8 @@ class Trainer:
         if rows := [item.row for item in training_steps(self._demonstrations.shown(self.val_tasks))]:
             metrics["val-aux/loss"] = -float(np.concatenate(self.backend.learners.policy.score(rows)).mean())
         if tasks := [task for task in self.val_tasks if is_playable(task, self.config)]:
-            with self._playing(self.step, "validating") as play:
-                episodes = play(tasks)
-            write_rollouts(self.folder.path / "rollouts" / f"val_{self.step:06d}.parquet", episodes, self.chat)
+            episodes = self._playing.validate(tasks, self.step)
+            self._write_rollouts("val", episodes)
             if not (
                 self.config.plays_without_reward
                 and self.config.actor_rollout_ref.rollout.agent.default_agent_flow in ONE_STEP_FLOWS
@@ -173,63 +167,13 @@ class Trainer:
         self.terminal.validation(self.step, metrics)
         return metrics | {"timing_s/validation": time.perf_counter() - started}
 
-    @contextmanager
-    def _playing(self, step: int, verb: str) -> Iterator[Play]:
-        seed = f"{self.config.trainer.seed}/{step}/{verb}"
-        _seed_globals(seed)
-        self.terminal.phase(verb)
-
-        def play(tasks: Sequence[Task]) -> list[Episode]:
-            runner = self._scripted_runner if verb == "demonstrating" else self._runner
-            work = runner.run(
-                tasks, seed, verb == "validating", lambda done, total: self.terminal.phase(f"{verb} {done}/{total}")
-            )
-            episodes = self._stop.run(self.event_loop, work)
-            self._account_for_failures(episodes, step, verb == "validating")
-            return episodes
-
-        if verb == "demonstrating":
-            yield play
-            return
-        self.backend.sync.push()
-        try:
-            yield play
-        finally:
-            # Also on a stop, whose checkpoint may need the sampler's memory. Its failure wins over the episodes'.
-            self.backend.sync.release()
-
-    @cached_property
-    def _scripted_runner(self) -> EpisodeRunner:
-        demonstrator = load_object(str(self.config.data.demonstrator))
-        return EpisodeRunner(self.config, self.chat, self.backend.sampler, self.terminal.warn, demonstrator)
-
-    def _account_for_failures(self, episodes: list[Episode], step: int, validating: bool) -> None:
-        if not (failed := self.folder.record_failures(step, episodes, validating)):
-            return
-        allowed = self.config.trainer.max_failed_share
-        if too_many_failed(episodes, allowed):
-            cause = Counter(episode.error for episode in failed).most_common(1)[0][0]
-            first = next(episode for episode in failed if episode.error == cause)
-            raise TooManyFailures(
-                f"{len(failed)} of {len(episodes)} episodes failed (trainer.max_failed_share is {allowed}). "
-                f"The most common cause, as in task {first.task.id}:\n  {cause}{advice(first)}\n"
-                f"Tracebacks are in {self.folder.path / 'errors.jsonl'}. Mend the cause and run the same command again."
-            )
-        self.terminal.failures(episodes)
-
     def _save(self) -> None:
         if self.step not in self.folder.checkpoint_steps():
             self.terminal.phase("saving")
-            self.folder.save_checkpoint(self.step, self._write_checkpoint, self._progress, self.config.trainer)
+            arguments = self.step, self._write_checkpoint, self._progress, self.config.trainer
+            self._playing.meanwhile(lambda: self.folder.save_checkpoint(*arguments))
             self._saved_at = time.monotonic()
 
     def _write_checkpoint(self, folder: Path) -> None:
         self.backend.learners.save(folder)
         write_trained(folder, self.trained)
-
-
-def _seed_globals(seed: str) -> None:
-    """Users' code may draw from the global generators. Seeded per iteration, they need no place in a checkpoint."""
-    random.seed(seed)
-    np.random.seed(random.getrandbits(32))
-    torch.manual_seed(random.getrandbits(32))

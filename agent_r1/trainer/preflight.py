@@ -43,6 +43,12 @@ def _check_algorithm(config: Config, notify: Notify) -> None:
             "algorithm.filter_groups.enable is for estimators that compare a task's rollouts, without a teacher. "
             "Remove it, or choose grpo, gspo, rloo or gigpo."
         )
+    if config.trainer.max_staleness and (config.imitates or config.algorithm.filter_groups.enable):
+        raise ConfigError("trainer.max_staleness works with neither algorithm=sft nor filter_groups. Set it to 0.")
+    if config.trainer.max_staleness and config.backend == "verl":
+        raise ConfigError(
+            "On verl the samplers share the learners' GPUs, so they cannot work at once. Set trainer.max_staleness=0."
+        )
     if name == "none" and not config.teacher.model.path:
         raise ConfigError(
             "Distillation needs a teacher. Set teacher.model.path to a model with the policy's tokenizer."

@@ -1,6 +1,11 @@
 """Sampling on the policy's own weights."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
+
+import torch
 
 from agent_r1.backends.local.learners import LocalLearners
 from agent_r1.chat.format import ChatFormat
@@ -15,17 +20,28 @@ from agent_r1.errors import ConfigError
 
 
 class SharedWeights:
-    """A sampler, and its sync, which has only to forget what the old weights computed."""
+    """A sampler, and its sync, which has only to forget what the old weights computed.
+
+    A sampler that is to run during updates has a copy of the weights, and a thread, of its own.
+    """
 
     def __init__(self, learners: LocalLearners, config: Config, chat: ChatFormat) -> None:
-        network = learners.policy.network
+        self._policy = network = learners.policy.network
+        executor = learners.executor
+        if config.trainer.max_staleness:
+            network, executor = replace(network, model=copy.deepcopy(network.model)), ThreadPoolExecutor(1, "sampling")
+        self._network = network
         # Its trial passes come first: tuned layers would keep a copy of weights that a checkpoint may yet replace.
-        engine = learners.executor.submit(_make_engine, network, config, chat).result()
+        engine = executor.submit(_make_engine, network, config, chat).result()
         self._decoding_layers = speed_up_decoding(network.model, config.data.max_response_length)
-        self.sampler = LocalSampler(engine, chat.eos_ids, partial(chat.decode, keep_special=True), learners.executor)
+        self.sampler = LocalSampler(engine, chat.eos_ids, partial(chat.decode, keep_special=True), executor)
 
+    @torch.no_grad()
     def push(self) -> None:
-        pass
+        if self._network is not self._policy:
+            own = self._network.trainable()
+            for name, weight in self._policy.trainable().items():
+                own[name].copy_(weight)
 
     def release(self) -> None:
         self.sampler.drop_cache()

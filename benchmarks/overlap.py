@@ -1,0 +1,62 @@
+"""Episodes per minute with and without trainer.max_staleness=1, when tools wait as long as the update takes."""
+
+import argparse
+import asyncio
+import json
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from agent_r1 import AgentFlowBase, AgentFlowOutput, load_config, train
+from benchmarks.common import print_table
+
+TASKS, ROLLOUTS = 2, 8
+
+
+class Waits(AgentFlowBase):
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentFlowOutput:
+        step = await self.generate(row["raw_prompt"])
+        await asyncio.sleep(self._seconds)
+        step.reward_score = self.rng.random()
+        return AgentFlowOutput([step])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--iterations", type=int, default=8)
+    parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/overlap"))
+    args = parser.parse_args()
+    args.output.mkdir(parents=True, exist_ok=True)
+    tasks = args.output / "tasks.jsonl"
+    tasks.write_text("".join(json.dumps({"question": f"Name {n} things.", "answer": "-"}) + "\n" for n in range(99)))
+
+    def means(staleness: int, seconds: float, iterations: int) -> dict[str, float]:
+        agent = "actor_rollout_ref.rollout.agent"
+        settings = [f"data.train_files={tasks}", f"data.train_batch_size={TASKS}", "data.max_response_length=4"]
+        settings += [f"{agent}.default_agent_flow={__file__}:Waits", f"{agent}.flow_args.seconds={seconds}"]
+        settings += [f"actor_rollout_ref.rollout.n={ROLLOUTS}", f"trainer.max_staleness={staleness}"]
+        settings += ["trainer={val_before_train:false,test_freq:-1,save_freq:-1,resume_mode:disable}"]
+        settings += [f"trainer.total_training_steps={iterations}", f"trainer.default_local_dir={args.output / 'run'}"]
+        run = train(load_config([*settings, *args.overrides]))
+        # The first iteration has nothing to overlap with, and the last has no batch to play meanwhile.
+        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][2:-1]
+        return {part: fmean(line[f"timing_s/{part}"] for line in lines) for part in ("gen", "update", "step")}
+
+    wait = means(0, 0, 5)["update"]
+    results = {staleness: means(staleness, wait, args.iterations) for staleness in (0, 1)}
+    print_table(
+        ["max_staleness", "Waiting for episodes, s", "Update, s", "Episodes per minute"],
+        [
+            [staleness, f"{each['gen']:.1f}", f"{each['update']:.1f}", f"{60 * TASKS * ROLLOUTS / each['step']:.0f}"]
+            for staleness, each in results.items()
+        ],
+    )
+    print(f"Tools wait {wait:.1f} s. Overlap gives {results[0]['step'] / results[1]['step']:.2f} times the episodes.")
+
+
+if __name__ == "__main__":
+    main()
