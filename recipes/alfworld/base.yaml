@@ -22,6 +22,7 @@ actor_rollout_ref:
   actor.loss_agg_mode: seq-mean-token-mean
   rollout.agent:
     default_agent_flow: alfworld_agent
+    episode_timeout: 7200
     max_steps: 20
     flow_args:
       prompt_style: ${recipe.prompt_style}

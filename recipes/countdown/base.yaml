@@ -24,6 +24,7 @@ actor_rollout_ref:
   rollout:
     agent:
       default_agent_flow: countdown
+      episode_timeout: 3600
 
 variants:
   - when: {recipe.mode: stepwise}

@@ -21,7 +21,7 @@ data:
   max_prompt_length: 512
   max_response_length: 1024
 actor_rollout_ref:
-  rollout.agent.max_steps: 5
+  rollout.agent: {max_steps: 5, episode_timeout: 3600}
 
 variants:
   # Agent-R1's tool command, which leaves the environment to the rows.

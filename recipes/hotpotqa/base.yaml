@@ -29,6 +29,7 @@ data:
 actor_rollout_ref:
   rollout.agent:
     default_agent_flow: hotpotqa_agent
+    episode_timeout: 7200
     max_steps: 5
     flow_args:
       data_dir: ${recipe.data_dir}

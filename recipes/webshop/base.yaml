@@ -26,6 +26,7 @@ actor_rollout_ref:
   actor.loss_agg_mode: seq-mean-token-mean
   rollout.agent:
     default_agent_flow: webshop_agent
+    episode_timeout: 7200
     max_steps: 15
     flow_args:
       data_dir: ${recipe.data_dir}

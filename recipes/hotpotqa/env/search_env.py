@@ -56,6 +56,8 @@ class Search(BaseTool):
 
 
 class SearchEnv(ToolEnv):
+    stays_in_trainer = True
+
     def __init__(
         self,
         retriever: Retriever,

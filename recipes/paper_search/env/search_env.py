@@ -49,6 +49,8 @@ class TextTool(BaseTool):
 class PaperSearchEnv(ToolEnv):
     """A reply's calls fetch and score concurrently, but are settled in the order written, so timing changes nothing."""
 
+    stays_in_trainer = True
+
     def __init__(self, settings: Settings, fits: Callable[[list[Message], list[dict[str, Any]]], bool]) -> None:
         tools = [
             TextTool("search", "Search for papers by keywords.", "query", self._search),
