@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from agent_r1.chat import habits, hermes, templates
+from agent_r1.chat import direct, habits, hermes, templates
 from agent_r1.chat.call_formats import HERMES, Tools
+from agent_r1.chat.encoder import Encoder
 from agent_r1.chat.reply import (
     CHANNEL_MARK,
     REASONING_TAGS,
@@ -19,9 +20,13 @@ from agent_r1.chat.reply import (
     parse,
     read_reply,
 )
+from agent_r1.chat.turns import Turn
+from agent_r1.packed import Packed
 from agent_r1.trajectory import Message
 
 CACHED_PROMPTS = 256
+OPENING_MESSAGES = 4
+"""A longer conversation is one episode's own, so there is no use in caching it."""
 PROMPT_END_TOKENS = 32
 EXAMPLE_CALL = "tool_name", {"argument": "value"}
 
@@ -56,6 +61,8 @@ class ChatFormat:
         # The rollouts of a group send the same prompt.
         self._render_cached = lru_cache(CACHED_PROMPTS)(lambda request: self._render(*json.loads(request)))
         self._encode_cached = lru_cache(CACHED_PROMPTS)(self._encode)
+        self._encoder = Encoder(tokenizer)
+        self._renders_directly = direct.can_render(tokenizer)
 
     def _settle_format(self, force_hermes: bool) -> habits.Habits | None:
         """None stands for Hermes, whose calls and results are plain text in the messages."""
@@ -84,7 +91,11 @@ class ChatFormat:
         self, messages: Sequence[Message], tools: Tools | None = None, arguments: Mapping[str, Any] | None = None
     ) -> str:
         """`arguments` go to the template, and must have passed `check_template_arguments`."""
-        return self._render_cached(json.dumps([messages, tools, arguments or {}]))
+        if len(messages) <= OPENING_MESSAGES or not self._renders_directly:
+            return self._render_cached(json.dumps([messages, tools, arguments or {}]))
+        tools, arguments = _as_json([tools, arguments or {}])
+        plain = [each if _is_text(each) else _as_json(each) for each in messages]
+        return direct.render(self.tokenizer, self._adapted(plain), tools, **arguments or {})
 
     def write_call(self, name: str, arguments: dict[str, Any]) -> str:
         if self._habits is None:
@@ -131,6 +142,12 @@ class ChatFormat:
                 return prefix.ids + self._encode_cached(text[len(prefix.text) :])
         return list(self._encode_cached(text))
 
+    async def encode_after(self, turn: Turn | None, text: str) -> Packed:
+        """The ids of `text`, which continues `turn` if there is one."""
+        if turn is None:
+            return Packed.of(await self._encoder.encode(text))
+        return turn.ids.extended(await self._encoder.encode(text[turn.characters :]))
+
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
 
@@ -171,6 +188,19 @@ class ChatFormat:
         return self.tokenizer.apply_chat_template(
             messages, tools=tools or None, tokenize=False, **{"add_generation_prompt": True, **arguments}
         )
+
+
+def _is_text(message: Any) -> bool:
+    return (
+        type(message) is dict
+        and len(message) == 2
+        and isinstance(message.get("role"), str)
+        and isinstance(message.get("content"), str)
+    )
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value))
 
 
 def _without_channels(message: Message) -> Message:

@@ -76,7 +76,7 @@ class ChatMessage(BaseModel):
 
     def as_reply(self) -> str:
         calls = [(use.function.name, use.function.arguments) for use in self.tool_calls or []]
-        return hermes.join_reply(self.content, calls)
+        return hermes.join_reply(self.content, calls) if calls else self.content
 
 
 class ChatRequest(BaseModel):
@@ -98,7 +98,7 @@ class ChatRequest(BaseModel):
     @property
     def anchor(self) -> str:
         """The flow's own, or the messages that arrived since the last reply."""
-        last = max((at for at, message in enumerate(self.messages) if message.role == "assistant"), default=-1)
+        last = next((at for at in reversed(range(len(self.messages))) if self.messages[at].role == "assistant"), -1)
         return str(self.metadata.get("anchor", "\n".join(message.content for message in self.messages[last + 1 :])))
 
     @property
@@ -131,7 +131,7 @@ class ChatRequest(BaseModel):
             elif role == "assistant":
                 plain += [
                     {"role": role, "content": as_sampled(message.as_reply())}
-                    | message.model_dump(include={"reasoning_content"}, exclude_none=True)
+                    | ({"reasoning_content": message.reasoning_content} if message.reasoning_content else {})
                     for message in run
                 ]
             else:
@@ -149,7 +149,8 @@ def parse(body: bytes) -> tuple[ChatRequest, dict[str, Any]]:
         if hermes.nests_too_deep(fields):
             raise ValueError(f"it nests more than {hermes.MAX_NESTING} levels deep")
         # A lone surrogate is valid JSON, but no text that a tokenizer or a file takes.
-        json.dumps(fields, ensure_ascii=False).encode()
+        if not body.isascii() or b"\0" in body or b"\\u" in body:
+            json.dumps(fields, ensure_ascii=False).encode()
         return ChatRequest.model_validate(fields), fields
     except ValidationError as error:
         problem = error.errors()[0]

@@ -15,6 +15,7 @@ from agent_r1.flow.base import AgentFlowStep, Prompt
 from agent_r1.gateway.reply import ClientReply
 from agent_r1.gateway.request import SET_BY_THE_RUN, ChatRequest, FunctionUse, Refusal
 from agent_r1.model.sampler import SamplingParams
+from agent_r1.packed import packed_prompt
 from agent_r1.services.endpoint import Endpoint, request_settings
 from agent_r1.trajectory import Message, Step
 
@@ -59,6 +60,7 @@ class OwnModel:
         self._sampled_as: dict[str, str] = {}
         """By the text that a reply's echo would give, the reply as it was sampled: its tokens are then kept."""
         self._asked: Counter[str] = Counter()
+        self._latest: dict[int, list[Message]] = {}
 
     async def answer(self, request: ChatRequest, fields: dict[str, Any], trajectory: int) -> Answer:
         request.check_sampling()
@@ -69,6 +71,7 @@ class OwnModel:
             messages = request.plain_messages(lambda echo: self._sampled_as.get(echo, echo))
         else:
             messages = [message.structured() for message in request.messages]
+        messages = self._latest[trajectory] = _sharing(self._latest.get(trajectory, []), messages)
         # Not by order of arrival, which would differ from run to run.
         asked = f"{trajectory}/{messages[-1]['content']}"
         self._asked[asked] += 1
@@ -79,7 +82,7 @@ class OwnModel:
         self._sampled_as[hermes.join_reply(reply.content, reply.calls)] = parts.visible
         step.model_response, step.chat_completions = parts.without_reasoning(), messages
         choice = reply.choice(step.truncated) | {"logprobs": self._logprobs(step) if request.logprobs else None}
-        sizes = {"prompt_tokens": len(step.prompt_ids), "completion_tokens": len(step.response_ids)}
+        sizes = {"prompt_tokens": len(packed_prompt(step)), "completion_tokens": len(step.response_ids)}
         parsed = parts.calls if request.takes_calls else []
         malformed = sum(isinstance(call, hermes.MalformedCall) for call in parsed)
         return Answer(step, choice, sizes | {"total_tokens": sum(sizes.values())}, len(parsed), malformed)
@@ -117,6 +120,11 @@ class OwnModel:
         texts = (self._chat.decode([token], keep_special=True) for token in step.response_ids)
         pairs = zip(texts, step.logprobs, strict=True)
         return {"content": [{"token": text, "logprob": p, "bytes": None, "top_logprobs": []} for text, p in pairs]}
+
+
+def _sharing(earlier: list[Message], messages: list[Message]) -> list[Message]:
+    """Each request repeats the conversation, and each step keeps its request: a repeated message is held once."""
+    return [old if old == new else new for old, new in zip(earlier, messages, strict=False)] + messages[len(earlier) :]
 
 
 def _joined(messages: list[Message]) -> list[Message]:
