@@ -13,6 +13,7 @@ from agent_r1.algorithms.kl import kl_estimate
 from agent_r1.config.schema import AlgorithmConfig, Config
 from agent_r1.errors import RunError
 from agent_r1.model.learner import Learner, Learners, Row
+from agent_r1.packed import packed_prompt
 from agent_r1.trajectory import Episode, Step
 
 GAP_STEPS = 64
@@ -32,7 +33,7 @@ class TrainingStep:
 
     @property
     def sampler_logprobs(self) -> np.ndarray:
-        return np.array(self.step.logprobs)[self.row.targets - len(self.step.prompt_ids)]
+        return np.array(self.step.logprobs)[self.row.targets - len(self.row.tokens) + len(self.step.response_ids)]
 
 
 def training_steps(episodes: Sequence[Episode]) -> list[TrainingStep]:
@@ -43,9 +44,8 @@ def training_steps(episodes: Sequence[Episode]) -> list[TrainingStep]:
             for step in trajectory.steps:
                 trained = np.flatnonzero(step.response_mask or [1] * len(step.response_ids))
                 if len(trained):
-                    row = Row(
-                        np.array(step.prompt_ids + step.response_ids, np.int32), trained + len(step.prompt_ids), {}
-                    )
+                    prompt = packed_prompt(step)
+                    row = Row(prompt.extended(step.response_ids).array, trained + len(prompt), {})
                     names = episode.task.id, f"{episode.id}:{number}", trajectory.compared_as
                     items.append(TrainingStep(step, *names, row, np.zeros(len(trained))))
                 # A wholly masked step still earns its reward: it goes to the nearest trained step before it, or after.
