@@ -37,12 +37,14 @@ def run_script(
     threads: int | None = None,
     minutes: float | None = None,
     until_step: int | None = None,
+    resume: bool = False,
 ) -> Run:
-    """Run examples/<script> from scratch on the cpu profile. Its output goes to <folder>.log.
+    """Run examples/<script> on the cpu profile, from scratch unless `resume`. Its output goes to <folder>.log.
 
     After `minutes`, or once `until_step` is logged, it gets a SIGTERM, on which it saves and stops.
     """
-    shutil.rmtree(folder, ignore_errors=True)
+    if not resume:
+        shutil.rmtree(folder, ignore_errors=True)
     folder.parent.mkdir(parents=True, exist_ok=True)
     command = ["bash", str(ROOT / "examples" / script), "profile=cpu", *overrides]
     environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})

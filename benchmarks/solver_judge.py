@@ -7,6 +7,7 @@ from benchmarks.common import prepare_three_number_rows, print_table, run_script
 
 # Averaged over its picks, a random judge scores what the solvers do.
 COLUMNS = {"Solvers, and a random judge": "solver_acc", "Judge": "judge_acc", "A perfect judge": "best_solver_acc"}
+COLUMNS["Judge, where exactly one answer is right"] = "judge_acc_one_right"
 
 
 def main() -> None:

@@ -275,7 +275,7 @@ def test_solver_judge_trains_with_lora_and_draws_the_same_samples_again(tiny_run
     common.append("data.max_prompt_length=1000")
     folders = [train(configure(*common, f"trainer.default_local_dir={tmp_path / name}")) for name in "ab"]
     first, second = (read_rollouts(folder, "train_000001") for folder in folders)
-    assert [row["trajectory_name"] for row in first] == (["solver"] * 3 + ["judge"]) * 12
+    assert [row["trajectory_name"] for row in first] == (["solver"] * 3 + ["judge"] * 4) * 12
     assert [row["response_ids"] for row in first] == [row["response_ids"] for row in second]
     assert {"episode/solver_acc", "val-aux/countdown/judge_acc/mean@1"} <= read_metrics(folders[0])[2].keys()
 

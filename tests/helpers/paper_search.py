@@ -61,7 +61,7 @@ def prepare(data_dir, *options):
 
 def settings(data_dir, *more):
     sizes = "data={max_prompt_length:3500,max_response_length:560,val_max_samples:-1}"
-    return ["recipe=paper_search", f"recipe.data_dir={data_dir}", sizes, *more]
+    return ["recipe=paper_search", f"recipe.data_dir={data_dir}", "recipe.prompt_style=short", sizes, *more]
 
 
 def validation_tasks(overrides):

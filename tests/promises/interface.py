@@ -135,9 +135,14 @@ def _literals(annotation):
     return list(parts) if get_origin(annotation) is Literal else [each for part in parts for each in _literals(part)]
 
 
+def released_style(name):
+    """The cpu profile's default has since become the compact style, on purpose."""
+    return [f"recipe.prompt_style={'full' if name == 'gsm8k' else 'short'}"]
+
+
 def recipe(name):
     declared = yaml.safe_load((ROOT / "recipes" / name / "base.yaml").read_text())
-    return load_config(["profile=cpu", f"recipe={name}"]).recipe, declared.get("choices", {})
+    return load_config(["profile=cpu", f"recipe={name}", *released_style(name)]).recipe, declared.get("choices", {})
 
 
 def import_recipes(names):
@@ -162,6 +167,7 @@ def run_folders(scripts, scratch):
     folders = {}
     for script in scripts:
         arguments = subprocess.check_output(["bash", scratch / script, "profile=cpu"], text=True).splitlines()
+        arguments += [] if "--conf" in arguments else released_style(Path(script).parent.name)
         with redirect_stdout(io.StringIO()) as output:
             main(["train", *arguments, "--dry-run"])
         folders[script] = str(Path(re.search("Run folder: (.*)", output.getvalue())[1]).relative_to(Path.cwd()))

@@ -11,6 +11,7 @@ from tests.helpers.hub import parquet_bytes, serve_dataset
 from tests.helpers.support import configure, play, read_rollouts, tool_call, write_jsonl
 
 PROBLEM = {"question": "How many clips?", "answer": "48 + 24 = <<48+24=72>>72\n#### 72"}
+FULL_TOOL = ["recipe.mode=tool", "recipe.prompt_style=full"]
 
 
 def tasks_of(path, *overrides):
@@ -94,12 +95,10 @@ def test_solutions_without_their_last_line_pass_only_the_usual_scoring(real_data
 
 @pytest.fixture
 def solve(chat, tmp_path):
-    tasks = tasks_of(write_jsonl(tmp_path / "problems.jsonl", [PROBLEM]), "recipe.mode=tool")
+    tasks = tasks_of(write_jsonl(tmp_path / "problems.jsonl", [PROBLEM]), *FULL_TOOL)
 
     def run(replies, is_validation=False):
-        (episode,), prompts = play(
-            chat, replies, tasks, "recipe=gsm8k", "recipe.mode=tool", is_validation=is_validation
-        )
+        (episode,), prompts = play(chat, replies, tasks, "recipe=gsm8k", *FULL_TOOL, is_validation=is_validation)
         return episode, prompts
 
     return run
@@ -144,7 +143,7 @@ def test_preparing_and_training_from_the_hub(tmp_path, tiny_model):
         "72",
         2,
     )
-    assert "calc_gsm8k_reward" in tasks_of(tmp_path / "test.parquet", "recipe.mode=tool")[0].messages[0]["content"]
+    assert "calc_gsm8k_reward" in tasks_of(tmp_path / "test.parquet", *FULL_TOOL)[0].messages[0]["content"]
     assert "agent_name" not in tasks_of(tmp_path / "test.parquet")[0].metadata
 
 
@@ -158,7 +157,7 @@ def test_the_ready_made_verl_parquet_trains_unchanged(real_data, tiny_model, tmp
     path = real_data / "gsm8k/verl_test_200.parquet"
     settings = [f"model.path={tiny_model}", f"data.train_files={path}", f"trainer.default_local_dir={tmp_path}"]
     settings += ["data={shuffle:false,max_prompt_length:2000,max_response_length:8}", "trainer.total_training_steps=1"]
-    folder = train(configure("recipe=gsm8k", "algorithm=steppo", f"recipe.mode={mode}", *settings))
+    folder = train(configure("recipe=gsm8k", "algorithm=steppo", f"recipe.mode={mode}", FULL_TOOL[1], *settings))
     prompts = [row["prompt"][0]["content"] for row in pq.read_table(path).to_pylist()]
     for step in read_rollouts(folder, "train_000001"):
         assert prompts[int(step["task_id"].rpartition(":")[2]) - 1] in step["prompt_text"]

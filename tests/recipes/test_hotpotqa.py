@@ -34,7 +34,14 @@ def data_dir(encoder, tmp_path_factory):
 
 def settings(data_dir, *more):
     sizes = "data={max_prompt_length:3500,max_response_length:400,val_max_samples:-1}"
-    return ["recipe=hotpotqa", f"recipe.data_dir={data_dir}", "recipe.top_k=2", sizes, *more]
+    return [
+        "recipe=hotpotqa",
+        f"recipe.data_dir={data_dir}",
+        "recipe.top_k=2",
+        "recipe.prompt_style=short",
+        sizes,
+        *more,
+    ]
 
 
 def tasks_of(overrides):

@@ -69,7 +69,7 @@ def shop(real_data, tmp_path_factory):
 @needs_shop
 def test_webshop_validates_on_products_that_no_training_goal_asks_for(shop):
     train, val = ([task.ground_truth["asin"] for task in split] for split in load_tasks(configure(*shop), print))
-    assert not set(train) & set(val) and len(set(val)) == len(val) > 90 and len(set(train) | set(val)) == 334
+    assert not set(train) & set(val) and len(set(val)) == len(val) > 90 and len(set(train)) > 200
 
 
 @needs_shop

@@ -31,6 +31,7 @@ class Shop:
         build(source, folder, kind)
         self.folder, self.oracle = folder, oracle(load_goals(folder / "goals.json"))
         self.overrides = ["recipe=webshop", f"recipe.data_dir={folder}", "agent.max_steps=15"]
+        self.overrides.append("recipe.prompt_style=short")
         self.overrides.append("data={max_prompt_length:4000,max_response_length:400,val_max_samples:-1}")
 
     def tasks(self, *overrides):

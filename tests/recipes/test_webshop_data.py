@@ -92,7 +92,7 @@ def test_a_second_build_gives_the_same_goals_and_splits(sample, real_data, tmp_p
     assert cli.main(["dataset", "pull", "webshop", "--source", str(real_data / "webshop")]) == 0
     for name in ("goals.json", "train.parquet", "test.parquet"):
         assert (tmp_path / "data/webshop_full" / name).read_bytes() == (sample / name).read_bytes()
-    train, test = load_tasks(configure("recipe=webshop", "data.val_max_samples=-1"), print)
+    train, test = load_tasks(configure("recipe=webshop", "recipe.prompt_style=short", "data.val_max_samples=-1"), print)
     assert [task.ground_truth["goal_index"] for task in test + train] == list(range(4975))
     assert (len(test), test[0].data_source) == (500, "webshop_small_test")
 
@@ -203,4 +203,4 @@ def test_too_many_goals_are_refused(real_data, tmp_path, monkeypatch):
 def test_a_run_without_data_names_the_command(shop):
     shutil.rmtree(shop)
     with pytest.raises(DataError, match=r"(?s)train.parquet is missing.*dataset pull webshop --local_save_dir"):
-        load_tasks(configure("recipe=webshop", f"recipe.data_dir={shop}"), print)
+        load_tasks(configure("recipe=webshop", "recipe.prompt_style=short", f"recipe.data_dir={shop}"), print)

@@ -58,7 +58,9 @@ def rows_split_by_product(split: str, recipe: Mapping[str, Any]) -> list[Record]
     A product has a synthetic goal for every combination of its options, and some have hundreds.
     """
     is_training, taken, rows = split == "train", Counter[str](), []
-    for row in [*stored_rows("val", recipe), *stored_rows("train", recipe)]:
+    # By instruction, since two products may have the same one.
+    stored = {repr(row.get("prompt")): row for name in ("val", "train") for row in stored_rows(name, recipe)}
+    for row in stored.values():
         if not (asin := (row.get("extra_info") or {}).get("asin")):
             raise DataError(
                 f"A goal in {recipe['data_dir']} has no extra_info.asin. Set data.train_files and val_files."
