@@ -92,7 +92,7 @@ def _open_verl(config: Config, chat: ChatFormat, with_critic: bool, folder: Path
         from agent_r1.backends.verl.replicas import Replicas
 
         settings = verl_settings(config, chat.context_length)
-        learners = VerlLearners(config, settings, chat, with_critic, folder)
+        learners = VerlLearners(config, settings, chat, with_critic, folder, notify)
         sync = Replicas(settings, learners.ranks, chat, config.actor_rollout_ref.rollout.timeout)
         yield Backend(sync.sampler, learners, sync)
 

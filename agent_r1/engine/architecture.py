@@ -1,6 +1,6 @@
 """Deciding whether a model computes the same on a prefix tree as on plain rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,13 +10,21 @@ from agent_r1.engine.attention import TREE_ATTENTION
 from agent_r1.engine.network import Network
 from agent_r1.engine.probe import failure, plain_scores, probe_rows
 from agent_r1.engine.traits import unusual_layers
+from agent_r1.model.learner import Row
 
 PROBE_WINDOW = 3
+Scores = Callable[[Any, Sequence[Row]], np.ndarray]
 
 
-def enable_tree(model: Any, max_length: int) -> str | None:
+def _tree_scores(model: Any, rows: Sequence[Row]) -> np.ndarray:
+    return np.concatenate(Network(model, uses_tree=True, max_tokens=64).score(rows))
+
+
+def enable_tree(
+    model: Any, max_length: int, plain: Scores = plain_scores, on_tree: Scores = _tree_scores
+) -> str | None:
     """Switch the model to tree attention, or leave it as it is and return the reason."""
-    return _obstacle_in_config(model) or _obstacle_in_probe(model, max_length)
+    return _obstacle_in_config(model) or _obstacle_in_probe(model, max_length, plain, on_tree)
 
 
 def _obstacle_in_config(model: Any) -> str | None:
@@ -27,16 +35,16 @@ def _obstacle_in_config(model: Any) -> str | None:
     return None
 
 
-def _obstacle_in_probe(model: Any, max_length: int) -> str | None:
+def _obstacle_in_probe(model: Any, max_length: int, plain: Scores, on_tree: Scores) -> str | None:
     rows, original = probe_rows(model), model.config._attn_implementation
 
     def gap() -> float:
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             # Where transformers allows SDPA for such a model, it leaves the cap out.
             model.set_attn_implementation("eager")
-        expected = plain_scores(model, rows)
+        expected = plain(model, rows)
         model.set_attn_implementation(TREE_ATTENTION)
-        return np.abs(np.concatenate(Network(model, uses_tree=True, max_tokens=64).score(rows)) - expected).max()
+        return np.abs(on_tree(model, rows) - expected).max()
 
     with _narrow_windows(model, max_length):
         obstacle = failure(gap)

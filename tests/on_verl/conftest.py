@@ -3,11 +3,15 @@
 import importlib.util
 import os
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.backends.verl.cluster import verl_environment
+from agent_r1.backends.verl.learner import make_learners
+from agent_r1.backends.verl.settings import verl_settings
 from agent_r1.chat.loading import load_chat_format
 from tests.helpers import tiny
 from tests.helpers.support import configure
@@ -47,3 +51,41 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="package")
 def chat(tiny_model):
     return load_chat_format(str(tiny_model))
+
+
+@pytest.fixture(scope="module")
+def one_rank(machine, tmp_path_factory):
+    """verl's worker in this process, with no Ray."""
+    folder = tmp_path_factory.mktemp("rank")
+    variables = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    variables |= {"DIST_INIT_METHOD": (folder / "rendezvous").as_uri()}
+    variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+    def build(config):
+        from agent_r1.backends.verl.worker import Worker
+
+        config = config.model_copy(deep=True)
+        config.actor_rollout_ref.rollout.name = "transformers"
+        actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
+        with_critic, notices = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None, []
+        worker = Worker(verl_settings(config), config.needs_reference, with_critic, model)
+        learners = make_learners(
+            lambda method, arguments: [getattr(worker, method)(*arguments[0])],
+            [worker.build(folder)],
+            actor.entropy_coeff > 0,
+            notices.append,
+        )
+        return SimpleNamespace(
+            worker=worker,
+            policy=learners["policy"],
+            critic=learners.get("critic"),
+            reference_logprobs=learners["reference"].score,
+            notices=notices,
+        )
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield build
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

@@ -12,8 +12,6 @@ from transformers import AutoModelForCausalLM
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.backends import choice
 from agent_r1.backends.local.learners import LocalLearners
-from agent_r1.backends.verl.learner import make_learners
-from agent_r1.backends.verl.settings import verl_settings
 from agent_r1.registry import load_module
 from agent_r1.trainer.update import Updater
 from tests.helpers import tiny
@@ -63,40 +61,6 @@ def assert_same_updates(config, local, verl, episodes=recorded_steps):
     return found
 
 
-@pytest.fixture(scope="module")
-def one_rank(machine, tmp_path_factory):
-    """verl's worker in this process, with no Ray."""
-    folder = tmp_path_factory.mktemp("rank")
-    variables = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
-    variables |= {"DIST_INIT_METHOD": (folder / "rendezvous").as_uri()}
-    variables |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-
-    def build(config):
-        from agent_r1.backends.verl.worker import Worker
-
-        config = config.model_copy(deep=True)
-        config.actor_rollout_ref.rollout.name = "transformers"
-        actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
-        worker = Worker(verl_settings(config), config.needs_reference, has_critic(config), model.train_only)
-        learners = make_learners(
-            lambda method, arguments: [getattr(worker, method)(*arguments[0])],
-            [worker.build(folder)],
-            actor.entropy_coeff > 0,
-        )
-        return SimpleNamespace(
-            worker=worker,
-            policy=learners["policy"],
-            critic=learners.get("critic"),
-            reference_logprobs=learners["reference"].score,
-        )
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in variables.items():
-            patch.setenv(name, value)
-        yield build
-    torch.distributed.destroy_process_group()
-
-
 @pytest.fixture
 def settings(machine, tiny_model):
     return lambda *overrides: configure(*machine.overrides, f"model.path={tiny_model}", *COMMON, *overrides)
@@ -110,15 +74,19 @@ def settings(machine, tiny_model):
         "algorithm=gspo actor.entropy_coeff=0.1 model.enable_gradient_checkpointing=true",
         "algorithm=steppo actor.ppo_micro_batch_size_per_gpu=3 critic.ppo_micro_batch_size_per_gpu=2 "
         "rollout.log_prob_micro_batch_size_per_gpu=4 actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=5",
-        "algorithm=ppo model.use_remove_padding=false critic.model.use_remove_padding=false",
+        "algorithm=ppo model.use_prefix_tree=false actor.entropy_coeff=0.1",
+        "algorithm=steppo model.use_prefix_tree=false actor.ppo_micro_batch_size_per_gpu=3",
+        "algorithm=ppo model={use_prefix_tree:false,use_remove_padding:false} critic.model.use_remove_padding=false",
         "algorithm=ppo actor.fsdp_config={param_offload:true,optimizer_offload:true}",
         "algorithm.rollout_correction.rollout_is=token",
     ],
 )
 def test_one_rank(settings, one_rank, chat, overrides):
     config = settings(*overrides.split())
-    with closing(LocalLearners(config, chat, has_critic(config), pytest.fail)) as local:
-        assert assert_same_updates(config, local, one_rank(config))["actor/grad_norm"] > 0
+    verl = one_rank(config)
+    with closing(LocalLearners(config, chat, has_critic(config), print)) as local:
+        assert assert_same_updates(config, local, verl)["actor/grad_norm"] > 0
+    assert bool(verl.notices) == ("use_prefix_tree" in overrides)
 
 
 def test_a_batch_without_loss_still_takes_its_optimizer_step(settings, one_rank, chat):

@@ -9,32 +9,41 @@ import torch
 from verl.utils.tensordict_utils import get_tensordict
 
 from agent_r1.backends.merging import MergedRow
-from agent_r1.backends.verl.rows import filled
+from agent_r1.backends.verl.rows import TreeRow, filled
+from agent_r1.backends.verl.tree_pass import COLUMNS
 from agent_r1.model.learner import Loss, TokenBatch
 
 OUR_NAMES = {"log_probs": "logprobs", "entropy": "entropy", "values": "values"}
 
 
 class Batch:
-    """With a `micro_batch_size`, a pass takes that many rows; without, as many as its token budget holds."""
+    """A pass takes one tree, or `micro_batch_size` sequences, or without that as many as its token budget holds."""
 
     def __init__(self, rows: Sequence[MergedRow], micro_batch_size: int | None, **metadata: Any) -> None:
+        are_trees = isinstance(rows[0], TreeRow)
+        # An output at position t of a sequence is about token t + 1. A tree's outputs line up with its labels.
+        self._shift = 0 if are_trees else 1
+        micro_batch_size = 1 if are_trees else micro_batch_size
         self._rows = filled(rows, micro_batch_size or 1)
-        tokens = _jagged([row.tokens for row in self._rows])
+        if are_trees:
+            columns = {name: [getattr(row, own) for row in self._rows] for name, own in COLUMNS.items()}
+        else:
+            tokens = [row.tokens for row in self._rows]
+            columns = {"input_ids": tokens, "position_ids": [np.arange(len(each)) for each in tokens]}
         tensors = {
-            "input_ids": tokens,
-            "position_ids": _jagged([np.arange(len(row.tokens)) for row in self._rows]),
+            **{name: _jagged(arrays) for name, arrays in columns.items()},
             # verl only sums this, for losses of its own.
             "loss_mask": torch.ones(len(self._rows)),
             "row_number": torch.arange(len(self._rows)),
         }
-        self.data = get_tensordict(tensors, {"use_dynamic_bsz": micro_batch_size is None, **metadata})
+        sizes = {"use_dynamic_bsz": micro_batch_size is None, "micro_batch_size_per_gpu": micro_batch_size}
+        self.data = get_tensordict(tensors, sizes | metadata)
         self.metrics: dict[str, float] = defaultdict(float)
 
     def scores(self, output: torch.Tensor) -> dict[int, np.ndarray]:
-        """By step. Position t of an output is about token t + 1."""
+        """By step."""
         return {
-            index: values.float().numpy()[step.targets - 1]
+            index: values.float().numpy()[step.targets - self._shift]
             for row, values in zip(self._rows, output.unbind(), strict=True)
             for index, step in row.steps.items()
         }
@@ -51,7 +60,9 @@ class Batch:
                 return next(iter(outputs.values()))[:0].sum(), {}
             starts = np.cumsum([0, *(len(row.tokens) for row in rows[:-1])])
             places = [
-                at + step.targets - 1 for at, row in zip(starts, rows, strict=True) for step in row.steps.values()
+                at + step.targets - self._shift
+                for at, row in zip(starts, rows, strict=True)
+                for step in row.steps.values()
             ]
             chosen = torch.from_numpy(np.concatenate(places)).to(data["row_number"].device)
             share, metrics = loss(TokenBatch.of(steps, {name: each[chosen].float() for name, each in outputs.items()}))

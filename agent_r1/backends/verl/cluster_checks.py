@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from omegaconf import DictConfig, OmegaConf
 from packaging.specifiers import SpecifierSet
+from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
 
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.backends import versions
@@ -80,7 +81,8 @@ def check_machine(config: Config, notify: Callable[[str], None]) -> None:
                 f"This run asks for {trainer.n_gpus_per_node} GPUs, but torch finds {found}. {remedy}, or join a "
                 "cluster with trainer.ray_address=<host>:<port>."
             )
-    if trainer.device == "cuda" and not has_flash_attention(config):
+    takes_tree = config.actor_rollout_ref.model.use_prefix_tree
+    if trainer.device == "cuda" and not takes_tree and not has_flash_attention(config):
         notify("Training without FlashAttention, which needs bfloat16 and an install of its own: see docs/cluster.md.")
 
 
@@ -99,10 +101,14 @@ def _check_critic(config: Config) -> None:
         return
     policy = config.actor_rollout_ref.model
     path = config.critic.model.path or policy.path
-    if is_multimodal(load_model_config(path, "critic.model.path", policy.trust_remote_code)):
+    model = load_model_config(path, "critic.model.path", policy.trust_remote_code)
+    has_head = type(model) in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING or hasattr(model, "auto_map")
+    if is_multimodal(model) or not has_head:
+        kind = "multimodal" if is_multimodal(model) else model.model_type
         raise ConfigError(
-            f"verl cannot make a critic of the multimodal model {path}. Set critic.model.path to a text model with the "
-            "same tokenizer, or choose an algorithm without a critic."
+            f"verl cannot make a critic of the {kind} model {path}. Set critic.model.path to a text model with the "
+            "same tokenizer that transformers can load for token classification, or choose an algorithm without "
+            "a critic."
         )
 
 

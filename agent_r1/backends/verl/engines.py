@@ -1,6 +1,7 @@
 """verl's FSDP2 engines, made to train the same weights from the same start as the local back end."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from inspect import signature
 from typing import Any
 
 import torch
@@ -9,21 +10,35 @@ from transformers import AutoConfig
 from verl.utils.device import get_device_name
 from verl.utils.fsdp_utils import get_fsdp_full_state_dict
 from verl.utils.py_functional import convert_to_regular_types
+from verl.utils.tensordict_utils import get_non_tensor_data
 from verl.utils.transformers_compat import drop_tied_target_keys
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
 from agent_r1.backends.verl.cluster import ENGINE_VENDOR
+from agent_r1.backends.verl.tree_pass import COLUMNS, TreePass, switch_to_tree
 from agent_r1.engine.adapters import load_adapter
 from agent_r1.engine.models import freeze_all_but
+from agent_r1.engine.traits import packing_obstacle
+from agent_r1.errors import RunError
 
 WHERE = {"backend": "fsdp2", "device": ["cuda", "cpu"], "vendor": ENGINE_VENDOR}
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """Our settings that verl's config has no place for."""
+
+    train_only: list[str]
+    use_prefix_tree: bool
+    max_length: int
 
 
 @EngineRegistry.register("language_model", **WHERE)
 class PolicyEngine(FSDPEngineWithLMHead):
     engine_config: Any
-    train_only: list[str] = []
+    wishes: Wishes
+    gives_values = False
 
     def _build_module(self) -> Any:
         # verl puts the tokenizer's ids in the config, and a padding id's embedding gets no gradient.
@@ -37,10 +52,49 @@ class PolicyEngine(FSDPEngineWithLMHead):
         for name, value in config.to_dict().items():
             if name.endswith(("dropout", "pdrop")) and isinstance(value, float):
                 setattr(config, name, 0.0)
+        if self.model_config.hf_config._attn_implementation == "sdpa":
+            # Not every model has SDPA, and it leaves a cap on the scores out. None is transformers' own choice.
+            is_capped = getattr(config, "attn_logit_softcapping", None)
+            self.model_config.hf_config._attn_implementation = "eager" if is_capped else None
         module = super()._build_module()
-        if self.train_only and not self.model_config.lora_rank:
-            freeze_all_but(module, self.train_only)
+        if self.wishes.train_only and not self.model_config.lora_rank:
+            freeze_all_but(module, self.wishes.train_only)
+        self.tree_obstacle = self._obstacle_in_settings() or switch_to_tree(
+            module, self.wishes.max_length, self.gives_values
+        )
+        # verl tells the layers of a few hybrid models where each row begins.
+        keeps_rows_apart = "cu_seqlens" in signature(module.forward).parameters
+        mixing = None if keeps_rows_apart else packing_obstacle(module.config)
+        if mixing and self.ulysses_sequence_parallel_size > 1:
+            raise RunError(
+                f"Sequence parallelism packs rows, which {self.model_config.path} cannot take, because {mixing}. "
+                "Set ulysses_sequence_parallel_size to 1."
+            )
+        self.packs_rows = self.use_remove_padding and not mixing
         return module
+
+    def _obstacle_in_settings(self) -> str | None:
+        obstacles = {
+            "use_prefix_tree is off": not self.wishes.use_prefix_tree,
+            "sequence parallelism is on": self.ulysses_sequence_parallel_size > 1,
+            "use_fused_kernels is on": self.model_config.use_fused_kernels,
+            "use_liger is on": self.model_config.use_liger,
+        }
+        return next((reason for reason, holds in obstacles.items() if holds), None)
+
+    def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], Any]:
+        if self.tree_obstacle:
+            return super().prepare_model_inputs(micro_batch)
+        tree = TreePass({name: micro_batch[name].values() for name in COLUMNS}, self.gives_values)
+        return tree.inputs(), tree
+
+    def prepare_model_outputs(self, output: Any, output_args: Any, micro_batch: Any, logits_processor_func: Any) -> Any:
+        if self.tree_obstacle:
+            return super().prepare_model_outputs(output, output_args, micro_batch, logits_processor_func)
+        with_entropy = get_non_tensor_data(micro_batch, "calculate_entropy", False)
+        outputs = output_args.outputs(output.logits, micro_batch["temperature"], with_entropy)
+        offsets = micro_batch["labels"].offsets()
+        return {name: torch.nested.nested_tensor_from_jagged(each, offsets) for name, each in outputs.items()}
 
     def _build_lora_module(self, module: Any) -> Any:
         if not self.model_config.lora_adapter_path:
@@ -70,6 +124,8 @@ class PolicyEngine(FSDPEngineWithLMHead):
 
 @EngineRegistry.register("value_model", **WHERE)
 class CriticEngine(PolicyEngine, FSDPEngineWithValueHead):
+    gives_values = True
+
     def _build_module(self) -> Any:
         # verl's loader of value models insists on FlashAttention. Its other one goes by the architecture's name.
         config = self.model_config.hf_config

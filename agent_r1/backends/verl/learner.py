@@ -7,20 +7,33 @@ from typing import Any
 
 import numpy as np
 
-from agent_r1.backends.merging import merge
-from agent_r1.backends.verl.rows import deal
+from agent_r1.backends.merging import MergedRow, merge
+from agent_r1.backends.verl.rows import TREE_FILLER, deal, trees
+from agent_r1.errors import Notify
 from agent_r1.model.learner import Loss, Row, UpdateResult
 
 CallRanks = Callable[[str, list[tuple[Any, ...]]], list[Any]]
 """Runs a method of every rank's worker, each with its own arguments."""
 
 
+@dataclass(frozen=True)
+class Layout:
+    """How one model on one rank takes its rows."""
+
+    place: int
+    """Among the data-parallel ranks."""
+    ranks: int
+    limits: dict[str, tuple[int, int | None]]
+    """By the worker's method: the tokens in a pass, and the rows that take their place if given."""
+    tree_obstacle: str | None
+    packs_rows: bool
+
+
 @dataclass
 class ShardedLearner:
     role: str
     call: CallRanks
-    places: list[tuple[int, int]]
-    """Per rank, its place among the data-parallel ranks, and their number."""
+    layouts: list[Layout]
     with_entropy: bool = False
     tokens_computed: int = 0
 
@@ -38,15 +51,28 @@ class ShardedLearner:
         return UpdateResult(metrics.pop("loss", 0.0), reports[0][0], dict(metrics))
 
     def _call(self, method: str, rows: Sequence[Row], *args: Any) -> list[Any]:
-        merged = merge(rows, with_last_target=self.role != "critic")
+        layout = self.layouts[0]
+        merged: Sequence[MergedRow]
+        if layout.tree_obstacle:
+            merged = merge(rows, with_last_target=self.role != "critic")
+            shares = deal(merged, layout.ranks)
+        else:
+            merged = trees(rows, layout.ranks, *layout.limits[method])
+            shares = deal(merged, layout.ranks, TREE_FILLER)
         self.tokens_computed += sum(len(row.tokens) for row in merged)
-        shares = deal(merged, self.places[0][1])
-        return self.call(method, [(shares[place], self.role, *args) for place, _ in self.places])
+        return self.call(method, [(shares[each.place], self.role, *args) for each in self.layouts])
 
 
-def make_learners(call: CallRanks, places: list[dict[str, Any]], with_entropy: bool) -> dict[str, ShardedLearner]:
-    """`places` is what each rank's `build` returned."""
+def make_learners(
+    call: CallRanks, layouts: list[dict[str, Layout]], with_entropy: bool, notify: Notify
+) -> dict[str, ShardedLearner]:
+    """`layouts` is what each rank's `build` returned."""
+    for role, layout in layouts[0].items():
+        obstacle = layout.tree_obstacle
+        if obstacle and (role != "reference" or obstacle != layouts[0]["policy"].tree_obstacle):
+            rows = "packed" if layout.packs_rows else "padded"
+            notify(f"The {role} takes {rows} rows, which is slower than a prefix tree, because {obstacle}.")
     return {
-        role: ShardedLearner(role, call, [rank[role] for rank in places], with_entropy and role == "policy")
-        for role in places[0]
+        role: ShardedLearner(role, call, [rank[role] for rank in layouts], with_entropy and role == "policy")
+        for role in layouts[0]
     }

@@ -17,6 +17,7 @@ from agent_r1.backends.verl.settings import takes_gpu_slots
 from agent_r1.backends.verl.worker import Worker
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
+from agent_r1.errors import Notify
 from agent_r1.model.fingerprint import write_fingerprint
 from agent_r1.model.learner import POLICY_FOLDER, Row
 
@@ -27,7 +28,13 @@ class VerlLearners:
     """Lives inside `cluster.connected`, whose end stops every worker."""
 
     def __init__(
-        self, config: Config, settings: DictConfig, chat: ChatFormat, with_critic: bool, run_folder: Path
+        self,
+        config: Config,
+        settings: DictConfig,
+        chat: ChatFormat,
+        with_critic: bool,
+        run_folder: Path,
+        notify: Notify,
     ) -> None:
         self._chat = chat
         self._settings = config.actor_rollout_ref
@@ -35,14 +42,15 @@ class VerlLearners:
         _ship_by_value(POLICY_LOSSES.get(actor.policy_loss.loss_mode).per_token)
 
         worker = RayClassWithInitArgs(
-            ray.remote(Worker), settings, config.needs_reference, with_critic, config.actor_rollout_ref.model.train_only
+            ray.remote(Worker), settings, config.needs_reference, with_critic, config.actor_rollout_ref.model
         )
         pool = RayResourcePool(
             [trainer.n_gpus_per_node] * trainer.nnodes, takes_gpu_slots(config), max_colocate_count=1
         )
         with failures_explained("starting"):
             self.ranks = RayWorkerGroup(pool, worker, device_name=trainer.device)
-        self._learners = make_learners(self._call, self._call_all("build", run_folder), actor.entropy_coeff > 0)
+        layouts = self._call_all("build", run_folder)
+        self._learners = make_learners(self._call, layouts, actor.entropy_coeff > 0, notify)
         self.policy, self.critic = self._learners["policy"], self._learners.get("critic")
 
     def _call(self, method: str, arguments: list[tuple[Any, ...]]) -> list[Any]:

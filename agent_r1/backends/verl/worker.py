@@ -1,5 +1,6 @@
 """One rank: verl's worker for the policy and its reference, with verl's critic beside them."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -15,8 +16,10 @@ from verl.workers.config import TrainingWorkerConfig
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from agent_r1.backends.merging import MergedRow
-from agent_r1.backends.verl import engines, transformers_replica  # noqa: F401  # Both register with verl.
+from agent_r1.backends.verl import engines, transformers_replica  # noqa: F401  # The second registers with verl.
 from agent_r1.backends.verl.batches import Batch
+from agent_r1.backends.verl.learner import Layout
+from agent_r1.config.schema import ModelConfig
 from agent_r1.errors import RunError
 from agent_r1.model.learner import POLICY_FOLDER, Loss
 
@@ -25,17 +28,20 @@ SHARDS_FOLDER = "verl"
 
 
 class Worker(ActorRolloutRefWorker):
-    def __init__(self, settings: DictConfig, with_reference: bool, with_critic: bool, train_only: list[str]) -> None:
+    def __init__(self, settings: DictConfig, with_reference: bool, with_critic: bool, ours: ModelConfig) -> None:
         model = settings.actor_rollout_ref.model
         # Switching the adapter off gives the starting policy only if the adapter was new.
         own_reference = with_reference and bool(model.lora_adapter_path or not model.lora_rank)
         super().__init__(settings.actor_rollout_ref, "actor_rollout_ref" if own_reference else "actor_rollout")
         self._critic_settings = settings.critic if with_critic else None
-        self.actor_worker_cls = partial(_training_worker, train_only)
+        longest = settings.actor_rollout_ref.rollout.max_model_len
+        wishes = engines.Wishes(ours.train_only, ours.use_prefix_tree, longest)
+        self.actor_worker_cls = partial(_training_worker, wishes)
+        self.ref_worker_cls = partial(_training_worker, replace(wishes, train_only=[]))
         self._roles: dict[str, Any] = {}
 
-    def build(self, run_folder: Path) -> dict[str, tuple[int, int]]:
-        """Load the models. Returns, for each role, this rank's place among the data-parallel ones, and their number."""
+    def build(self, run_folder: Path) -> dict[str, Layout]:
+        """Load the models, and say how each role takes its rows."""
         if not run_folder.is_dir():
             raise RunError(
                 f"The node of rank {self.rank} does not see {run_folder}. "
@@ -52,10 +58,7 @@ class Worker(ActorRolloutRefWorker):
 
             guard(self.rollout)
         self._roles |= {"policy": self.actor, "reference": self.ref or self.actor}
-        return {
-            role: (worker.engine.get_data_parallel_rank(), worker.engine.get_data_parallel_size())
-            for role, worker in self._roles.items()
-        }
+        return {role: _layout(worker.engine) for role, worker in self._roles.items()}
 
     def _build_critic(self) -> Any:
         critic = omega_conf_to_dataclass(self._critic_settings)
@@ -76,6 +79,7 @@ class Worker(ActorRolloutRefWorker):
             rows,
             worker.engine_config.infer_micro_batch_size_per_gpu,
             temperature=self.config.rollout.temperature,
+            use_remove_padding=worker.engine.packs_rows,
             compute_loss=False,
             no_lora_adapter=role == "reference" and self.ref is None,
         )
@@ -91,6 +95,7 @@ class Worker(ActorRolloutRefWorker):
             rows,
             worker.engine_config.micro_batch_size_per_gpu,
             temperature=self.config.rollout.temperature,
+            use_remove_padding=worker.engine.packs_rows,
             calculate_entropy=with_entropy,
         )
         worker.set_loss_fn(batch.loss_function(loss))
@@ -118,7 +123,17 @@ class Worker(ActorRolloutRefWorker):
                 group.update(settings)
 
 
-def _training_worker(train_only: list[str], config: TrainingWorkerConfig) -> TrainingWorker:
+def _layout(engine: Any) -> Layout:
+    config = engine.engine_config
+    limits = {
+        "score": (config.infer_max_token_len_per_gpu, config.infer_micro_batch_size_per_gpu),
+        "learn": (config.max_token_len_per_gpu, config.micro_batch_size_per_gpu),
+    }
+    place, ranks = engine.get_data_parallel_rank(), engine.get_data_parallel_size()
+    return Layout(place, ranks, limits, engine.tree_obstacle, engine.packs_rows)
+
+
+def _training_worker(wishes: engines.Wishes, config: TrainingWorkerConfig) -> TrainingWorker:
     worker = TrainingWorker(config)
-    worker.engine.train_only = train_only
+    worker.engine.wishes = wishes
     return worker
