@@ -52,6 +52,7 @@ class Recorder:
         self._reserved: int | None = None
         self._seeds = random.Random(seed)
         self._turns = Turns()
+        self._latest: tuple[Packed, list[int]] = Packed.of([]), []
         self._in_turn = asyncio.Lock()
         self.calls: list[Call] = []
         self._used: set[int] = set()
@@ -83,7 +84,7 @@ class Recorder:
                 prefill = outside_reasoning(text, prefill)
                 continued = self._turns.continued_by(text + prefill)
                 packed = await self._chat.encode_after(continued, text + prefill)
-        prompt_ids = packed.array.tolist()
+        prompt_ids = self._unpacked(packed)
         if len(prompt_ids) > self._max_prompt_length:
             raise PromptTooLongError(
                 f"The prompt has {len(prompt_ids)} tokens, over the limit of {self._max_prompt_length}. "
@@ -106,6 +107,12 @@ class Recorder:
         if text is not None:
             self._turns.add(text + step.text, packed.extended(self._chat.without_eos(sample.token_ids)), continued)
         return step
+
+    def _unpacked(self, prompt: Packed) -> list[int]:
+        """Copying the list of the prompt before is ten times as fast as making its integers again."""
+        known = self._latest[1] if prompt.starts_with(self._latest[0]) else []
+        self._latest = prompt, known + prompt.array[len(known) :].tolist()
+        return self._latest[1]
 
     async def _sample(self, prompt: Any, tools: Tools | None, prompt_ids: list[int], params: SamplingParams) -> Sample:
         return await self._sampler.sample(prompt_ids, params)

@@ -1,0 +1,212 @@
+"""What an iteration costs the driver, with an instant sampler and eight learners that only pickle their rows.
+
+    python -m benchmarks.driver [--release <checkout of 35e24b1>] [--workers] [case ...]
+
+A case is <env|gateway|http>,<rewrite|append>,<episodes>,<turns>. `rewrite` gives each step a fresh prompt of about
+2,000 tokens, and `append` starts at 500 and adds about 150 a turn. `gateway` calls with the openai SDK, and `http` with
+bare requests. Each case runs in a process of its own. This file also runs on the release's code.
+"""
+
+import argparse
+import asyncio
+import gc
+import json
+import os
+import pickle
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from pydoc_data.topics import topics
+from types import SimpleNamespace
+
+from agent_r1 import AgentEnv, Observation, Task, Trajectory, load_config, register_env, rollout
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CASES = [f"{route},append,8,{turns}" for route in ("env", "gateway", "http") for turns in (40, 160)]
+WORDS = [word for word in " ".join(topics.values()).split() if word.isalpha()]
+AGENT = "actor_rollout_ref.rollout.agent"
+TOKENS_PER_PASS = 32768
+BUSY_CASE, BUSY_SECONDS = "busy,append,8,8", 0.05
+
+
+def text(rng, words):
+    start = rng.randrange(len(WORDS) - words)
+    return " ".join(WORDS[start : start + words])
+
+
+def next_prompt(shape, rng, messages, reply):
+    if shape == "rewrite" or not messages:
+        return [{"role": "user", "content": text(rng, 1870 if shape == "rewrite" else 450)}]
+    return [*messages, {"role": "assistant", "content": reply}, {"role": "user", "content": text(rng, 85)}]
+
+
+class Env(AgentEnv):
+    def __init__(self, shape, busy):
+        self.shape, self.busy, self.messages = shape, busy, []
+
+    def reset(self, **row):
+        return self.step(SimpleNamespace(text=""))[0]
+
+    def step(self, action):
+        until = time.thread_time() + self.busy
+        while time.thread_time() < until:
+            sum(range(10_000))
+        self.messages = next_prompt(self.shape, self.rng, self.messages, action.text)
+        return Observation(messages=self.messages), self.rng.random(), False, {}
+
+
+async def sdk_flow(task, config, shape, turns):
+    client, messages, reply = config.async_client(), [], ""
+    for _ in range(turns):
+        messages = next_prompt(shape, config.rng, messages, reply)
+        reply = (await client.chat.completions.create(model="m", messages=messages)).choices[0].message.content
+    return Trajectory(reward=config.rng.random())
+
+
+async def http_flow(task, config, shape, turns):
+    import aiohttp
+
+    messages, reply = [], ""
+    async with aiohttp.ClientSession() as client:
+        for _ in range(turns):
+            messages = next_prompt(shape, config.rng, messages, reply)
+            async with client.post(f"{config.base_url}/chat/completions", json={"messages": messages}) as response:
+                reply = (await response.json())["choices"][0]["message"]["content"]
+    return Trajectory(reward=config.rng.random())
+
+
+class Instant:
+    """The sampler and the learners, as both versions ask for them."""
+
+    sampler_is_separate, critic, cache_tokens = True, None, sys.maxsize
+
+    def __init__(self, chat):
+        from agent_r1.backends.verl import learner
+        from agent_r1.model.sampler import Sample
+
+        ids, eos = chat.encode(" ".join(WORDS[:20000])), chat.tokenizer.eos_token_id
+        self._reply = lambda seed: Sample([*ids[(at := seed % (len(ids) - 50)) : at + 49], eos], [-0.5] * 50, "stop")
+        places = [(rank, 8) for rank in range(8)]
+        if hasattr(learner, "Layout"):
+            limits = dict.fromkeys(("score", "learn"), (TOKENS_PER_PASS, None))
+            places = [learner.Layout(*place, limits, None, True) for place in places]
+        self.policy = learner.ShardedLearner("policy", self._ranks, places)
+        self.reference_logprobs = self.policy.score
+
+    async def sample(self, prompt_ids, params):
+        await asyncio.sleep(0)
+        return self._reply(params.seed)
+
+    def _ranks(self, method, calls):
+        import numpy as np
+
+        for call in calls:
+            pickle.dumps(call[0], 5)
+        if method == "learn":
+            return [(1.0, {"loss": 0.0})]
+        return [{i: np.full(len(s.targets), -0.5) for row in call[0] for i, s in row.steps.items()} for call in calls]
+
+
+def config_for(route, shape, turns, overrides):
+    flow = f"{route},flow_args:{{shape:{shape},turns:{turns}}}"
+    if route in ("env", "busy"):
+        flow = f"agent_env_loop,flow_args:{{env_type:scale,shape:{shape},busy:{BUSY_SECONDS * (route == 'busy')}}}"
+    agent = f"{AGENT}={{default_agent_flow:{flow},max_steps:{turns},max_concurrency:2048}}"
+    return load_config(["profile=cpu", "algorithm=grpo", "data.max_prompt_length=999999", agent, *overrides])
+
+
+def measure(case, chat, policy, runner_class):
+    from agent_r1.runs.rollouts import write_rollouts
+    from agent_r1.trainer.metrics import rollout_metrics
+    from agent_r1.trainer.update import Updater
+
+    route, shape, count, turns, *overrides = case.split(",")
+    config = config_for(route, shape, turns, overrides)
+    tasks = [Task(f"t{n}", [{"role": "user", "content": "go"}]) for n in range(int(count) // 8)]
+    runner = runner_class(config, chat, policy)
+    if route == "busy":
+        asyncio.run(runner.run(tasks, "starts the workers"))
+    gc.freeze()
+    before, clock, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.monotonic(), time.process_time()
+    episodes = asyncio.run(runner.run(tasks, "0"))
+    played, seconds = time.process_time(), time.monotonic() - clock
+    if failed := [episode.traceback for episode in episodes if episode.error]:
+        raise SystemExit(failed[0])
+    rollout_metrics(episodes)
+    Updater(config, policy, 1, print).update(episodes, 1)
+    updated = time.process_time()
+    with tempfile.TemporaryDirectory() as folder:
+        write_rollouts(Path(folder) / "train.parquet", episodes, chat)
+        size = (Path(folder) / "train.parquet").stat().st_size
+    ended, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    times = {"play": played - started, "update": updated - played, "write": ended - updated, "cpu": ended - started}
+    per_mb = 1e6 if sys.platform == "darwin" else 1e3
+    return times | {"added MB": (peak - before) / per_mb, "file MB": size / 1e6, "wall to play": seconds}
+
+
+def serve(cases):
+    """Prints a line of JSON for each case, measured on whichever agent_r1 is on the path."""
+    import aiohttp  # noqa: F401  (these three are imported before the clock starts)
+    import openai.resources.chat  # noqa: F401
+
+    import agent_r1.trainer.loop  # noqa: F401
+
+    try:
+        from agent_r1.chat.loading import load_chat_format
+        from agent_r1.episodes.runner import EpisodeRunner
+    except ImportError:
+        from agent_r1.rollout.runner import EpisodeRunner
+
+        from agent_r1.model.pretrained import load_chat_format
+
+    register_env("scale")(Env)
+    rollout(register="gateway")(sdk_flow)
+    rollout(register="http")(http_flow)
+    chat = load_chat_format(MODEL)
+    chat.context_length, policy = None, Instant(chat)
+    # What a run pays once, such as imports and the tokenizer's copy, would flatter the short cases.
+    measure("env,append,8,2", chat, policy, EpisodeRunner)
+    for case in cases:
+        if not os.fork():
+            measure(f"{case.split(',')[0].replace('busy', 'env')},append,8,2", chat, policy, EpisodeRunner)
+            print(json.dumps(measure(case, chat, policy, EpisodeRunner)), flush=True)
+            sys.exit()
+        if os.wait()[1]:
+            raise SystemExit(f"The case {case} failed.")
+
+
+def run(checkout, cases):
+    environment = os.environ | {"PYTHONPATH": str(checkout), "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-P", __file__, "--serve", *cases]
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("cases", nargs="*", default=[*CASES, "env,rewrite,128,20"])
+    parser.add_argument("--release", type=Path, help="another checkout, to measure beside this one")
+    parser.add_argument("--workers", action="store_true", help="add an environment that computes, in 1 and 2 workers")
+    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.serve:
+        return serve(args.cases)
+    from benchmarks.common import ROOT, print_table
+
+    busy = [f"{BUSY_CASE},{AGENT}.isolation=process,{AGENT}.max_processes={n}" for n in (1, 2) if args.workers]
+    sides = [("this", ROOT, args.cases + busy), *([("release", args.release, args.cases)] if args.release else [])]
+    with ThreadPoolExecutor(1 if busy else 2) as pool:
+        measured = list(pool.map(lambda side: run(*side[1:]), sides))
+    rows = []
+    for (name, _, cases), results in zip(sides, measured, strict=True):
+        for case, result in zip(cases, results, strict=True):
+            rows.append([case.replace(f"{AGENT}.", ""), name, *(f"{value:.2f}" for value in result.values())])
+    return print_table(["case", "code", *result], sorted(rows))
+
+
+if __name__ == "__main__":
+    main()
