@@ -1,0 +1,86 @@
+"""What `agent.isolation=process` adds to an iteration of the default Countdown run.
+
+Each batch is sampled in both ways, in turns and on the same weights, and then trained on once.
+"""
+
+import argparse
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from statistics import fmean, stdev
+
+import psutil
+
+from agent_r1 import load_config
+from agent_r1.backends.local.learners import LocalLearners
+from agent_r1.backends.local.sampling import SharedWeights
+from agent_r1.chat.loading import load_chat_format
+from agent_r1.data.order import TaskOrder
+from agent_r1.data.tasks import load_tasks
+from agent_r1.episodes.agent_checks import check_agent
+from agent_r1.episodes.runner import EpisodeRunner
+from agent_r1.trainer.launch import libraries_left_uncollected
+from agent_r1.trainer.update import Updater
+from benchmarks.common import print_table
+
+DEFAULT_RUN = ["recipe=countdown", "profile=cpu"]
+WAYS = ["thread", "process"]
+Times = dict[str, list[float]]
+
+
+def cpu_seconds() -> float:
+    """Of this process and all its descendants, living or ended."""
+    own = psutil.Process()
+    return sum(sum(process.cpu_times()[:4]) for process in [own, *own.children(recursive=True)])
+
+
+@contextmanager
+def timed(name: str, wall: Times, cpu: Times) -> Iterator[None]:
+    used, started = cpu_seconds(), time.perf_counter()
+    yield
+    wall[name].append(time.perf_counter() - started)
+    cpu[name].append(cpu_seconds() - used)
+
+
+def summary(times: Times) -> list[str]:
+    thread, process, update = (times[name][1:] for name in [*WAYS, "update"])
+    added = [ours - plain for ours, plain in zip(process, thread, strict=True)]
+    iteration, error = fmean(thread) + fmean(update), stdev(added) / len(added) ** 0.5
+    share = f"{fmean(added) / iteration:+.1%} ± {error / iteration:.1%}"
+    return [f"{iteration:.2f} s", f"{iteration + fmean(added):.2f} s", share]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--iterations", type=int, default=20, help="after one that warms up")
+    iterations = parser.parse_args().iterations
+    configs = {way: load_config([*DEFAULT_RUN, f"actor_rollout_ref.rollout.agent.isolation={way}"]) for way in WAYS}
+    config = configs["thread"]
+    check_agent(config)
+    chat = load_chat_format(config.actor_rollout_ref.model.path)
+    order = TaskOrder(load_tasks(config, print)[0], config.data.train_batch_size, 0, shuffle=True)
+    wall: Times = defaultdict(list)
+    cpu: Times = defaultdict(list)
+    backend = LocalLearners(config, chat, False, print)
+    sync = SharedWeights(backend, config, chat)
+    runners = {way: EpisodeRunner(configs[way], chat, sync.sampler) for way in WAYS}
+    with closing(backend), asyncio.Runner() as loop, libraries_left_uncollected():
+        updater = Updater(config, backend, 160, print)
+        for step in range(1, iterations + 2):
+            tasks = order.take()
+            for way in WAYS[:: 1 if step % 2 else -1]:
+                with timed(way, wall, cpu):
+                    episodes = loop.run(runners[way].run(tasks, str(step)))
+                    sync.release()
+                if error := next((episode.error for episode in episodes if episode.error), None):
+                    raise SystemExit(error)
+            with timed("update", wall, cpu):
+                updater.update(episodes, step)
+    rows = [["wall time", *summary(wall)], ["CPU time of all processes", *summary(cpu)]]
+    print_table([f"An iteration, mean of {iterations}", "Threads", "Processes", "Added, with its standard error"], rows)
+
+
+if __name__ == "__main__":
+    main()
