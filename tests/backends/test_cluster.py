@@ -3,6 +3,7 @@
 import random
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,7 +11,7 @@ from agent_r1 import train
 from agent_r1.backends import versions
 from agent_r1.backends.merging import merge
 from agent_r1.backends.verl import cluster_checks
-from agent_r1.backends.verl.rows import deal
+from agent_r1.backends.verl.rows import TREE_FILLER, deal, trees
 from agent_r1.config.keys import ignored_keys
 from agent_r1.engine.request import Request
 from agent_r1.errors import ConfigError
@@ -35,6 +36,21 @@ def test_any_steps_on_any_ranks_are_each_there_once(seed):
         assert merged.tokens[: len(rows[index].tokens)].tolist() == rows[index].tokens.tolist()
     loads = [sum(len(merged.tokens) for merged in share) for share in shares]
     assert max(loads) - min(loads) <= max((len(row.tokens) for row in rows), default=0)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_trees_keep_within_their_limit_and_give_every_rank_work(seed):
+    rows, ranks = [make_row(*pair) for pair in branching_pairs(seed)], 1 + seed % 3
+    budget = max(len(row.tokens) for row in rows) + 20 * seed
+    shares = deal(trees(rows, ranks, budget), ranks, TREE_FILLER)
+    found = [(index, step, tree) for share in shares for tree in share for index, step in tree.steps.items()]
+    assert sorted(index for index, _, _ in found) == list(range(len(rows))) and all(share[0].steps for share in shares)
+    for index, step, tree in found:
+        assert len(tree.tokens) <= budget
+        assert tree.labels[step.targets].tolist() == rows[index].tokens[rows[index].targets].tolist()
+        last, nodes = tree.predictors[step.targets[-1]], np.arange(len(tree.tokens))
+        assert tree.tokens[(nodes <= last) & (last < tree.subtree_ends)].tolist() == rows[index].tokens[:-1].tolist()
+    assert len(trees(rows, 1, budget, max_leaves=1)) == len(merge(rows, with_last_target=False))
 
 
 def test_steps_merge_only_when_they_extend_each_other_token_for_token():

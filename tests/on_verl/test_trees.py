@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, Lfm2Config, MambaConfig
 
+from agent_r1.backends.verl.cluster_checks import check_model
 from agent_r1.backends.verl.learner import make_learners
 from agent_r1.backends.verl.settings import verl_settings
+from agent_r1.errors import ConfigError
 from tests.helpers import tiny
 from tests.helpers.families import FAMILIES
 from tests.helpers.processes import PATIENCE_SECONDS, started
@@ -67,9 +69,9 @@ def assert_gradients(found, expected):
 
 
 @pytest.mark.parametrize(
-    "name", ["Qwen3-Coder", "Gemma 2", "Gemma 3, multimodal", "gpt-oss", "Granite", "Qwen3.5", "LFM2", "Mamba"]
+    "name", ["Qwen3-Coder", "Gemma 2", "Gemma 3, multimodal", "gpt-oss", "Granite 4 hybrid", "Qwen3.5", "LFM2"]
 )
-def test_a_family_takes_a_tree_or_rows_that_stay_apart(name, machine, one_rank, tmp_path):
+def test_a_family_takes_a_tree_or_padded_rows(name, machine, one_rank, tmp_path):
     plain = FAMILIES[name].make()
     plain.save_pretrained(tmp_path)
     tiny.byte_tokenizer().save_pretrained(tmp_path)
@@ -77,14 +79,22 @@ def test_a_family_takes_a_tree_or_rows_that_stay_apart(name, machine, one_rank, 
     assert_scores(verl.reference_logprobs, plain, policy_outputs, PAIRS[:5])
     assert_gradients(gradients(verl.worker, verl.policy, PAIRS[:5]), plain_gradients(plain, policy_outputs, PAIRS[:5]))
     told = [notice.partition(",")[0] for notice in verl.notices]
-    rows = "packed" if name == "Qwen3.5" else "padded"
-    assert told == ([] if FAMILIES[name].shares == "tree" else [f"The policy takes {rows} rows"])
+    assert told == ([] if FAMILIES[name].shares == "tree" else ["The policy takes padded rows"])
 
 
 def test_a_setting_that_rules_the_tree_out_is_named(machine, one_rank, tiny_model):
     fused = "verl.actor_rollout_ref.model.use_fused_kernels=true"
     (notice,) = one_rank(configure(*machine.overrides, f"model.path={tiny_model}", *COMMON, fused)).notices
     assert "policy takes packed rows" in notice and "use_fused_kernels" in notice
+
+
+@pytest.mark.parametrize(
+    ("shape", "message"), [(MambaConfig(), "Use backend=local"), (Lfm2Config(), "cannot make a critic of the lfm2")]
+)
+def test_a_model_that_verl_cannot_build_is_refused(shape, message, machine, tmp_path):
+    shape.save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        check_model(configure(*machine.overrides, f"model.path={tmp_path}", *COMMON, "algorithm=ppo"), None)
 
 
 def test_two_ranks(machine, tmp_path):

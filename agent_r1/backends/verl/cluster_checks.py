@@ -92,8 +92,19 @@ def check_model(config: Config, context_length: int | None) -> None:
     width = rollout.tensor_model_parallel_size
     _check_replica_size(config, width * rollout.data_parallel_size * rollout.pipeline_model_parallel_size)
     vllm.check_heads(config, width)
+    _check_policy(config)
     _check_critic(config)
     _check_passed_through(config, settings, config.data.longest_row(context_length))
+
+
+def _check_policy(config: Config) -> None:
+    policy = config.actor_rollout_ref.model
+    model = load_model_config(policy.path, "actor_rollout_ref.model.path", policy.trust_remote_code).get_text_config()
+    if not hasattr(model, "num_key_value_heads"):
+        raise ConfigError(
+            f"verl cannot load the {model.model_type} model {policy.path}, whose config has no num_key_value_heads. "
+            "Use backend=local."
+        )
 
 
 def _check_critic(config: Config) -> None:

@@ -62,16 +62,20 @@ class PolicyEngine(FSDPEngineWithLMHead):
         self.tree_obstacle = self._obstacle_in_settings() or switch_to_tree(
             module, self.wishes.max_length, self.gives_values
         )
-        # verl tells the layers of a few hybrid models where each row begins.
-        keeps_rows_apart = "cu_seqlens" in signature(module.forward).parameters
-        mixing = None if keeps_rows_apart else packing_obstacle(module.config)
-        if mixing and self.ulysses_sequence_parallel_size > 1:
-            raise RunError(
-                f"Sequence parallelism packs rows, which {self.model_config.path} cannot take, because {mixing}. "
-                "Set ulysses_sequence_parallel_size to 1."
-            )
-        self.packs_rows = self.use_remove_padding and not mixing
+        self.packs_rows = self.use_remove_padding and self._may_pack(module)
         return module
+
+    def _may_pack(self, module: Any) -> bool:
+        mixing = packing_obstacle(module.config)
+        if not mixing or self.ulysses_sequence_parallel_size == 1:
+            return not mixing
+        # For sequence parallelism, verl has layers of its own for Qwen3.5, which are told where each row begins.
+        if "cu_seqlens" in signature(module.forward).parameters:
+            return True
+        raise RunError(
+            f"Sequence parallelism packs rows, which {self.model_config.path} cannot take, because {mixing}. "
+            "Set ulysses_sequence_parallel_size to 1."
+        )
 
     def _obstacle_in_settings(self) -> str | None:
         obstacles = {
