@@ -62,8 +62,8 @@ variants:
     data.max_response_length: 512
 
   - when: {profile: cpu, recipe.prompt_style: compact}
-    data: {train_batch_size: 4, max_response_length: 80, val_max_samples: 300}
-    trainer: {total_training_steps: 30, test_freq: 30, save_freq: 10}
+    data: {train_batch_size: 4, max_response_length: 80, val_max_samples: 200}
+    trainer: {total_training_steps: 15, test_freq: 15, save_freq: 10}
     actor_rollout_ref: {rollout.agent.max_steps: 3, actor.ppo_max_token_len_per_gpu: 2048}
 
   # A right answer is rare, so it takes a large group to hold one.
@@ -79,7 +79,7 @@ variants:
 
   - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: sft}
     data: {train_batch_size: 8, max_response_length: 192}
-    trainer: {total_training_steps: 200, val_before_train: false, test_freq: 200, save_freq: 50}
+    trainer: {total_training_steps: 150, val_before_train: false, test_freq: 150, save_freq: 50}
     actor_rollout_ref:
       model: {dtype: auto, train_only: []}
       actor.optim: {lr: 2.0e-4, lr_warmup_steps: 3, lr_scheduler_type: cosine, min_lr_ratio: 0.1}

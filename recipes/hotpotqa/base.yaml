@@ -59,8 +59,8 @@ variants:
 
   - when: {profile: cpu, recipe.prompt_style: compact}
     recipe: {top_k: 2, passage_characters: 400}
-    data: {train_batch_size: 8, val_max_samples: 160}
-    trainer: {total_training_steps: 40, test_freq: 40, save_freq: 10}
+    data: {train_batch_size: 8, val_max_samples: 100}
+    trainer: {total_training_steps: 20, test_freq: 20, save_freq: 10}
     actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 2048
 
   - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}

@@ -94,7 +94,7 @@ variants:
 
   - when: {profile: cpu, recipe.prompt_style: compact}
     data.val_max_samples: 50
-    trainer: {total_training_steps: 30, test_freq: 30, save_freq: 10}
+    trainer: {total_training_steps: 20, test_freq: 20, save_freq: 10}
     actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 2048
 
   - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}

@@ -55,7 +55,7 @@ variants:
       default_rows: recipes.webshop.data_preprocess.rows:rows_split_by_product
       train_batch_size: 8
       val_max_samples: 128
-    trainer: {total_training_steps: 60, test_freq: 30, save_freq: 10}
+    trainer: {total_training_steps: 45, test_freq: 45, save_freq: 10}
     actor_rollout_ref:
       rollout.agent.max_steps: 10
       actor: {ppo_max_token_len_per_gpu: 2048, optim.lr: 2.0e-5}
