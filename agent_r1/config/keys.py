@@ -38,7 +38,7 @@ ONLY_ON_OUR_VLLM = ("*.rollout.name", "*.rollout.tensor_model_parallel_size", "*
 ONLY_ON_LOCAL = ("*.rollout.cache_gb", "*.rollout.server_args")
 ONLY_ON_TINKER = ("tinker.*",)
 NOT_ON_TINKER = (
-    "*.model.dtype",
+    "*.dtype",
     "*.model.lora_alpha",
     "*.model.train_only",
     "*.use_prefix_tree",
@@ -65,7 +65,14 @@ VERL_KEYS_OF_ITS_OWN_LOOP = tuple(
 IGNORED_BY = {
     "local": (*ONLY_ON_VERL, *ONLY_ON_TINKER, *ONLY_ON_OUR_VLLM, "*.rollout.server_args", "*.rollout.timeout"),
     "started server": (*ONLY_ON_VERL, *ONLY_ON_TINKER, "*.rollout.cache_gb"),
-    "joined server": (*ONLY_ON_VERL, *ONLY_ON_TINKER, *ONLY_ON_OUR_VLLM, "*.rollout.cache_gb", "*.rollout.server_args"),
+    "joined server": (
+        *ONLY_ON_VERL,
+        *ONLY_ON_TINKER,
+        *ONLY_ON_OUR_VLLM,
+        "*.rollout.cache_gb",
+        "*.rollout.server_args",
+        "*.rollout.dtype",
+    ),
     "verl": (*ONLY_ON_LOCAL, *ONLY_ON_TINKER, *VERL_KEYS_OF_ITS_OWN_LOOP),
     "tinker": (*ONLY_ON_LOCAL, *ONLY_ON_VERL, *ONLY_ON_OUR_VLLM, *NOT_ON_TINKER, "*.rollout.timeout"),
 }

@@ -68,6 +68,9 @@ def resolve_config(overrides: Sequence[str], conf: str | Path | None, default_pr
         values.setdefault("algorithm.rollout_correction.rollout_is", "token")
     if dtype_is_auto := values.get(DTYPE) == "auto":
         values[DTYPE] = _fastest_dtype(values["trainer.device"])
+    if values.get("actor_rollout_ref.rollout.dtype") and values.get("algorithm.adv_estimator") != "imitation":
+        # Such a sampler is another policy than the one that is trained.
+        values.setdefault("algorithm.rollout_correction.rollout_is", "token")
     config = _validate(values, dict.fromkeys(from_file.keys() - given.keys(), f" (in {file.source})"))
     config.actor_rollout_ref.model._dtype_is_auto = dtype_is_auto
     config._secrets = secrets_in(typed, values)

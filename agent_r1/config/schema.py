@@ -188,6 +188,7 @@ class RolloutConfig(Section):
     top_k: Limit = -1
     stop: Annotated[list[StopString], BeforeValidator(as_list)] = []
     cache_gb: PositiveFloat = 1.0
+    dtype: Literal["bfloat16", "int8"] | None = None
     val_kwargs: ValidationSamplingConfig = ValidationSamplingConfig()
     agent: EpisodeConfig = EpisodeConfig()
     name: str = "vllm"

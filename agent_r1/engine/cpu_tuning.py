@@ -1,11 +1,15 @@
-"""Fixes for slow spots of torch on x86 CPUs. None changes a result beyond rounding."""
+"""Fixes for slow spots of torch on x86 CPUs. In float32, none changes a result beyond rounding."""
 
 import ctypes
 import platform
-from functools import cache
+from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
+
+from agent_r1.engine.packed import PackedLayers, can_pack, pack_layers
 
 FEW_ROWS = range(4, 49)
 PACKED_ROWS = 16
@@ -42,12 +46,8 @@ class DecodingLinear:
     def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
         weight, bias = self._layer.weight, self._layer.bias
         count = inputs.numel() // weight.shape[1]
-        if not torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu"):
-            return torch.nn.functional.linear(inputs, weight, bias)
-        if count >= FEW_ROWS.stop and weight.numel() >= MIN_ONEDNN_WEIGHTS and onednn_is_faster():
-            return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
-        if count not in FEW_ROWS:
-            return torch.nn.functional.linear(inputs, weight, bias)
+        if not torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu") or count not in FEW_ROWS:
+            return linear(inputs, weight, bias)
         self._calls += 1
         if self._may_pack and self._calls > PACK_AFTER_CALLS and count <= PACKED_ROWS:
             return self._packed_product(inputs, count)
@@ -65,17 +65,67 @@ class DecodingLinear:
         return self._packed_product(rows, PACKED_ROWS)[:count].view(*inputs.shape[:-1], -1)
 
 
-def speed_up_decoding(model: torch.nn.Module, longest_reply: int) -> list[DecodingLinear]:
-    """Each of the returned layers must be told to forget its weights before they change."""
-    if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkl, "_mkl_linear")):
-        return []
-    layers = [
-        module
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return _onednn_product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        rows = grad.reshape(-1, grad.shape[-1])
+        return (
+            _onednn_product(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            _onednn_product(rows.T, inputs.reshape(len(rows), -1).T) if ctx.needs_input_grad[1] else None,
+            rows.sum(0) if ctx.needs_input_grad[2] else None,
+        )
+
+
+def _onednn_product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    # oneDNN is fast on a matrix that is stored by rows or by columns, and on no other.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")
+
+
+def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """torch's, by the faster library."""
+    is_large = weight.numel() >= MIN_ONEDNN_WEIGHTS and inputs.numel() >= FEW_ROWS.stop * weight.shape[1]
+    is_float32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if weight.is_cpu and is_large and is_float32 and onednn_is_faster():
+        return _OneDnnLinear.apply(inputs, weight, bias)
+    return torch.nn.functional.linear(inputs, weight, bias)
+
+
+def _layer_forward(layer: torch.nn.Linear, inputs: torch.Tensor) -> torch.Tensor:
+    return linear(inputs, layer.weight, layer.bias)
+
+
+def _linear_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
+    return {
+        name: module
         for name, module in model.named_modules()
         if type(module) is torch.nn.Linear and module.weight.is_cpu and "lora_" not in name
-    ]
-    replacements = [DecodingLinear(layer, may_pack=longest_reply >= 2 * PACK_AFTER_CALLS) for layer in layers]
-    for layer, replacement in zip(layers, replacements, strict=True):
+    }
+
+
+def speed_up_training(model: torch.nn.Module) -> None:
+    if onednn_is_faster():
+        for layer in _linear_layers(model).values():
+            layer.forward = partial(_layer_forward, layer)  # type: ignore[method-assign]
+
+
+def speed_up_decoding(
+    model: torch.nn.Module, longest_reply: int, dtype: str = "float32"
+) -> Sequence[DecodingLinear | PackedLayers]:
+    """Each of the returned layers must be told to forget its weights before they change."""
+    layers, is_long = _linear_layers(model), longest_reply >= 2 * PACK_AFTER_CALLS
+    if (is_long and onednn_is_faster()) if dtype == "float32" else can_pack(dtype):
+        return pack_layers(layers, dtype)
+    if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkl, "_mkl_linear")):
+        return []
+    replacements = [DecodingLinear(layer, may_pack=is_long) for layer in layers.values()]
+    for layer, replacement in zip(layers.values(), replacements, strict=True):
         layer.forward = replacement  # type: ignore[method-assign, assignment]
     return replacements
 

@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from agent_r1.engine.cpu_tuning import linear
+
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
 KEPT_LOGITS = 2**26
 """Up to this many are kept for the backward pass. The rest are computed again."""
@@ -53,7 +55,7 @@ def _log_softmax(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, temperature: float, cap: float | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Also the slope of the cap at each logit."""
-    logits, slope = torch.nn.functional.linear(hidden, weight, bias).float(), None
+    logits, slope = linear(hidden, weight, bias).float(), None
     if cap:
         slope = 1 - logits.div_(cap).tanh_().square()
         logits.mul_(cap)
@@ -102,7 +104,7 @@ class _ChunkedHead(torch.autograd.Function):
             grad = log_p.exp().mul_(log_p.mul_(-grad_entropy[chunk, None]).sub_(offset[chunk, None]))
             grad.index_put_((sources[targets] - chunk.start, tokens[targets]), grad_logprobs[targets], accumulate=True)
             grad = (grad if slope is None else grad.mul_(slope)).to(weight.dtype)
-            grad_hidden[chunk] = grad @ weight
+            grad_hidden[chunk] = linear(grad, weight.T)
             if grad_weight is not None:
                 grad_weight.addmm_(grad.T, hidden[chunk])
             if grad_bias is not None:

@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -48,6 +48,10 @@ class Network:
 
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, dtype=self.dtype, enabled=self.dtype != torch.float32)
+
+    def keeping_casts(self) -> AbstractContextManager[Any]:
+        """For passes between which the weights stay as they are: torch keeps its casts until the outermost autocast."""
+        return torch.autocast("cpu", enabled=False) if self.device.type == "cpu" else nullcontext()
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         head = self.value_head.named_parameters("value_head") if self.value_head else []
@@ -154,7 +158,8 @@ class Network:
             self.notify(f"Out of memory. Trying again with actor.ppo_max_token_len_per_gpu={self.max_tokens}.")
 
     def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        return self.within_memory(lambda: self._score(rows))
+        with self.keeping_casts():
+            return self.within_memory(lambda: self._score(rows))
 
     @torch.no_grad()
     def _score(self, rows: Sequence[Row]) -> list[np.ndarray]:

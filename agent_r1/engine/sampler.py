@@ -1,6 +1,7 @@
 """The async face of an engine: requests join and leave between its steps."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Executor
@@ -9,6 +10,11 @@ from agent_r1.engine.engines import Engine
 from agent_r1.engine.request import Request
 from agent_r1.errors import RunError
 from agent_r1.model.sampler import Sample, SamplingParams
+
+FULL_PASS = 16
+"""A step for this many requests takes little longer than a step for one."""
+MAX_WAITS = 4
+LONGEST_WAIT = 0.05
 
 
 class LocalSampler:
@@ -24,6 +30,8 @@ class LocalSampler:
         self._waiting: deque[tuple[Request, asyncio.Future[Sample]]] = deque()
         self._active: dict[Request, asyncio.Future[Sample]] = {}
         self._driver: asyncio.Task[None] | None = None
+        self._most_at_once = 0
+        self._step_seconds = 0.0
 
     @property
     def cache_tokens(self) -> int:
@@ -58,14 +66,28 @@ class LocalSampler:
 
     async def _drive(self) -> None:
         while self._waiting or self._active:
+            if not self._active:
+                await self._fill_pass()
             self._admit()
+            self._most_at_once = max(self._most_at_once, len(self._active))
+            started = time.monotonic()
             try:
                 await asyncio.get_running_loop().run_in_executor(self._executor, self.engine.step)
             except Exception as error:
                 self._fail_active(error)
+            self._step_seconds = time.monotonic() - started
             self._retire()
             # Lets the flows that just got a reply send their next request in time for the coming step.
             await asyncio.sleep(0)
+
+    async def _fill_pass(self) -> None:
+        """While requests trickle in, wait for more, each time for as long as a step takes."""
+        for _ in range(MAX_WAITS):
+            if (count := len(self._waiting)) >= min(FULL_PASS, self._most_at_once):
+                return
+            await asyncio.sleep(min(self._step_seconds, LONGEST_WAIT))
+            if len(self._waiting) == count:
+                return
 
     def _admit(self) -> None:
         while self._waiting:

@@ -49,6 +49,9 @@ def _check_algorithm(config: Config, notify: Notify) -> None:
         raise ConfigError(
             "On verl the samplers share the learners' GPUs, so they cannot work at once. Set trainer.max_staleness=0."
         )
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.dtype == "int8" and (config.backend != "local" or rollout.server or config.trainer.device != "cpu"):
+        raise ConfigError("actor_rollout_ref.rollout.dtype=int8 is for the built-in sampler on a CPU. Set bfloat16.")
     if name == "none" and not config.teacher.model.path:
         raise ConfigError(
             "Distillation needs a teacher. Set teacher.model.path to a model with the policy's tokenizer."

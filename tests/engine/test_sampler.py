@@ -70,7 +70,8 @@ def test_bfloat16_stays_close(name, device):
 
 
 @pytest.mark.parametrize("requests", [5, 16])
-def test_long_replies_keep_their_logprobs_on_packed_weights(requests):
+def test_long_replies_keep_their_logprobs_on_packed_weights(requests, monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "onednn_is_faster", lambda: False)
     plain = tiny.make_model("qwen2")
     assert_plain_logprobs(
         plain, [PROMPT] * requests, sample_all(make_sampler(plain), [PROMPT] * requests, max_tokens=30), 1.0
@@ -124,6 +125,27 @@ def test_each_prefix_is_computed_once_across_requests_and_turns():
     second = sample_all(sampler, prompts, max_tokens=5)
     rows = [prompt + sample.token_ids[:-1] for prompt, sample in zip(prompts, second, strict=True)]
     assert sampler.engine.tokens_computed == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+
+
+def test_requests_that_trickle_in_share_their_passes(monkeypatch):
+    sampler = make_sampler(tiny.make_model("llama"))
+    sample_all(sampler, [PROMPT] * 3, max_tokens=1)
+    steps, step, sleep = [], sampler.engine.step, asyncio.sleep
+    sampler.engine.step = lambda: steps.append(step())
+
+    async def trickle():
+        late, tasks = [[7, 8], [9, 10]], []
+
+        async def one_arrives(seconds):
+            if seconds and late:
+                tasks.append(asyncio.create_task(sampler.sample(late.pop(), SamplingParams(max_tokens=1))))
+            await sleep(0)
+
+        monkeypatch.setattr(asyncio, "sleep", one_arrives)
+        await sampler.sample(PROMPT, SamplingParams(max_tokens=1))
+        return await asyncio.gather(*tasks)
+
+    assert len(asyncio.run(trickle())) == 2 and len(steps) == 1
 
 
 def test_requests_join_and_leave_while_others_decode():

@@ -26,7 +26,7 @@ def make_sampler(
     model = copy.deepcopy(plain).to(device)
     network = Network(model, tree and enable_tree(model, 512) is None, step_tokens, dtype=dtype)
     engine = TreeEngine(network, capacity) if network.uses_tree else engine_without_tree(network, 4096 * capacity)
-    speed_up_decoding(model, 512)
+    speed_up_decoding(model, 512, str(dtype).removeprefix("torch."))
     return LocalSampler(engine, eos_ids, decode, ThreadPoolExecutor(1))
 
 

@@ -36,7 +36,8 @@ class LocalLearner:
     def _update(self, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
         def from_the_start() -> tuple[float, dict[str, float]]:
             self.optimizer.zero_grad()
-            return self.accumulate_gradients(rows, loss)
+            with self.network.keeping_casts():
+                return self.accumulate_gradients(rows, loss)
 
         total, metrics = self.network.within_memory(from_the_start)
         if not rows:

@@ -15,7 +15,7 @@ from agent_r1.backends.local.learner import LocalLearner
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.engine.architecture import enable_tree
-from agent_r1.engine.cpu_tuning import keep_freed_memory
+from agent_r1.engine.cpu_tuning import keep_freed_memory, speed_up_training
 from agent_r1.engine.models import choose_trainable, copy_weights, enable_gradient_checkpointing, load_model
 from agent_r1.engine.multimodal import copy_processor, in_towers, is_multimodal, renamed, towers
 from agent_r1.engine.network import Network
@@ -63,6 +63,7 @@ class LocalLearners:
         obstacle = enable_tree(model, self._max_length) if settings.model.use_prefix_tree else "use_prefix_tree is off"
         if obstacle and role:
             self._notify(f"The {role} takes plain rows, which is slower than a prefix tree, because {obstacle}.")
+        speed_up_training(model)
         if checkpointing:
             enable_gradient_checkpointing(model)
         return Network(

@@ -15,6 +15,7 @@ from agent_r1.engine.engine_choice import engine_without_tree
 from agent_r1.engine.engines import Engine, TreeEngine
 from agent_r1.engine.kv_pool import bytes_per_token
 from agent_r1.engine.network import Network
+from agent_r1.engine.packed import can_pack
 from agent_r1.engine.sampler import LocalSampler
 from agent_r1.errors import ConfigError
 
@@ -30,15 +31,25 @@ class SharedWeights:
         executor = learners.executor
         if config.trainer.max_staleness:
             network, executor = replace(network, model=copy.deepcopy(network.model)), ThreadPoolExecutor(1, "sampling")
+        dtype = config.actor_rollout_ref.rollout.dtype
+        if dtype and config.trainer.device == "cpu":
+            if not can_pack(dtype):
+                raise ConfigError(f"This CPU has no instructions for {dtype}. Remove actor_rollout_ref.rollout.dtype.")
+            # Only the linear layers gain from fewer bits.
+            network = replace(network, dtype=torch.float32)
+        elif dtype:
+            network = replace(network, dtype=getattr(torch, dtype))
         self._network = network
         # Its trial passes come first: tuned layers would keep a copy of weights that a checkpoint may yet replace.
         engine = executor.submit(_make_engine, network, config, chat).result()
-        self._decoding_layers = speed_up_decoding(network.model, config.data.max_response_length)
+        self._decoding_layers = speed_up_decoding(
+            network.model, config.data.max_response_length, dtype or config.actor_rollout_ref.model.dtype
+        )
         self.sampler = LocalSampler(engine, chat.eos_ids, partial(chat.decode, keep_special=True), executor)
 
     @torch.no_grad()
     def push(self) -> None:
-        if self._network is not self._policy:
+        if self._network.model is not self._policy.model:
             own = self._network.trainable()
             for name, weight in self._policy.trainable().items():
                 own[name].copy_(weight)

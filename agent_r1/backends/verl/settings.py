@@ -115,7 +115,7 @@ def _rollout(config: Config, context_length: int | None) -> Flat:
         own["logprobs_mode"] = exact_logprob_modes(rollout)[0]
     return own | {
         "name": sampler_name(config),
-        "dtype": model.dtype,
+        "dtype": rollout.dtype or model.dtype,
         "seed": config.trainer.seed,
         "max_model_len": config.data.longest_row(context_length),
         # With LoRA only the adapter is sent, so the replicas read the base weights themselves.

@@ -80,7 +80,7 @@ def started(config: Config, longest: int, log: Path) -> Iterator[ServerProcess]:
 def _arguments(config: Config, longest: int) -> list[str]:
     model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
     options = {
-        "dtype": model.dtype,
+        "dtype": rollout.dtype or model.dtype,
         "max-model-len": longest,
         "logprobs-mode": settings.exact_logprob_modes(rollout)[0],
         "tensor-parallel-size": rollout.tensor_model_parallel_size,

@@ -1,0 +1,96 @@
+"""Copies of linear layers for sampling on a CPU: laid out for oneDNN, in float32, bfloat16 or int8."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+"""Neighbours that take the same inputs."""
+USUAL_ROWS = 16
+Product = Callable[[torch.Tensor], torch.Tensor]
+
+
+def can_pack(dtype: str) -> bool:
+    if not torch.backends.mkldnn.is_available():
+        return False
+    # Without VNNI, the sums of int8 products overflow.
+    return torch.cpu._is_vnni_supported() if dtype == "int8" else torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _float_product(weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> Product:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.to(dtype), USUAL_ROWS)
+    bias = None if bias is None else bias.to(dtype)
+    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.to(dtype).contiguous(), packed, bias, "none", [], "")
+
+
+def _int8_scales(matrix: torch.Tensor) -> torch.Tensor:
+    return matrix.abs().amax(1, keepdim=True).clamp_(min=1e-20).div_(127)
+
+
+def _int8_product(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
+    """Each row of the weights and of the inputs has its own scale, so no request depends on its neighbours."""
+    scales = _int8_scales(weight)
+    packed = torch.ops.onednn.qlinear_prepack((weight / scales).round_().to(torch.int8), [USUAL_ROWS, weight.shape[1]])
+    weights = packed, scales.flatten(), torch.zeros(len(weight), dtype=torch.long)
+
+    def product(rows: torch.Tensor) -> torch.Tensor:
+        rows = rows.float()
+        row_scales = _int8_scales(rows)
+        # Unsigned, around 128: oneDNN takes hundreds of times as long on signed inputs.
+        levels = (rows / row_scales).add_(128.5).to(torch.uint8).contiguous()
+        sums = torch.ops.onednn.qlinear_pointwise(
+            levels, 1.0, 128, *weights, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return sums.mul_(row_scales) if bias is None else sums.mul_(row_scales).add_(bias)
+
+    return product
+
+
+class PackedLayers:
+    """In inference mode, one product serves all these layers. The copy is made when it is first needed."""
+
+    def __init__(self, layers: Sequence[torch.nn.Linear], dtype: str) -> None:
+        self._layers = layers
+        self._dtype = dtype
+        self._sizes = [layer.out_features for layer in layers]
+        for index, layer in enumerate(layers):
+            layer.forward = partial(self._forward, index, layer.forward)  # type: ignore[method-assign]
+        self.forget_weights()
+
+    def forget_weights(self) -> None:
+        self._product: Product | None = None
+        self._inputs: torch.Tensor | None = None
+        self._unclaimed: dict[int, torch.Tensor] = {}
+
+    def _forward(self, index: int, unpacked: Product, inputs: torch.Tensor) -> torch.Tensor:
+        if not torch.is_inference_mode_enabled() or not inputs.numel():
+            return unpacked(inputs)
+        if inputs is not self._inputs or index not in self._unclaimed:
+            self._product = self._product or self._pack()
+            outputs = self._product(inputs.reshape(-1, inputs.shape[-1])).view(*inputs.shape[:-1], -1)
+            self._inputs, self._unclaimed = inputs, dict(enumerate(outputs.split(self._sizes, -1)))
+        outputs = self._unclaimed.pop(index)
+        if not self._unclaimed:
+            self._inputs = None
+        return (outputs if torch.is_autocast_enabled("cpu") else outputs.float()).contiguous()
+
+    def _pack(self) -> Product:
+        weights = [layer.weight.detach() for layer in self._layers]
+        weight, bias = weights[0] if len(weights) == 1 else torch.cat(weights), None
+        if any(layer.bias is not None for layer in self._layers):
+            bias = torch.cat(
+                [torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in self._layers]
+            )
+        if self._dtype == "int8":
+            return _int8_product(weight, bias)
+        return _float_product(weight, bias, getattr(torch, self._dtype))
+
+
+def pack_layers(layers: dict[str, torch.nn.Linear], dtype: str) -> list[PackedLayers]:
+    groups = defaultdict(list)
+    for name, layer in layers.items():
+        parent, _, own = name.removesuffix(".base_layer").rpartition(".")
+        groups[parent, layer.in_features, next((group for group in FUSED if own in group), own)].append(layer)
+    return [PackedLayers(group, dtype) for group in groups.values()]

@@ -1,0 +1,64 @@
+"""The CPU's faster arithmetic, beside plain transformers."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from agent_r1 import AgentR1Error, train
+from agent_r1.engine import cpu_tuning
+from agent_r1.engine.architecture import enable_tree
+from agent_r1.engine.packed import can_pack
+from tests.helpers import tiny
+from tests.helpers.engine import assert_matches_plain
+from tests.helpers.support import configure, read_metrics, read_rollouts
+
+pytestmark = pytest.mark.skipif(
+    not (can_pack("int8") and can_pack("bfloat16")), reason="the CPU lacks the instructions"
+)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.02), ("int8", 0.06)])
+def test_packed_layers_follow_the_weights_and_leave_training_exact(dtype, tolerance):
+    plain, tokens = tiny.make_model("qwen2", initializer_range=0.05), torch.arange(40).view(2, 20)
+    model = copy.deepcopy(plain)
+    packed = cpu_tuning.speed_up_decoding(model, 1, dtype)
+    assert len(packed) == 4 * model.config.num_hidden_layers + 1
+    for _ in range(2):
+        with torch.inference_mode():
+            ours, expected = model(tokens).logits, plain(tokens).logits
+        assert 1e-4 < (ours - expected).norm() / expected.norm() < tolerance
+        torch.testing.assert_close(model(tokens).logits, expected)
+        for weight in plain.parameters():
+            weight.data += 0.05 * torch.randn_like(weight)
+        model.load_state_dict(plain.state_dict())
+        for layers in packed:
+            layers.forget_weights()
+
+
+def test_gradients_from_onednn_equal_plain_ones(monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(cpu_tuning, "MIN_ONEDNN_WEIGHTS", 0)
+    plain = tiny.make_model("qwen2")
+    model = copy.deepcopy(plain)
+    assert enable_tree(model, 512) is None
+    cpu_tuning.speed_up_training(model)
+    assert_matches_plain(model, plain, True, 1024, 0.7)
+
+
+@pytest.mark.parametrize("setting", ["rollout.dtype=int8", "rollout.dtype=bfloat16"])
+def test_a_coarser_sampler_follows_training_and_is_corrected(tiny_run, setting):
+    folder = train(configure(*tiny_run, setting, "model.dtype=bfloat16", "trainer.save_freq=1"))
+    for line in read_metrics(folder)[1:]:
+        assert 1e-4 < line["rollout/logprob_gap"] < 0.1
+        assert line["actor/rollout_is_weight"] == pytest.approx(1, abs=0.05)
+    policy = AutoModelForCausalLM.from_pretrained(folder / "checkpoints/step_1/huggingface")
+    tiny.assert_sampled_by(policy, read_rollouts(folder, "train_000002"), tolerance=0.5)
+
+
+def test_the_correction_can_be_declined_and_int8_needs_the_cpus_sampler(tiny_run):
+    declined = configure(*tiny_run, "rollout.dtype=int8", "algorithm.rollout_correction.rollout_is=null")
+    assert declined.algorithm.rollout_correction.rollout_is is None
+    with pytest.raises(AgentR1Error, match="built-in sampler on a CPU"):
+        train(configure(*tiny_run, "rollout.dtype=int8", "rollout.server=start"))
