@@ -54,6 +54,8 @@ def load_module(name: str) -> ModuleType:
 def _load_module(name: str) -> ModuleType:
     if name.endswith(".py"):
         return _load_file(Path(name).expanduser().resolve())
+    if name in sys.modules:
+        return sys.modules[name]
     if not all(part.isidentifier() for part in name.split(".")):
         raise ConfigError(f"'{name}' is neither a module name nor the path of a .py file.")
     try:

@@ -8,6 +8,7 @@ import sys
 VERBS = {
     "train": "train a model, or resume its run",
     "eval": "measure a model, a checkpoint or an endpoint on a data set",
+    "serve": "serve a trained policy through OpenAI's and Anthropic's APIs",
     "view": "show runs in a browser: curves, episodes and tokens",
     "recipe": "write a new recipe, or check one without training",
     "debug": "play a few episodes without training, and print their tokens",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1.config import ajet
-from agent_r1.config.keys import ALIASES, canonical, flatten
+from agent_r1.config.keys import ALIASES, canonical, flatten, in_full
 from agent_r1.config.recipe import Flat, RecipeFile
 from agent_r1.config.schema import Config
 from agent_r1.config.task_reader import respell
@@ -67,7 +67,8 @@ def _variant(block: dict[str, Any], path: Path) -> tuple[Flat, Flat]:
 def _flat(tree: Mapping[str, Any], path: Path) -> Flat:
     known = [*flatten(Config().model_dump()), *ALIASES, "recipe.name", "ajet.model"]
     flat: Flat = {}
-    for key, value in _leaves(tree):
+    for typed, value in _leaves(tree):
+        key = in_full(typed)
         # A section whose lines are all commented out reads as null.
         if value is None and any(name.startswith(f"{key}.") for name in known):
             continue

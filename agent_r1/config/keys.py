@@ -20,7 +20,11 @@ ALIASES = {
     "rollout.user_workflow": "actor_rollout_ref.rollout.agent.default_agent_flow",
     "task_judge.judge_protocol": "actor_rollout_ref.rollout.agent.evaluator",
 }
+SHORT_NAMES = {name: f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout", "ref")}
+SHORT_NAMES["agent"] = "actor_rollout_ref.rollout.agent"
 OPEN_SECTIONS = (
+    "algorithm.args.",
+    "actor_rollout_ref.actor.policy_loss.args.",
     "verl.",
     "data.apply_chat_template_kwargs.",
     "actor_rollout_ref.rollout.agent.flow_args.",
@@ -86,6 +90,11 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def in_full(key: str) -> str:
+    head, dot, rest = key.partition(".")
+    return f"{SHORT_NAMES[head]}.{rest}" if dot and head in SHORT_NAMES and key not in ALIASES else key
+
+
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in flat.items():
@@ -104,7 +113,7 @@ def canonical(flat: Mapping[str, Any], recipe_keys: set[str], source: str) -> di
     known = flatten(Config().model_dump()).keys() | recipe_keys
     result: dict[str, Any] = {}
     spellings: dict[str, str] = {}
-    for typed, value in verl.respell(dict(flat), source).items():
+    for typed, value in verl.respell({in_full(key): value for key, value in flat.items()}, source).items():
         key = typed.removeprefix("reward.") if typed.startswith(verl.NESTED_IN_VERL) else ALIASES.get(typed, typed)
         if key not in known and not key.startswith(OPEN_SECTIONS):
             may_be_verls = typed.startswith(

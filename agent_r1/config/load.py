@@ -2,13 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -17,11 +17,12 @@ from pydantic import ValidationError
 from agent_r1.config import verl
 from agent_r1.config.conf_file import ConfFile, read_conf
 from agent_r1.config.fields import as_list
-from agent_r1.config.keys import canonical, flatten, nest
+from agent_r1.config.keys import canonical, flatten, in_full, nest
 from agent_r1.config.recipe import read_recipe
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import lost_secrets, secrets_in, without_secrets
 from agent_r1.config.task_reader import respell
+from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import ConfigError, suggest
 
 GROUPS_DIR = Path(__file__).parent
@@ -30,16 +31,19 @@ DTYPE = "actor_rollout_ref.model.dtype"
 DEFINE_THE_ALGORITHM = ("algorithm.name", "algorithm.adv_estimator", "actor_rollout_ref.actor.policy_loss.loss_mode")
 
 
-def load_config(overrides: Sequence[str] = (), conf: str | Path | None = None) -> Config:
+def load_config(overrides: Sequence[str] | Mapping[str, Any] = (), conf: str | Path | None = None) -> Config:
     """The configuration that these command-line overrides give, such as ["recipe=countdown", "trainer.seed=1"].
 
-    `conf` is a YAML file of settings, over which the overrides win.
+    They may also be a dict, nested or dotted. `conf` is a YAML file of settings, over which the overrides win.
     """
     return resolve_config(overrides, conf, _default_profile)
 
 
-def resolve_config(overrides: Sequence[str], conf: str | Path | None, default_profile: Callable[[], str]) -> Config:
-    given = {key: value for text in overrides for key, value in flatten(dict([_parse(text)])).items()}
+def resolve_config(
+    overrides: Sequence[str] | Mapping[str, Any], conf: str | Path | None, default_profile: Callable[[], str]
+) -> Config:
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
+    given = {in_full(key): _plain(value) for pair in pairs for key, value in flatten(dict([pair])).items()}
     file = ConfFile() if conf is None else read_conf(Path(conf).expanduser())
     _choose_groups(given, file.settings)
     recipe = read_recipe(_pop_name(given, "recipe"))
@@ -153,19 +157,41 @@ def as_override(key: str, value: Any) -> str:
     return f"{key}={spelled(value)}"
 
 
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return str(value) if isinstance(value, Path) else value.item() if hasattr(value, "item") else value
+
+
+def choices_in(text: str, most: int) -> list[str]:
+    """An override for each value of a sweep such as `key=1,2` or `key=range(3)`."""
+    override = _read_override(text)
+    if not override.is_sweep_override():
+        return [text]
+    if not override.is_discrete_sweep():
+        raise ConfigError(f"List the values of {text!r}, as in key=1,2.")
+    return [f"{override.key_or_group}={value}" for value in islice(override.sweep_string_iterator(), most + 1)]
+
+
 def _parse(text: str) -> tuple[str, Any]:
+    override = _read_override(text)
+    if override.is_sweep_override():
+        raise ConfigError(
+            f"The override {text!r} holds several values. Write a list as key=[a,b], or add -m for a run with each."
+        )
+    return override.key_or_group, None if override.is_delete() else override.value()
+
+
+def _read_override(text: str) -> Override:
     # The shell leaves ~ alone after a dotted key, and Hydra's grammar refuses it.
     text = re.sub(r"""(?<=[=\[,:'"])~(?=/)""", lambda _: str(Path.home()), text)
     try:
-        override = OverridesParser.create().parse_overrides([text])[0]
+        return OverridesParser.create().parse_overrides([text])[0]
     except HydraException:
         raise ConfigError(
             f"Cannot read the override {text!r}. Write key=value. A value with spaces, brackets or letters outside "
             """ASCII needs inner quotes: "key='my value'"."""
         ) from None
-    if override.is_sweep_override():
-        raise ConfigError(f"The override {text!r} holds several values. Write a list as key=[a,b].")
-    return override.key_or_group, None if override.is_delete() else override.value()
 
 
 def _pop_name(given: dict[str, Any], group: str) -> str | None:
@@ -195,9 +221,9 @@ def _compose_groups(**choices: str) -> dict[str, Any]:
         known = _group_names(group)
         if choice not in known:
             raise ConfigError(f"Unknown {group} '{choice}'. {suggest(choice, known)}")
-    with initialize_config_dir(str(GROUPS_DIR), version_base="1.3"):
-        composed: Any = OmegaConf.to_container(compose(overrides=[f"+{g}={choice}" for g, choice in choices.items()]))
-    return flatten(composed)
+    # Not through Hydra's compose, whose one global state may be the calling program's.
+    layers = (flatten(read_yaml(GROUPS_DIR / group / f"{choice}.yaml")) for group, choice in choices.items())
+    return {key: value for layer in layers for key, value in layer.items()}
 
 
 def _interpolate(values: dict[str, Any]) -> dict[str, Any]:

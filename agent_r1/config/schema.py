@@ -49,6 +49,7 @@ class AlgorithmConfig(Section):
     gigpo: GiGPOConfig = GiGPOConfig()
     filter_groups: FilterGroupsConfig = FilterGroupsConfig()
     rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
+    args: dict[str, Any] = {}
     _name_is_implied: bool = False
     """The command gave only an estimator, as verl's do."""
 
@@ -114,6 +115,7 @@ class FSDPConfig(Section):
 
 class PolicyLossConfig(Section):
     loss_mode: str = "vanilla"
+    args: dict[str, Any] = {}
 
 
 class ActorConfig(Section):

@@ -66,7 +66,7 @@ class ToolCaller:
     async def execute(self, tool: BaseTool, arguments: dict[str, Any], kwargs: dict[str, Any]) -> ToolResult:
         label, workers = f"the tool {tool.name}", WORKERS.get() if self._may_leave else None
         if isinstance(tool, FunctionTool) and (workers or (Worker.current and tool.stands_alone)):
-            function = tool.bound(arguments)
+            function = tool.bound(arguments, kwargs)
             if workers:
                 return ToolResponse(await workers.run(label, function, self._limit)), None, {}
             return ToolResponse(this_worker().ask("run", label, dumps(function, label), self._limit)), None, {}

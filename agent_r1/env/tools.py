@@ -13,6 +13,7 @@ from pydantic import ConfigDict, ValidationError, create_model
 from agent_r1.concurrency import call, then
 from agent_r1.errors import ConfigError
 from agent_r1.registry import Registry
+from agent_r1.trajectory import Task
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,10 @@ class FunctionTool(BaseTool):
         self.description = inspect.getdoc(function) or ""
         hints = get_type_hints(function, include_extras=True)
         fields: dict[str, Any] = {}
+        self._given_the_task = [key for key, hint in hints.items() if hint is Task and key != "return"]
         for key, parameter in inspect.signature(function).parameters.items():
+            if key in self._given_the_task:
+                continue
             if key not in hints or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise ConfigError(f"The tool '{name}' needs named, typed parameters, but '{parameter}' is not one.")
             fields[key] = (hints[key], ... if parameter.default is parameter.empty else parameter.default)
@@ -63,18 +67,21 @@ class FunctionTool(BaseTool):
             schema.pop("title", None)
 
     async def execute(self, args: dict[str, Any], **kwargs: Any) -> ToolResult:
-        return ToolResponse(_as_text(await call(self._function, **self._checked(args)))), None, {}
+        return ToolResponse(_as_text(await call(self._function, **self._checked(args, kwargs)))), None, {}
 
-    def bound(self, args: dict[str, Any]) -> Callable[[], Any]:
+    def bound(self, args: dict[str, Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
         """The call, in a form that can be sent to a worker. It gives the response's text."""
-        return partial(_call_for_text, self._function, self._checked(args))
+        return partial(_call_for_text, self._function, self._checked(args, kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FunctionTool, (self._function, self.name)
 
-    def _checked(self, args: dict[str, Any]) -> dict[str, Any]:
+    def _checked(self, args: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        row = kwargs.get("row", {})
+        truth = (row.get("reward_model") or {}).get("ground_truth")
+        task = Task("", row.get("raw_prompt", []), row.get("data_source") or "default", truth, row)
         try:
-            return dict(self._arguments.model_validate(args))
+            return dict(self._arguments.model_validate(args)) | dict.fromkeys(self._given_the_task, task)
         except ValidationError as error:
             raise ToolError(error.errors()[0]["msg"]) from error
 

@@ -11,10 +11,10 @@ from typing import Any
 from agent_r1.concurrency import call, call_aside
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError
-from agent_r1.flow.base import PromptTooLongError
 from agent_r1.flow.functions import AgentConfig, Rollout
 from agent_r1.gateway import pairing
 from agent_r1.gateway.responders import OtherModel, OwnModel
+from agent_r1.gateway.routing import OWN_URL
 from agent_r1.gateway.server import Gateway
 from agent_r1.services.endpoint import Endpoint
 from agent_r1.trajectory import Episode, Task
@@ -58,8 +58,8 @@ class ClientPlayer:
                         pairing.fill(episode, None, session)
                         self._mask_untrained(episode, flow)
                     # Not by the error's type: each framework raises its own for a refusal.
-                    if session.outgrown:
-                        raise PromptTooLongError(session.outgrown) from error
+                    if session.mistake:
+                        raise session.mistake from error
                     raise
             if session.failure:
                 raise session.failure
@@ -98,6 +98,7 @@ def role_endpoints(config: Config) -> dict[str, Endpoint]:
 
 async def _run(function: Callable[..., Any], task: Task, config: AgentConfig) -> Any:
     async def run_async(work: Any) -> Any:
+        OWN_URL.set(config.base_url)
         try:
             return await work
         finally:
@@ -105,6 +106,7 @@ async def _run(function: Callable[..., Any], task: Task, config: AgentConfig) ->
 
     # In a list, so that `call` does not await on this loop what a plain function returns.
     def start() -> list[Any]:
+        OWN_URL.set(config.base_url)
         return [function(task, config)]
 
     (result,) = start() if inspect.iscoroutinefunction(function) else await call(start)

@@ -10,6 +10,7 @@ from agent_r1.config.yaml_files import read_yaml
 from agent_r1.env.base import AgentEnv
 from agent_r1.env.tools import TOOLS
 from agent_r1.errors import ConfigError
+from agent_r1.flow import command  # noqa: F401  (registers the flow "command")
 from agent_r1.flow.base import FLOWS, AgentFlowBase, SingleStepAgentFlow
 from agent_r1.flow.env_loop import AgentEnvLoop
 from agent_r1.flow.functions import Rollout

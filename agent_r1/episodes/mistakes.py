@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from agent_r1.errors import AgentR1Error
 from agent_r1.flow.base import PromptTooLongError
+from agent_r1.gateway.structured import MisfitError
 from agent_r1.trajectory import Episode, Termination
 
 LAST_REPLY = "last_reply"
@@ -20,7 +21,8 @@ def ending_of_mistake(error: BaseException, policy_errors: Sequence[str]) -> Ter
     """For an error that followed a reply. Frameworks wrap what they raise, so its causes count too."""
     if any(isinstance(each, PromptTooLongError) for each in _with_causes(error)):
         return Termination.PROMPT_TOO_LONG
-    if not is_outage(error) and any(_is_named(each, policy_errors) for each in _with_causes(error)):
+    is_named = isinstance(error, MisfitError) or any(_is_named(each, policy_errors) for each in _with_causes(error))
+    if is_named and not is_outage(error):
         return Termination.POLICY_ERROR
     return None
 

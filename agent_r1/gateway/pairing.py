@@ -8,6 +8,11 @@ from agent_r1.flow.reward import finite_reward, numbers_in
 from agent_r1.gateway.session import Lane, Session
 from agent_r1.trajectory import Episode, Step, Termination, Trajectory
 
+NO_CALL = (
+    "Build its client from config.base_url. If it is, a cache has answered in the model's place: turn that off, as "
+    "with dspy.LM(..., cache=False)."
+)
+
 
 def fill(episode: Episode, result: Any, session: Session) -> None:
     """Steps that the flow lists are found by their id. If it lists none, each URL's calls are one trajectory."""
@@ -29,11 +34,13 @@ def fill(episode: Episode, result: Any, session: Session) -> None:
         trajectories, unused = _described([each for each in recorded if each.steps], given.trajectories), 0
     episode.trajectories = [trajectory for trajectory in trajectories if trajectory.steps]
     if not episode.trajectories:
-        cause = session.refusals[-1] if session.refusals else "Build its client from config.base_url."
+        cause = session.refusals[-1] if session.refusals else NO_CALL
         raise ValueError(f"The flow got no reply through the gateway. {cause}")
 
     malformed = sum(answer.malformed_calls for answer in answers.values())
     counts = {"unused_calls": unused, "refused_calls": len(session.refusals), "malformed_tool_calls": malformed}
+    misfits = sum(bool(answer.misfit) for answer in answers.values())
+    counts |= {"misfit_replies": misfits} if misfits else {}
     tool_calls = sum(answer.tool_calls for answer in answers.values())
     episode.metrics = {"tool_calls": tool_calls} | numbers_in(given.metrics) | counts
     episode.artifacts, episode.score, episode.is_correct = given.artifacts, given.score, given.is_correct

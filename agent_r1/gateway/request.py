@@ -14,18 +14,16 @@ from agent_r1.trajectory import Message
 
 WITHOUT_EFFECT = {
     *("model", "user", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
-    *("seed", "reasoning_effort", "verbosity"),
+    *("seed", "reasoning_effort", "verbosity", "prompt_cache_options", "prediction", "moderation", "response_format"),
 }
 SET_BY_THE_RUN = ("temperature", "top_p", "top_k")
+LEFT_OFF = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0}
+"""Taken at any value and never applied, since training would be off-policy."""
 NEUTRAL = {
     "n": 1,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
-    "min_p": 0,
+    "background": False,
     "logit_bias": {},
     "top_logprobs": 0,
-    "response_format": {"type": "text"},
     "modalities": ["text"],
 }
 """Options that would change sampling at any other value."""
@@ -107,7 +105,9 @@ class ChatRequest(BaseModel):
 
     def check_sampling(self) -> None:
         for name, value in (self.model_extra or {}).items():
-            if name not in (*WITHOUT_EFFECT, *SET_BY_THE_RUN) and (name not in NEUTRAL or value != NEUTRAL[name]):
+            if name not in (*WITHOUT_EFFECT, *SET_BY_THE_RUN, *LEFT_OFF) and (
+                name not in NEUTRAL or value != NEUTRAL[name]
+            ):
                 raise Refusal(f"{name}={value!r:.60} is not supported. Leave it out.", name, "unsupported_parameter")
         try:
             if self.chat_template_kwargs:
@@ -139,22 +139,41 @@ class ChatRequest(BaseModel):
         return plain
 
 
-def parse(body: bytes) -> tuple[ChatRequest, dict[str, Any]]:
-    """The request, checked and as it came. Null means the same as absent."""
+def read_body(body: bytes) -> dict[str, Any]:
+    """Null means the same as absent."""
     try:
         fields = json.loads(body)
         if not isinstance(fields, dict):
             raise ValueError("it is not an object")
-        fields = {name: value for name, value in fields.items() if value is not None}
         if hermes.nests_too_deep(fields):
             raise ValueError(f"it nests more than {hermes.MAX_NESTING} levels deep")
         # A lone surrogate is valid JSON, but no text that a tokenizer or a file takes.
         if not body.isascii() or b"\0" in body or b"\\u" in body:
             json.dumps(fields, ensure_ascii=False).encode()
+    except (ValueError, RecursionError) as error:
+        raise Refusal(f"The body is not a JSON request: {error}.") from None
+    return _present(fields)
+
+
+def _present(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def parse(fields: dict[str, Any]) -> tuple[ChatRequest, dict[str, Any]]:
+    """The request, checked and as it came."""
+    fields = _present(fields)
+    try:
+        match fields.get("tool_choice"):
+            case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list() as allowed}}:
+                names = [FunctionUse.model_validate(tool).function.name for tool in allowed]
+                tools = [
+                    tool
+                    for tool in as_list(fields.get("tools"))
+                    if FunctionUse.model_validate(tool).function.name in names
+                ]
+                fields |= {"tool_choice": mode, "tools": tools}
         return ChatRequest.model_validate(fields), fields
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
         raise Refusal(f"{place}: {problem['msg']}.", place) from None
-    except (ValueError, RecursionError) as error:
-        raise Refusal(f"The body is not a JSON request: {error}.") from None

@@ -9,11 +9,12 @@ from jinja2 import TemplateError
 
 from agent_r1.chat import hermes
 from agent_r1.chat.call_formats import HERMES
-from agent_r1.chat.format import ChatFormat, Tools
+from agent_r1.chat.format import ChatFormat, Tools, with_system_text
 from agent_r1.chat.reply import Reply, parse, read_reply
 from agent_r1.flow.base import AgentFlowStep, Prompt
+from agent_r1.gateway import structured
 from agent_r1.gateway.reply import ClientReply
-from agent_r1.gateway.request import SET_BY_THE_RUN, ChatRequest, FunctionUse, Refusal
+from agent_r1.gateway.request import LEFT_OFF, SET_BY_THE_RUN, ChatRequest, FunctionUse, Refusal
 from agent_r1.model.sampler import SamplingParams
 from agent_r1.packed import packed_prompt
 from agent_r1.services.endpoint import Endpoint, request_settings
@@ -48,6 +49,8 @@ class Answer:
     usage: dict[str, Any] | None
     tool_calls: int = 0
     malformed_calls: int = 0
+    misfit: str | None = None
+    """How it differs from the schema that was asked for."""
 
 
 class OwnModel:
@@ -65,12 +68,15 @@ class OwnModel:
     async def answer(self, request: ChatRequest, fields: dict[str, Any], trajectory: int) -> Answer:
         request.check_sampling()
         ours = self._recorder.sampling_params
-        if others := [name for name in SET_BY_THE_RUN if fields.get(name, ours[name]) != ours[name]]:
+        used = {name: ours[name] for name in SET_BY_THE_RUN} | LEFT_OFF
+        if others := [name for name, value in used.items() if fields.get(name, value) != value]:
             self._notify(f"The flow asks for its own {' and '.join(others)}, but the run's settings decide sampling.")
         if self._chat.call_format is HERMES:
             messages = request.plain_messages(lambda echo: self._sampled_as.get(echo, echo))
         else:
             messages = [message.structured() for message in request.messages]
+        if schema := structured.wanted_schema(fields.get("response_format")):
+            messages = with_system_text(messages, structured.instruction(schema))
         messages = self._latest[trajectory] = _sharing(self._latest.get(trajectory, []), messages)
         # Not by order of arrival, which would differ from run to run.
         asked = f"{trajectory}/{messages[-1]['content']}"
@@ -85,7 +91,8 @@ class OwnModel:
         sizes = {"prompt_tokens": len(packed_prompt(step)), "completion_tokens": len(step.response_ids)}
         parsed = parts.calls if request.takes_calls else []
         malformed = sum(isinstance(call, hermes.MalformedCall) for call in parsed)
-        return Answer(step, choice, sizes | {"total_tokens": sum(sizes.values())}, len(parsed), malformed)
+        misfit = structured.misfit(reply.content, schema) if schema and not reply.calls else None
+        return Answer(step, choice, sizes | {"total_tokens": sum(sizes.values())}, len(parsed), malformed, misfit)
 
     async def _generate(self, request: ChatRequest, messages: list[Message], tools: Any, seed: str) -> AgentFlowStep:
         ours = self._recorder.sampling_params
@@ -148,7 +155,7 @@ class OtherModel:
     async def answer(self, request: ChatRequest, fields: dict[str, Any], trajectory: int) -> Answer:
         if fields.get("n", 1) != 1:
             raise Refusal("Each call is one step, so n must be 1. Make several calls.", "n", "unsupported_parameter")
-        dropped = (*ANSWERED_HERE, *(SET_BY_THE_RUN if self.params else ()))
+        dropped = (*ANSWERED_HERE, *((*SET_BY_THE_RUN, *LEFT_OFF) if self.params else ()))
         passed_on = {name: value for name, value in fields.items() if name not in dropped}
         if self.params:
             limit = "max_completion_tokens" if "max_completion_tokens" in fields else "max_tokens"

@@ -11,8 +11,10 @@ from agent_r1.flow.base import PromptTooLongError
 from agent_r1.gateway import reply
 from agent_r1.gateway.request import Refusal, parse
 from agent_r1.gateway.responders import Answer, OtherModel, OwnModel
+from agent_r1.gateway.structured import MisfitError
 from agent_r1.services.endpoint import RequestRejected
 
+Json = dict[str, Any]
 MAX_CALLS = 2000
 PROMPT_TOO_LONG = "context_length_exceeded"
 TOO_MANY_CALLS = "too_many_calls"
@@ -45,8 +47,10 @@ class Session:
         self.refusals: list[Refusal] = []
         self.failure: Exception | None = None
         """The model's own fault. It fails the episode even if the flow carries on."""
-        self.outgrown: str | None = None
-        """Why the latest call was refused, if the conversation had grown past a limit."""
+        self.mistake: PromptTooLongError | MisfitError | None = None
+        """What was wrong with the latest call, if the policy is to blame."""
+        self.memory: dict[str, Any] = {}
+        """By id, what later requests in another dialect may refer to."""
         self._url = f"{gateway_url}/{self.token}"
         self._responder = responder
         self._answering: set[asyncio.Task[Answer]] = set()
@@ -57,23 +61,14 @@ class Session:
         self.lanes.append(lane)
         return f"{self._url}/{next(at for at, each in enumerate(self.lanes) if each is lane)}/v1"
 
-    async def complete(self, number: int, body: bytes, is_retry: bool) -> tuple[Call, dict[str, Any] | str]:
-        """The call, and the completion or its event stream."""
-        try:
-            self.outgrown = None
-            return await self._complete(number, body, is_retry)
-        except Refusal as refusal:
-            if refusal.body["error"]["code"] in (PROMPT_TOO_LONG, TOO_MANY_CALLS):
-                self.outgrown = str(refusal)
-            self.refusals.append(refusal)
-            raise
-
-    async def _complete(self, number: int, body: bytes, is_retry: bool) -> tuple[Call, dict[str, Any] | str]:
+    async def complete(self, number: int, fields: dict[str, Any], body_hash: int, is_retry: bool) -> tuple[Call, Json]:
+        """The call, and its chat completion."""
+        self.mistake = None
         lane = self.lanes[number]
-        request, fields = parse(body)
+        request, fields = parse(fields)
         if (made := sum(len(each.calls) for each in self.lanes)) >= MAX_CALLS:
             raise Refusal(f"An episode may make at most {MAX_CALLS} calls.", code=TOO_MANY_CALLS)
-        call = Call(f"chatcmpl-{secrets.token_hex(12)}", hash(body), made)
+        call = Call(f"chatcmpl-{secrets.token_hex(12)}", body_hash, made)
         if is_retry:
             _mark_retried(lane, call.body_hash)
         lane.calls.append(call)
@@ -81,9 +76,13 @@ class Session:
             asyncio.create_task(self._responder(lane.name).answer(request, fields, number))
         )
         call.answer.step.id, call.answer.step.anchor = call.id, request.anchor
-        whole = reply.completion(call.id, self.model, call.answer.choice, call.answer.usage)
-        with_usage = bool(request.stream_options.get("include_usage"))
-        return call, reply.event_stream(whole, with_usage) if request.stream else whole
+        self.mistake = MisfitError(call.answer.misfit) if call.answer.misfit else None
+        return call, reply.completion(call.id, self.model, call.answer.choice, call.answer.usage)
+
+    def note(self, refusal: Refusal) -> None:
+        self.refusals.append(refusal)
+        if refusal.body["error"]["code"] in (PROMPT_TOO_LONG, TOO_MANY_CALLS):
+            self.mistake = PromptTooLongError(str(refusal))
 
     async def _guarded(self, task: asyncio.Task[Answer]) -> Answer:
         self._answering.add(task)

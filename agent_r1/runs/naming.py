@@ -107,7 +107,8 @@ def _learning(settings: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value
         for key, value in settings.items()
-        if key in ("trainer.critic_warmup", "trainer.max_staleness") or not any(fnmatchcase(key, pattern) for pattern in others)
+        if key in ("trainer.critic_warmup", "trainer.max_staleness")
+        or not any(fnmatchcase(key, pattern) for pattern in others)
     }
 
 

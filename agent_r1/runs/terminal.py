@@ -58,6 +58,11 @@ class Terminal:
         self._console.print(Text.assemble(*((_printable(text), style) for text, style in pieces)))
         self._last_said = time.monotonic()
 
+    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+        for row in (header, *rows):
+            self.say("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is header else "")
+
     def warn(self, message: str) -> None:
         self.say(f"Warning: {message}", "yellow")
 

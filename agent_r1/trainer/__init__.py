@@ -1,13 +1,54 @@
 """The one training loop."""
 
+import asyncio
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from agent_r1.config.load import load_config
 from agent_r1.config.schema import Config
+from agent_r1.errors import ConfigError
+from agent_r1.trainer.arguments import as_settings
 
 
-def train(config: Config) -> Path:
-    """Run, or resume, what the configuration describes. Returns the run folder."""
+def train(
+    config: Config | Mapping[str, Any] | None = None,
+    *,
+    tasks: Any = None,
+    val_tasks: Any = None,
+    reward: Callable[..., Any] | None = None,
+    evaluator: Any = None,
+    flow: Any = None,
+    tools: Sequence[Any] = (),
+    on_iteration: Callable[[dict[str, float]], object] | None = None,
+) -> Path:
+    """Run, or resume, what the settings describe. Returns the run folder.
+
+    `config` is a dict of settings, or what `load_config` gave. With a dict, `tasks` and `val_tasks` may be lists of
+    rows or data frames, and the reward function, evaluator, tools and flow (or environment class) may be the objects
+    themselves. `on_iteration` is given each iteration's metrics.
+    """
     # Imported here so that importing the package does not load torch.
     from agent_r1.trainer.launch import launch
 
-    return launch(config)
+    from_objects = as_settings(tasks, val_tasks, reward, evaluator, flow, tools)
+    if not isinstance(config, Config):
+        config = load_config({**(config or {}), **from_objects})
+    elif from_objects:
+        raise ConfigError("To pass tasks or objects to train(), give it the settings as a dict.")
+    with _outside_any_event_loop():
+        return launch(config, on_iteration)
+
+
+@contextmanager
+def _outside_any_event_loop() -> Iterator[None]:
+    """A notebook's loop is set aside while the run has its own. On another thread, Ctrl-C would not reach the run."""
+    outer = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(outer)
+        if outer is not None:
+            asyncio.set_event_loop(outer)

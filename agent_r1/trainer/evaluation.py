@@ -50,7 +50,7 @@ def player(config: Config, tasks: list[Task], terminal: Terminal, endpoint: Endp
         if endpoint:
             chat, runner = None, EpisodeRunner(config, None, endpoint, terminal.warn)
         else:
-            chat, sampler = _load_model(config, terminal, stack)
+            chat, sampler = load_policy(config, terminal, stack)
             runner = EpisodeRunner(config, chat, sampler, terminal.warn)
         loop = stack.enter_context(asyncio.Runner())
 
@@ -63,7 +63,7 @@ def player(config: Config, tasks: list[Task], terminal: Terminal, endpoint: Endp
         yield Player(play, chat)
 
 
-def _load_model(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[ChatFormat, Sampler]:
+def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[ChatFormat, Sampler]:
     # Imported here, so that measuring an endpoint does not load torch.
     from transformers.utils.logging import disable_progress_bar
 

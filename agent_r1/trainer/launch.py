@@ -2,7 +2,7 @@
 
 import asyncio
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -35,7 +35,7 @@ from agent_r1.trajectory import Task
 
 
 @services_stopped_afterwards()
-def launch(config: Config) -> Path:
+def launch(config: Config, on_iteration: Callable[[dict[str, float]], object] | None = None) -> Path:
     terminal = Terminal()
     device = "Tinker" if config.backend == "tinker" else config.trainer.device
     terminal.say(
@@ -93,7 +93,7 @@ def launch(config: Config) -> Path:
                 trainer.evaluate()
             else:
                 with libraries_left_uncollected():
-                    trainer.fit()
+                    trainer.fit(on_iteration or (lambda metrics: None))
                 _summarize(folder, trainer.step, terminal)
     return folder.path
 

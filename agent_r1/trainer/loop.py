@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,13 +65,13 @@ class Trainer:
         with self._stop.listening(), self.terminal.progress(self.step, self.total_steps):
             self.folder.append("metrics.jsonl", [{"step": self.step, **self._validate()}])
 
-    def fit(self) -> None:
+    def fit(self, on_iteration: Callable[[dict[str, float]], object]) -> None:
         with self._stop.listening(), self.terminal.progress(self.step, self.total_steps):
             try:
                 self._catch_up()
                 self.terminal.start_clock()
                 while self.step < self.total_steps:
-                    self._advance()
+                    on_iteration(self._advance())
                     if self.step < self.total_steps:
                         self._stop.check()
             except BaseException:
@@ -102,7 +103,7 @@ class Trainer:
         ):
             self.folder.amend_metrics(self.step, self._validate())
 
-    def _advance(self) -> None:
+    def _advance(self) -> dict[str, float]:
         metrics = self._iterate(self.step + 1)
         try:
             if validated := self._is_due(self.config.trainer.test_freq):
@@ -114,6 +115,7 @@ class Trainer:
         is_late = settings.save_minutes and time.monotonic() - self._saved_at > 60 * settings.save_minutes
         if self._is_due(settings.save_freq) or (settings.save_freq > 0 and (is_best or is_late)):
             self._save()
+        return {"step": self.step, **metrics}
 
     def _is_due(self, frequency: int) -> bool:
         return frequency > 0 and (self.step % frequency == 0 or self.step == self.total_steps)

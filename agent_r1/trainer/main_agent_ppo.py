@@ -8,6 +8,7 @@ from agent_r1.errors import AgentR1Error
 from agent_r1.runs.naming import run_directory
 from agent_r1.trainer import train
 from agent_r1.trainer.stopping import RunInterrupted
+from agent_r1.trainer.sweep import run_sweep, sweep_configs
 
 
 def main(argv: list[str] | None = None, prog: str | None = None) -> int:
@@ -18,16 +19,22 @@ def main(argv: list[str] | None = None, prog: str | None = None) -> int:
     parser.add_argument("--conf", metavar="FILE", help="a YAML file of settings, over which the overrides win")
     parser.add_argument("--dry-run", action="store_true", help="check and print the resolved config; load no model")
     parser.add_argument("--cfg", choices=["job"], help="Hydra's spelling of --dry-run")
+    parser.add_argument("-m", "--multirun", action="store_true", help="a run for each combination of key=a,b values")
     args = parser.parse_intermixed_args(argv)
     try:
-        config = load_config(args.overrides, conf=args.conf)
+        configs = (
+            sweep_configs(args.overrides, args.conf) if args.multirun else {(): load_config(args.overrides, args.conf)}
+        )
         if args.dry_run or args.cfg:
             from agent_r1.trainer.preflight import check_config
 
-            check_config(config, lambda message: print(f"Warning: {message}", file=sys.stderr))
-            print(f"# Run folder: {run_directory(config)}\n{to_yaml(config)}", end="")
+            for config in configs.values():
+                check_config(config, lambda message: print(f"Warning: {message}", file=sys.stderr))
+                print(f"# Run folder: {run_directory(config)}\n{'' if args.multirun else to_yaml(config)}", end="")
+        elif args.multirun:
+            run_sweep(configs, train)
         else:
-            train(config)
+            train(configs[()])
     except AgentR1Error as error:
         print(f"Error: {error}", file=sys.stderr)
         return 1

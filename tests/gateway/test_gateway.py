@@ -147,8 +147,8 @@ def test_limits_and_stop_strings(chat):
     ("options", "status", "param"),
     [
         ({"n": 2}, 400, "n"),
-        ({"presence_penalty": 0.5}, 400, "presence_penalty"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"logit_bias": {"1": 5}}, 400, "logit_bias"),
+        ({"response_format": {"type": "grammar"}}, 400, "response_format"),
         ({"extra_body": {"min_tokens": 3}}, 400, "min_tokens"),
         ({"max_tokens": 0}, 400, "max_tokens"),
         ({"tools": [{"function": 1}]}, 400, "tools.0.function"),

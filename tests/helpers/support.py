@@ -1,6 +1,5 @@
 import asyncio
 import json
-import re
 import uuid
 from pathlib import Path
 
@@ -15,14 +14,9 @@ from agent_r1.model.learner import Row
 from agent_r1.model.sampler import Sample
 from agent_r1.registry import load_module
 
-SHORT_NAMES = {name: f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout")}
-SHORT_NAMES["agent"] = "actor_rollout_ref.rollout.agent"
-
 
 def expand(overrides):
-    """Lets tests write rollout.n=2 for actor_rollout_ref.rollout.n=2."""
-    spelled_out = (re.sub(r"^\w+", lambda head: SHORT_NAMES.get(head[0], head[0]), each) for each in overrides)
-    return ["profile=cpu", *spelled_out]
+    return ["profile=cpu", *overrides]
 
 
 def configure(*overrides):

@@ -1,4 +1,3 @@
-# @package _global_
 algorithm:
   name: distill
   adv_estimator: none

@@ -1,4 +1,3 @@
-# @package _global_
 algorithm:
   name: gigpo
   adv_estimator: gigpo

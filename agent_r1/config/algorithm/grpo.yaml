@@ -1,4 +1,3 @@
-# @package _global_
 algorithm:
   name: grpo
   adv_estimator: grpo

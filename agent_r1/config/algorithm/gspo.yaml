@@ -1,4 +1,3 @@
-# @package _global_
 algorithm:
   name: gspo
   adv_estimator: grpo

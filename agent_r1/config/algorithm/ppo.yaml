@@ -1,4 +1,3 @@
-# @package _global_
 algorithm:
   name: ppo
   adv_estimator: token_gae

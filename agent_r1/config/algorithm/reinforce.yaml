@@ -1,4 +1,3 @@
-# @package _global_
 algorithm:
   name: reinforce
   adv_estimator: reinforce

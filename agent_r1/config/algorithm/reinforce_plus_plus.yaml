@@ -1,4 +1,3 @@
-# @package _global_
 algorithm:
   name: reinforce_plus_plus
   adv_estimator: reinforce_plus_plus

@@ -1,4 +1,3 @@
-# @package _global_
 algorithm:
   name: rloo
   adv_estimator: rloo

@@ -1,4 +1,3 @@
-# @package _global_
 algorithm:
   name: sft
   adv_estimator: imitation

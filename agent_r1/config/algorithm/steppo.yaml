@@ -1,4 +1,3 @@
-# @package _global_
 algorithm:
   name: steppo
   adv_estimator: gae

@@ -1,4 +1,3 @@
-# @package _global_
 profile: cluster
 backend: verl
 actor_rollout_ref:

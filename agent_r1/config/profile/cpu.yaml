@@ -1,4 +1,3 @@
-# @package _global_
 profile: cpu
 backend: local
 actor_rollout_ref:

@@ -1,4 +1,3 @@
-# @package _global_
 profile: gpu
 backend: local
 actor_rollout_ref:

@@ -1,0 +1,41 @@
+"""agent-r1 serve"""
+
+import argparse
+import asyncio
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from agent_r1.cli.common import reporting_errors
+from agent_r1.config.load import as_override, load_config
+from agent_r1.episodes.serving import PolicyServer
+from agent_r1.errors import RunError
+from agent_r1.runs.folder import policy_folder, run_of
+from agent_r1.runs.terminal import Terminal
+from agent_r1.trainer.evaluation import WITHOUT_TRAINING, load_policy
+
+DEFAULT_PORT = 8742
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(prog="agent-r1 serve", description="Serve a trained policy on this machine.")
+    parser.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for train")
+    parser.add_argument("--port", type=int, default=DEFAULT_PORT, help="default: %(default)s; 0 takes a free one")
+    args = parser.parse_intermixed_args(argv)
+    return reporting_errors(lambda: _run(args.run.expanduser(), args.overrides, args.port))
+
+
+def _run(source: Path, overrides: list[str], port: int) -> None:
+    if (run := run_of(source)) is None:
+        raise RunError(f"{source} is not a run. Give a run folder, or one of its checkpoints/step_<n>.")
+    model = as_override("actor_rollout_ref.model.path", str(policy_folder(source).resolve()))
+    config = run.with_its_tool_format(load_config([model, *overrides, *WITHOUT_TRAINING], run.path / "config.yaml"))
+    terminal = Terminal()
+
+    async def serve(server: PolicyServer) -> None:
+        async with server.serving(port):
+            terminal.say(f"Serving at {server.url}/v1 (for Anthropic's SDK, {server.url}). Ctrl-C stops it.", "bold")
+            await asyncio.Event().wait()
+
+    with ExitStack() as stack, suppress(KeyboardInterrupt):
+        asyncio.run(serve(PolicyServer(run.path.name, config, *load_policy(config, terminal, stack))))

@@ -1,0 +1,65 @@
+"""Turning what a Python program has at hand into settings."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from agent_r1 import files, given
+from agent_r1.config.load import AGENT
+from agent_r1.data.nested import from_numpy
+from agent_r1.env.base import AgentEnv
+from agent_r1.errors import ConfigError
+
+TASKS_FOLDER = Path("runs/tasks")
+
+
+def as_settings(
+    tasks: Any, val_tasks: Any, reward: Any, evaluator: Any, flow: Any, tools: Sequence[Any]
+) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, rows in (("data.train_files", tasks), ("data.val_files", val_tasks)):
+        if rows is not None:
+            settings[key] = [str(rows if isinstance(rows, str | os.PathLike) else _task_file(rows))]
+    if reward is not None:
+        settings |= {"custom_reward_function.path": given.__name__, "custom_reward_function.name": _kept(reward)}
+    if evaluator is not None:
+        settings[f"{AGENT}.evaluator"] = _reference(evaluator)
+    if isinstance(flow, type) and issubclass(flow, AgentEnv):
+        settings[f"{AGENT}.flow_args.env_type"], flow = _reference(flow), "agent_env_loop"
+    elif tools and flow is None:
+        settings[f"{AGENT}.flow_args.env_type"], flow = "tool", "agent_env_loop"
+    if tools:
+        settings[f"{AGENT}.flow_args.tools"] = list(map(_reference, tools))
+    if flow is not None:
+        settings[f"{AGENT}.default_agent_flow"] = _reference(flow)
+    return settings
+
+
+def _reference(thing: Any) -> str:
+    return thing if isinstance(thing, str) else f"{given.__name__}:{_kept(thing)}"
+
+
+def _kept(thing: Any) -> str:
+    name = getattr(thing, "__name__", None) or getattr(thing, "name", None) or type(thing).__name__
+    if not name.isidentifier():
+        raise ConfigError(f"A run is known by the names of its functions, and {name} is none. Define it with def.")
+    setattr(given, name, thing)
+    return name
+
+
+def _task_file(rows: Any) -> Path:
+    """Named by its content, so that the same tasks resume the same run."""
+    if hasattr(rows, "to_dict") and hasattr(rows, "notna"):
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    lines = []
+    for number, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise ConfigError(f"Task {number} is {row!r:.60}. Give each task as a dict, such as {{'question': ...}}.")
+        lines.append(json.dumps(from_numpy(dict(row)), default=str) + "\n")
+    text = "".join(lines)
+    path = (TASKS_FOLDER / f"{hashlib.sha256(text.encode()).hexdigest()[:12]}.jsonl").resolve()
+    files.write_text(path, text)
+    return path
