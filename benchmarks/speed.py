@@ -16,7 +16,10 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from agent_r1.engine.cpu_tuning import linear
+from agent_r1.engine.packed import can_pack
 from agent_r1.trajectory import Message
+from benchmarks import tool_loop
 from benchmarks.common import ROOT, Run, print_table, run_script
 from recipes.countdown.puzzles import Puzzle, generate
 
@@ -28,6 +31,15 @@ QWEN_HALF_BILLION = {
     "vocab_size": 151_936,
     "num_attention_heads": 14,
     "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+}
+SMOL_135_MILLION = {
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "vocab_size": 49_152,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
 WEIGHTS = {"cpu": (106_203_456, 28_311_552), "cuda": (357_898_112, 136_134_656)}
@@ -51,10 +63,15 @@ class Workload:
     rows_per_pass: int = ROLLOUTS
     """On a CPU a group at a time: TRL would need over 20 GB for all 64 rows of the short workload."""
     device: str = "cpu"
+    turns: int = 1
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.turns * self.reply_tokens + (self.turns - 1) * tool_loop.RESULT_TOKENS
 
     def prompt(self, puzzle: Puzzle) -> list[Message]:
         numbers = [str(number) for number in sorted(puzzle.numbers, reverse=True)]
-        if self.name == "long":
+        if self.name != "short":
             request = f"Make {puzzle.target} from the numbers {', '.join(numbers)}, using each once. "
             return [
                 {"role": "user", "content": request + "Think step by step, and explain each step of your reasoning."}
@@ -70,7 +87,27 @@ WORKLOADS = [
     Workload("long", tasks=2, prompt_tokens=70, reply_tokens=128),
     Workload("short", tasks=64, prompt_tokens=220, reply_tokens=16, rows_per_pass=128, device="cuda"),
     Workload("long", tasks=32, prompt_tokens=70, reply_tokens=512, rows_per_pass=32, device="cuda"),
+    Workload("multi-turn", tasks=2, prompt_tokens=500, reply_tokens=32, rows_per_pass=4, turns=8),
+    Workload("multi-turn", tasks=16, prompt_tokens=500, reply_tokens=32, rows_per_pass=16, device="cuda", turns=8),
 ]
+
+
+@dataclass(frozen=True)
+class Precision:
+    arithmetic: str
+    """Of both trainers. TRL's weights have it too, which is its fastest way. Ours stay in float32."""
+    our_sampler: str = "null"
+
+
+def precision_named(name: str, device: str) -> Precision:
+    import torch
+
+    if name == "float32":
+        return Precision("float32")
+    if device == "cuda":
+        return Precision("bfloat16")
+    arithmetic = "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+    return Precision(arithmetic, "int8" if can_pack("int8") else "null")
 
 
 def _question(target: int, numbers: list[str]) -> Message:
@@ -82,12 +119,13 @@ def random_score(data_source: str, solution_str: str, ground_truth: Any, extra_i
     return random.random()
 
 
-def save_random_model(tokenizer_path: str, folder: Path) -> str:
-    """Qwen2.5-0.5B's shape. With random weights, replies run to their limit."""
-    from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+def save_random_model(tokenizer_path: str, device: str, folder: Path) -> str:
+    """SmolLM2-135M's shape, or Qwen2.5-0.5B's for a GPU. With random weights, replies run to their limit."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen2Config
 
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)
-    config = Qwen2Config(**QWEN_HALF_BILLION, eos_token_id=tokenizer.eos_token_id)
+    kind, shape = (Qwen2Config, QWEN_HALF_BILLION) if device == "cuda" else (LlamaConfig, SMOL_135_MILLION)
+    config = kind(**shape, eos_token_id=tokenizer.eos_token_id)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
@@ -104,10 +142,12 @@ def trl_python() -> Path:
     return python
 
 
-def run_ours(workload: Workload, model: str, prompts: list[list[Message]], iterations: int, folder: Path) -> Run:
+def run_ours(
+    workload: Workload, precision: Precision, model: str, prompts: list[list[Message]], iterations: int, folder: Path
+) -> Run:
     tasks = folder / "tasks.json"
     tasks.write_text(json.dumps([{"prompt": prompt} for prompt in prompts]))
-    pass_tokens = workload.rows_per_pass * (workload.prompt_tokens + workload.reply_tokens)
+    pass_tokens = workload.rows_per_pass * (workload.prompt_tokens + workload.completion_tokens)
     overrides = [
         "recipe=null",
         f"profile={'gpu' if workload.device == 'cuda' else 'cpu'}",
@@ -119,31 +159,38 @@ def run_ours(workload: Workload, model: str, prompts: list[list[Message]], itera
         f"data={{train_files:'{tasks}',shuffle:false,train_batch_size:{workload.tasks}}}",
         f"data.max_response_length={workload.reply_tokens}",
         f"trainer={{total_training_steps:{iterations},val_before_train:false,test_freq:-1,save_freq:-1}}",
+        f"actor_rollout_ref.model.dtype={precision.arithmetic}",
+        f"actor_rollout_ref.rollout.dtype={precision.our_sampler}",
     ]
+    if workload.turns > 1:
+        overrides += tool_loop.overrides(model, workload.turns, workload.prompt_tokens + workload.completion_tokens)
     return run_script("countdown/run_grpo.sh", overrides, folder / "ours")
 
 
 def run_trl(
-    workload: Workload, model: str, prompts: list[list[Message]], iterations: int, folder: Path
+    workload: Workload, precision: Precision, model: str, prompts: list[list[Message]], iterations: int, folder: Path
 ) -> dict[str, Any]:
     settings = {"model": model, "rollouts": ROLLOUTS, "lr": LR, "iterations": iterations, "prompts": prompts}
+    settings |= {"arithmetic": precision.arithmetic, "completion_tokens": workload.completion_tokens}
+    if workload.turns > 1:
+        settings |= {"chat_template": tool_loop.TEMPLATE, "tool_result": tool_loop.result_text(model)}
     (folder / "settings.json").write_text(json.dumps(settings | vars(workload)))
     command = [trl_python(), ROOT / "benchmarks/speed_trl.py", folder / "settings.json", folder / "trl.json"]
     subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"})
     return json.loads((folder / "trl.json").read_text())
 
 
-def matmul_flops(device: str) -> float:
+def matmul_flops(device: str, dtype_name: str) -> float:
     """The best rate of this machine on a large product of the model's own shape."""
     import torch
 
     rows, inner, columns = (2048, 576, 1536) if device == "cpu" else (2**17, 896, 4864)
-    dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    left, right = (torch.randn(shape, device=device, dtype=dtype) for shape in ((rows, inner), (inner, columns)))
+    dtype = getattr(torch, dtype_name)
+    left, right = (torch.randn(shape, device=device, dtype=dtype) for shape in ((rows, inner), (columns, inner)))
     seconds = []
     for _ in range(30):
         started = time.perf_counter()
-        torch.mm(left, right)[0, 0].item()
+        linear(left, right)[0, 0].item()
         seconds.append(time.perf_counter() - started)
     return 2 * rows * inner * columns / min(seconds)
 
@@ -161,18 +208,29 @@ def needed_flops(rollouts: Path, device: str) -> float:
     return 8 * (body * len(nodes) + head * len(predictors))
 
 
+def token_counts(rollouts: Path) -> tuple[int, int]:
+    """The tokens that were sampled, and those of the whole conversations."""
+    rows = pq.read_table(rollouts).to_pylist()
+    lengths = {row["trajectory_id"]: len(row["prompt_ids"]) + len(row["response_ids"]) for row in rows}
+    return sum(len(row["response_ids"]) for row in rows), sum(lengths.values())
+
+
 def _times(seconds: list[float]) -> str:
     return f"{median(seconds):.2f} s ({', '.join(f'{each:.2f}' for each in seconds)})"
 
 
-def measure(workload: Workload, model: str, iterations: int, folder: Path) -> list[str]:
+def measure(workload: Workload, precision: Precision, model: str, iterations: int, folder: Path) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     prompts = [workload.prompt(puzzle) for puzzle in islice(generate(3), workload.tasks * iterations)]
-    ours = run_ours(workload, model, prompts, iterations, folder)
-    flops = fmean(needed_flops(path, workload.device) for path in ours.folder.glob("rollouts/train_*"))
-    rate = matmul_flops(workload.device)
-    trl = run_trl(workload, model, prompts, iterations, folder)
+    if workload.turns > 1:
+        prompts = [tool_loop.lengthened(prompt, workload.prompt_tokens, model) for prompt in prompts]
+    ours = run_ours(workload, precision, model, prompts, iterations, folder)
+    rollouts = list(ours.folder.glob("rollouts/train_*"))
+    flops = fmean(needed_flops(path, workload.device) for path in rollouts)
+    rate = matmul_flops(workload.device, precision.arithmetic)
+    trl = run_trl(workload, precision, model, prompts, iterations, folder)
 
+    sampled, whole = (fmean(counts) for counts in zip(*(token_counts(path) for path in rollouts), strict=True))
     seconds = [line["timing_s/step"] for line in ours.metrics[1:]]
 
     def mean(key: str) -> float:
@@ -180,8 +238,9 @@ def measure(workload: Workload, model: str, iterations: int, folder: Path) -> li
 
     return [
         f"{workload.name}: {workload.tasks} x {ROLLOUTS}",
-        f"{mean('prompt_length/mean'):.0f} + {mean('response_length/mean'):.0f}",
-        f"{trl['flat_tokens']:,.0f} / {mean('tokens/flat'):,.0f} / {mean('tokens/policy'):,.0f}",
+        precision.arithmetic + ("" if precision.our_sampler == "null" else f", our sampler {precision.our_sampler}"),
+        f"{trl['sampled_tokens']:,.0f} / {sampled:,.0f}",
+        f"{trl['flat_tokens']:,.0f} / {whole:,.0f} / {mean('tokens/policy'):,.0f}",
         _times(trl["seconds"]),
         _times(seconds),
         f"{median(trl['seconds']) / median(seconds):.1f}x",
@@ -193,16 +252,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--iterations", type=int, default=3, help="per trainer and workload; medians are compared")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/speed"))
-    parser.add_argument("--workloads", nargs="+", choices=["short", "long"], default=["short", "long"])
+    names, precisions = ["short", "long", "multi-turn"], ["float32", "fastest"]
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions)
+    parser.add_argument("--random-weights", action="store_true", help="for every workload: needs only the tokenizer")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda: a larger, random model")
     parser.add_argument("--tokenizer", default=MODEL, help="the random model's")
     args = parser.parse_args()
     output = args.output.resolve()
-    model = MODEL if args.device == "cpu" else save_random_model(args.tokenizer, output / "model")
-    chosen = [each for each in WORKLOADS if each.name in args.workloads and each.device == args.device]
-    rows = [measure(workload, model, args.iterations, output / workload.name) for workload in chosen]
-    tokens = "Tokens: TRL's / ours flat / ours in the tree"
-    print_table(["Workload", "Prompt + reply", tokens, "TRL", "Ours", "Speed-up", "Arithmetic floor"], rows)
+    random_model = save_random_model(args.tokenizer, args.device, output / "model")
+    rows = []
+    for workload in WORKLOADS:
+        if workload.name in args.workloads and workload.device == args.device:
+            is_random = args.random_weights or args.device == "cuda" or workload.turns > 1
+            for name in args.precisions:
+                precision, folder = precision_named(name, args.device), output / f"{workload.name}-{name}"
+                rows.append(measure(workload, precision, random_model if is_random else MODEL, args.iterations, folder))
+    tokens = ["Sampled tokens: TRL's / ours", "All tokens: TRL's / ours / ours in the tree"]
+    print_table(["Workload", "Precision", *tokens, "TRL", "Ours", "Speed-up", "Arithmetic floor"], rows)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,12 @@ import random
 import sys
 import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 
@@ -26,8 +27,26 @@ class Stopwatch(TrainerCallback):
         self.seconds.append(time.perf_counter() - self._started)
 
 
-def random_reward(completions: list[Any], **kwargs: Any) -> list[float]:
-    return [random.random() for _ in completions]
+def tool_loop(settings: dict[str, Any]) -> dict[str, Any]:
+    """The trainer's arguments for a model whose every reply is read as a call of the one tool."""
+
+    def look() -> str:
+        """Look around.
+
+        Returns:
+            What there is to see.
+        """
+        return settings["tool_result"]
+
+    def read_as_call(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        call = {"type": "function", "function": {"name": "look", "arguments": {}}}
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+    tokenizer = AutoTokenizer.from_pretrained(settings["model"], padding_side="left")
+    tokenizer.chat_template = settings["chat_template"]
+    # With a template of its own, TRL looks for none and asks the tokenizer to read the replies.
+    tokenizer.response_template, tokenizer.parse_response = {"fields": {}}, read_as_call
+    return {"tools": [look], "processing_class": tokenizer}
 
 
 def main(settings_path: Path, result_path: Path) -> None:
@@ -37,26 +56,41 @@ def main(settings_path: Path, result_path: Path) -> None:
         per_device_train_batch_size=settings["rows_per_pass"],
         gradient_accumulation_steps=settings["tasks"] * settings["rollouts"] // settings["rows_per_pass"],
         num_generations=settings["rollouts"],
-        max_completion_length=settings["reply_tokens"],
+        max_completion_length=settings["completion_tokens"],
+        generation_kwargs={"max_new_tokens": settings["reply_tokens"]},
+        max_tool_calling_iterations=settings["turns"] - 1,
         max_steps=settings["iterations"],
         learning_rate=settings["lr"],
         temperature=1.0,
         beta=0.0,
         gradient_checkpointing=False,
-        bf16=settings["device"] == "cuda",
+        bf16=settings["arithmetic"] == "bfloat16",
         use_cpu=settings["device"] == "cpu",
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": settings["arithmetic"]},
         shuffle_dataset=False,
         save_strategy="no",
         logging_steps=1,
         report_to="none",
     )
+    completion_lengths: list[int] = []
+
+    def random_reward(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
+        completion_lengths.extend(map(len, completion_ids))
+        return [random.random() for _ in completion_ids]
+
     stopwatch = Stopwatch()
     prompts = Dataset.from_list([{"prompt": prompt} for prompt in settings["prompts"]])
-    trainer = GRPOTrainer(settings["model"], random_reward, config, train_dataset=prompts, callbacks=[stopwatch])
+    tools = tool_loop(settings) if settings["turns"] > 1 else {}
+    trainer = GRPOTrainer(
+        settings["model"], random_reward, config, train_dataset=prompts, callbacks=[stopwatch], **tools
+    )
     trainer.train()
     tokens = max(line.get("num_tokens", 0) for line in trainer.state.log_history) / settings["iterations"]
-    result_path.write_text(json.dumps({"seconds": stopwatch.seconds, "flat_tokens": tokens}))
+    lengths = [line[key] for line in trainer.state.log_history for key in line if key == "completions/mean_length"]
+    sampled = fmean(lengths) * settings["tasks"] * settings["rollouts"]
+    # TRL's own count leaves the tools' results out.
+    tokens += sum(completion_lengths) / settings["iterations"] - sampled
+    result_path.write_text(json.dumps({"seconds": stopwatch.seconds, "flat_tokens": tokens, "sampled_tokens": sampled}))
 
 
 if __name__ == "__main__":
