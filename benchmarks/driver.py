@@ -132,7 +132,8 @@ def measure(case, chat, policy, runner_class):
         asyncio.run(runner.run(tasks, "starts the workers"))
     gc.freeze()
     before, clock, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.monotonic(), time.process_time()
-    episodes = asyncio.run(runner.run(tasks, "0"))
+    # As the trainer does: asyncio.run would take the repr of every step.
+    episodes = asyncio.new_event_loop().run_until_complete(runner.run(tasks, "0"))
     played, seconds = time.process_time(), time.monotonic() - clock
     if failed := [episode.traceback for episode in episodes if episode.error]:
         raise SystemExit(failed[0])
