@@ -176,7 +176,7 @@ HERMES = CallFormat(
 HARMONY = CallFormat("Harmony", " to=functions.", "}", lambda text, _: read_channels(text)[2], ("<|call|>",))
 LLAMA = CallFormat("Llama 3", '{"name"', "}", _library("parse_llama_3"), ("<|eom_id|>", "<|eot_id|>"))
 LFM2 = _python_calls("LFM2", "<|tool_call_start|>", "<|tool_call_end|>")
-DEEPSEEK = CallFormat("DeepSeek V3", *_DEEPSEEK, _library("parse_deepseek_v3", **_DEEPSEEK_TAGS))
+DEEPSEEK = CallFormat("DeepSeek V3", *_DEEPSEEK, _library("parse_deepseek_v3", (), **_DEEPSEEK_TAGS))
 FORMATS = (
     HERMES,
     CallFormat("Qwen XML", hermes.OPEN, hermes.CLOSE, _library("parse_qwen35", _TYPED, **_TAGGED)),

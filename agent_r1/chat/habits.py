@@ -79,13 +79,13 @@ class Habits:
             {"id": own, "type": "function", "function": self._function(*call)}
             for own, call in zip(ids, named, strict=True)
         ]
-        answers = [
+        answers: list[Message] = [
             {"role": "tool", "name": name, "tool_call_id": own, "content": text}
             for own, (name, _), text in zip(ids, named, texts, strict=False)
         ]
         if self.takes_several_calls:
             return [turn | {"tool_calls": uses}, *answers]
-        turns = [turn, *[{"role": "assistant", "content": ""}] * (len(uses) - 1)]
+        turns: list[Message] = [turn, *[{"role": "assistant", "content": ""}] * (len(uses) - 1)]
         return [
             each for at, use in enumerate(uses) for each in (turns[at] | {"tool_calls": [use]}, *answers[at : at + 1])
         ]
@@ -103,7 +103,7 @@ class Habits:
     def written(self, render: Render, calls: list[hermes.ToolCall], **more: str) -> str:
         """What the template makes of these calls and their results, or nothing if it refuses them."""
         uses = [{"function": {"name": call.name, "arguments": call.arguments}} for call in calls]
-        messages = [QUESTION, {"role": "assistant", "tool_calls": uses, **more}, *[RESULT] * len(calls)]
+        messages: list[Message] = [QUESTION, {"role": "assistant", "tool_calls": uses, **more}, *[RESULT] * len(calls)]
         return attempt(render, self.adapted(messages), TOOLS).rpartition(QUESTION["content"])[2]
 
 

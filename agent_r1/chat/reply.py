@@ -124,7 +124,8 @@ def _split_reasoning(text: str, form: CallFormat, opened: tuple[str, str] | None
     before, found, _ = text.partition(closing)
     if opened or (found and opening not in before and not is_in_a_call(before)):
         text = opening + text.lstrip().removeprefix(opening)
-    thoughts, said, closed, position = [], "", True, 0
+    thoughts: list[str] = []
+    said, closed, position = "", True, 0
     while len(thoughts) < hermes.MAX_CALLS and (start := text.find(opening, position)) >= 0:
         said += text[position:start]
         position = start + len(opening)

@@ -34,7 +34,7 @@ def _export(policy: Path, output: Path, dtype: str | None, trust_remote_code: bo
 
     disable_progress_bar()
     run = run_of(policy)
-    origin = run and str(run.start() or run.settings()["actor_rollout_ref.model.path"])
+    origin = str(run.start() or run.settings()["actor_rollout_ref.model.path"]) if run else None
     with atomic(output) as partial:
         gap = export_policy(policy, partial, origin, dtype, trust_remote_code, print)
         # An older checkpoint has the model's own template, and not the one that gave its prompts.

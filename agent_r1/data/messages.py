@@ -54,7 +54,7 @@ def _text(content: Any, role: str, column: str) -> str:
         return json.dumps(content, ensure_ascii=False, default=str)
     if not all(isinstance(text, str) for text in texts):
         raise ValueError(f"the column '{column}' has a part that is not text: {content!r:.60}. Only text is supported.")
-    return "\n".join(texts)
+    return "\n".join(map(str, texts))
 
 
 def _call(given: Any) -> dict[str, Any]:

@@ -21,7 +21,7 @@ PRINTED_BY_PYTHON = re.compile(r"\[?\{'[^']*': .*\}\]?|\['.*'\]", re.DOTALL)
 
 def task_rows(table: Table, notify: Notify) -> list[Located]:
     """Without a spreadsheet's totals."""
-    kept = []
+    kept: list[Located] = []
     for number, (place, row) in enumerate(table.rows, 1):
         if kept and _is_total(row, is_at_end=number > len(table.rows) - 2):
             notify(f"{table.source}, {place} is a row of totals, and so no task.")

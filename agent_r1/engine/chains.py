@@ -1,5 +1,6 @@
 """Finding the token sequences that extend each other."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -20,13 +21,24 @@ def chains(sequences: Sequence[np.ndarray]) -> Iterator[list[int]]:
     The order is a depth-first walk of the prefix tree, so a sequence shares its longest prefix with its neighbour.
     """
     chain: list[int] = []
-    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">u4").tobytes()):
+    for index in _sorted(sequences):
         if chain and shared_length(sequences[chain[-1]], sequences[index]) < len(sequences[chain[-1]]):
             yield chain
             chain = []
         chain.append(index)
     if chain:
         yield chain
+
+
+def _sorted(sequences: Sequence[np.ndarray]) -> list[int]:
+    """The steps of a growing episode are views of one array, so only the longest of them is held as a key."""
+
+    def key(tokens: np.ndarray) -> bytes:
+        return tokens.astype(">u4").tobytes()
+
+    longest = {(tokens.ctypes.data, tokens.strides): tokens for tokens in sorted(sequences, key=len)}
+    leaves = sorted(map(key, longest.values()))
+    return sorted(range(len(sequences)), key=lambda at: (bisect_left(leaves, key(sequences[at])), len(sequences[at])))
 
 
 def chain_members(sequences: Sequence[np.ndarray], max_tokens: int) -> Iterator[list[int]]:

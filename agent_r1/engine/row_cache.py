@@ -32,7 +32,8 @@ class RowCache:
 
     def advance(self, network: Network, tokens: Sequence[Sequence[int]]) -> torch.Tensor:
         """Add equally many tokens to each row, and return the logits that follow."""
-        device, new, parameters = network.device, len(tokens[0]), _parameters(type(network.model))
+        model_class: Any = type(network.model)
+        device, new, parameters = network.device, len(tokens[0]), _parameters(model_class)
         name = next((name for name in CACHE_NAMES if name in parameters), "")
         inputs = {} if self.cache is None else {name: self.cache}
         lengths, width = torch.tensor(self.lengths, device=device)[:, None], max(self.lengths)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -48,19 +49,28 @@ def tree_members(sequences: Sequence[np.ndarray], max_tokens: int) -> Iterator[l
 
 
 def _build(sequences: Sequence[np.ndarray], members: list[int]) -> PrefixTree:
-    tokens, positions, paths = [], [], {}
+    tokens, positions, leaves = [], [], []
+    paths: dict[int, np.ndarray] = {}
     previous = path = np.empty(0, dtype=np.int64)
     size = 0
-    for index in members:
+    waiting: list[int] = []
+    for index, following in zip_longest(members, members[1:]):
         sequence = sequences[index]
+        waiting.append(index)
+        if following is not None and shared_length(sequence, sequences[following]) == len(sequence):
+            continue
         shared = shared_length(previous, sequence)
         tokens.append(sequence[shared:])
         positions.append(np.arange(shared, len(sequence)))
-        path = paths[index] = np.concatenate([path[:shared], size + np.arange(len(sequence) - shared)])
+        path = np.concatenate([path[:shared], size + np.arange(len(sequence) - shared)])
+        # Those that this sequence extends get views of its path.
+        paths.update((each, path[: len(sequences[each])]) for each in waiting)
+        leaves.append(path)
+        waiting = []
         size += len(sequence) - shared
         previous = sequence
     subtree_ends = np.empty(size, dtype=np.int64)
-    for path in paths.values():
+    for path in leaves:
         subtree_ends[path] = path[-1] + 1
     return PrefixTree(np.concatenate(tokens), np.concatenate(positions), subtree_ends, paths)
 

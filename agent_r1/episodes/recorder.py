@@ -15,11 +15,10 @@ from agent_r1.config.schema import Config
 from agent_r1.episodes.history_budget import HistoryBudget
 from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
 from agent_r1.model.sampler import Sample, Sampler, SamplingParams
-from agent_r1.packed import Packed, packed_prompt, unpacks_prompt
+from agent_r1.packed import Packed, packed_prompt
 from agent_r1.trajectory import Message, Step
 
 ADJUSTABLE = ("max_tokens", "stop")
-unpacks_prompt(AgentFlowStep)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from agent_r1.config.schema import Config
+from agent_r1.packed import unpacks_prompt
 from agent_r1.registry import Registry
 from agent_r1.trajectory import Message, Termination
 
@@ -17,6 +18,7 @@ class PromptTooLongError(Exception):
     """The prompt exceeds data.max_prompt_length or the model's context. Uncaught, it ends the episode."""
 
 
+@unpacks_prompt
 @dataclass
 class AgentFlowStep:
     prompt_ids: list[int]

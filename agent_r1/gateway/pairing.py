@@ -6,6 +6,7 @@ from typing import Any
 from agent_r1.flow.functions import DEFAULT_ROLE
 from agent_r1.flow.reward import finite_reward, numbers_in
 from agent_r1.gateway.session import Lane, Session
+from agent_r1.packed import packed_prompt
 from agent_r1.trajectory import Episode, Step, Termination, Trajectory
 
 NO_CALL = (
@@ -72,7 +73,8 @@ def _claim(step: Step, available: dict[str, Step]) -> Step:
     sampled = available.pop(step.id)
     anchor = sampled.anchor if step.anchor is None else str(step.anchor)
     reward = finite_reward(step.reward, "The flow")
-    return replace(sampled, reward=reward, anchor=anchor, action=step.action, metadata=step.metadata)
+    prompt: Any = packed_prompt(sampled)
+    return replace(sampled, prompt_ids=prompt, reward=reward, anchor=anchor, action=step.action, metadata=step.metadata)
 
 
 def _described(recorded: list[Trajectory], given: list[Trajectory]) -> list[Trajectory]:

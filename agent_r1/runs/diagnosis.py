@@ -128,9 +128,9 @@ def _malformed_calls(iterations: Sequence[Metrics]) -> Finding | None:
 
 
 def _logprob_gap(iterations: Sequence[Metrics]) -> Finding | None:
-    if (gap := iterations[-1].get("rollout/logprob_gap", 0)) <= LARGE_LOGPROB_GAP or iterations[-1].get(
-        "rollout/staleness"
-    ):
+    if (
+        gap := iterations[-1].get("rollout/logprob_gap", 0)
+    ) <= LARGE_LOGPROB_GAP or "actor/rollout_is_weight" in iterations[-1]:
         return None
     return Finding(
         "logprob_gap",

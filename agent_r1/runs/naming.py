@@ -103,7 +103,8 @@ def _how_it_learns(config: Config) -> dict[str, Any]:
 
 
 def _learning(settings: dict[str, Any]) -> dict[str, Any]:
-    others = (*NOT_ABOUT_LEARNING, *IN_THE_TASKS_NAME, *IGNORED_BY_ALL)
+    others: tuple[str, ...] = (*NOT_ABOUT_LEARNING, *IN_THE_TASKS_NAME, *IGNORED_BY_ALL)
+    others += () if settings["algorithm.adv_estimator"] == "imitation" else ("data.demonstrator",)
     return {
         key: value
         for key, value in settings.items()
@@ -155,8 +156,9 @@ def _optional_parts(config: Config) -> list[dict[str, Any]]:
     reader = {key: _located(key, value) for key, value in flatten(config.task_reader.source()).items()}
     roles = {name: role.model_dump(exclude={"api_key_env"}) for name, role in agent.roles.items()}
     arguments = without_secrets(flatten(config.custom_reward_function.reward_kwargs, "."))
-    parts = {"task_reader": reader, "evaluator": agent.evaluator, "roles": roles, "reward_kwargs": arguments}
+    parts: dict[str, Any] = {"task_reader": reader, "evaluator": agent.evaluator, "roles": roles}
     parts |= {
+        "reward_kwargs": arguments,
         "warm_start": config.trainer.warm_start and not config.imitates,
         "teacher": config.teacher.model.path and _absolute(config.teacher.model.path),
     }

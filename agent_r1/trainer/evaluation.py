@@ -3,7 +3,7 @@
 import asyncio
 import json
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -58,9 +58,15 @@ def player(config: Config, tasks: list[Task], terminal: Terminal, endpoint: Endp
             def show(done: int, total: int) -> None:
                 terminal.phase(f"episode {done}/{total}")
 
-            return loop.run(runner.run(some, str(config.trainer.seed), is_validation, show))
+            return loop.run(_unprinted(runner.run(some, str(config.trainer.seed), is_validation, show)))()
 
         yield Player(play, chat)
+
+
+async def _unprinted(work: Awaitable[list[Episode]]) -> Callable[[], list[Episode]]:
+    """asyncio.Runner takes the repr of a result, which would unpack every prompt."""
+    episodes = await work
+    return lambda: episodes
 
 
 def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[ChatFormat, Sampler]:

@@ -10,6 +10,7 @@ import numpy as np
 from agent_r1.algorithms.advantages import is_uniform
 from agent_r1.chat.reply import read_reply
 from agent_r1.config.schema import Config
+from agent_r1.packed import packed_prompt
 from agent_r1.trainer.credit import has_signal
 from agent_r1.trajectory import Episode
 
@@ -54,9 +55,9 @@ def rollout_metrics(episodes: Sequence[Episode], config: Config | None = None) -
 def length_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     steps = [step for episode in episodes for step in episode.steps]
     return {
-        "prompt_length/mean": fmean(len(step.prompt_ids) for step in steps),
+        "prompt_length/mean": fmean(len(packed_prompt(step)) for step in steps),
         "response_length/mean": fmean(len(step.response_ids) for step in steps),
-        "tokens/flat": sum(len(step.prompt_ids) + len(step.response_ids) for step in steps),
+        "tokens/flat": sum(len(packed_prompt(step)) + len(step.response_ids) for step in steps),
     }
 
 

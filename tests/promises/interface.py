@@ -22,6 +22,7 @@ from pydantic import BaseModel
 import agent_r1
 from agent_r1 import AgentR1Error, algorithms, load_config
 from agent_r1.cli import main
+from agent_r1.config.keys import flatten, nest
 
 SNAPSHOT = Path(__file__).with_name("interface.json")
 ROOT = Path(agent_r1.__file__).parent.parent
@@ -159,8 +160,11 @@ def is_registered(kind, name):
     return False
 
 
-def run_folders(scripts, scratch):
-    """Where each example script trains. They run with a launch.sh that only prints what it was given."""
+def run_folders(scripts, scratch, released_keys=None):
+    """Where each example script trains, with `released_keys` beside a run of the release in the folder given for it.
+
+    They run with a launch.sh that only prints what it was given.
+    """
     shutil.copytree(ROOT / "examples", scratch / "examples")
     (scratch / "recipes").symlink_to(ROOT / "recipes")
     (scratch / "examples/launch.sh").write_text('printf "%s\\n" "recipe=$1" "algorithm=$2" "${@:3}"')
@@ -168,10 +172,19 @@ def run_folders(scripts, scratch):
     for script in scripts:
         arguments = subprocess.check_output(["bash", scratch / script, "profile=cpu"], text=True).splitlines()
         arguments += [] if "--conf" in arguments else released_style(Path(script).parent.name)
-        with redirect_stdout(io.StringIO()) as output:
-            main(["train", *arguments, "--dry-run"])
-        folders[script] = str(Path(re.search("Run folder: (.*)", output.getvalue())[1]).relative_to(Path.cwd()))
+        if released_keys:
+            stored = scratch / scripts[script] / "config.yaml"
+            stored.parent.mkdir(parents=True, exist_ok=True)
+            today = flatten(yaml.safe_load(dry_run(arguments)))
+            stored.write_text(yaml.safe_dump(nest({key: today[key] for key in today.keys() & released_keys})))
+        folders[script] = str(Path(re.search("Run folder: (.*)", dry_run(arguments))[1]).relative_to(Path.cwd()))
     return folders
+
+
+def dry_run(arguments):
+    with redirect_stdout(io.StringIO()) as output:
+        main(["train", *arguments, "--dry-run"])
+    return output.getvalue()
 
 
 def routes(service):

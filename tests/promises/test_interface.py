@@ -140,7 +140,7 @@ def test_registered_names_stay():
 def test_example_scripts_find_the_runs_that_they_began(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    assert interface.run_folders(RELEASED["run folders"], tmp_path) == RELEASED["run folders"]
+    assert interface.run_folders(RELEASED["run folders"], tmp_path, RELEASED["defaults"]) == RELEASED["run folders"]
 
 
 def test_services_keep_their_routes():
