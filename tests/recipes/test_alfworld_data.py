@@ -9,6 +9,7 @@ from zipfile import ZipFile
 import pytest
 
 from agent_r1 import cli
+from agent_r1.data.held_out import content_key
 from agent_r1.data.tasks import load_tasks
 from agent_r1.errors import DataError
 from recipes.alfworld.data_preprocess.process_alfworld import build, fetch
@@ -53,6 +54,14 @@ def test_the_real_sample_gives_its_30_solvable_games(real_data, tmp_path, monkey
     assert (len(train), len(val)) == (12, 18)
     assert len({(task.data_source, task.metadata["extra_info"]["task_family"]) for task in val[:12]}) == 12
     assert val[0].instruction == "look at alarmclock under the desklamp."
+
+
+def test_games_that_share_a_goal_are_different_tasks(tmp_path):
+    for split in SPLITS:
+        write_trial(tmp_path / "raw", split, "tidy up")
+    build(tmp_path / "raw", tmp_path / "built")
+    train, val = tasks_in(f"recipe.data_dir={tmp_path / 'built'}")
+    assert len({content_key(task) for task in train + val}) == 3
 
 
 def test_unsolvable_games_and_other_task_types_are_left_out(tmp_path):

@@ -20,6 +20,8 @@ def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> Record:
         raise ValueError("extra_info.game_relative_path is missing. Make the file with: agent-r1 dataset pull alfworld")
     data_dir = _data_dir(recipe)
     find_game(data_dir, relative_path)
+    # A row with a known answer is told from others by its prompt alone, and games in different rooms share a goal.
+    row = {**row, "reward_model": {"style": "rule", "ground_truth": None}}
     return {**row, "data_source": row.get("data_source") or "alfworld", "data_dir": str(data_dir)}
 
 
