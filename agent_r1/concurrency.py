@@ -148,6 +148,8 @@ async def deadline(seconds: float | None) -> AsyncIterator[Deadline]:
     def left() -> float:
         return end + _LOOP.held - own.held - time.monotonic()
 
+    timer: asyncio.Handle
+
     def check() -> None:
         nonlocal timer
         if (rest := left()) > 0:

@@ -66,8 +66,8 @@ def main() -> None:
             speed_up_decoding(model, REPLY_TOKENS, dtype)
         seconds, rows = sample(exact, prompt)
         gap = np.abs(np.concatenate(exact.score(rows)) - np.concatenate([row.fields["logprobs"] for row in rows]))
-        training = "" if dtype == "int8" else replace(exact, dtype=getattr(torch, dtype or "float32"))
-        training = training and f"{gradient_seconds(training, rows):.1f}"
+        network = replace(exact, dtype=torch.bfloat16 if dtype == "bfloat16" else torch.float32)
+        training = "" if dtype == "int8" else f"{gradient_seconds(network, rows):.1f}"
         table.append([dtype or "float32, torch's layers", f"{seconds:.1f}", f"{gap.mean():.2g}", training])
     print_table(["Precision", "Sampling", "Mean gap in log-prob", "Gradient"], table)
 

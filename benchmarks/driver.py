@@ -21,7 +21,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
+from random import Random
 from types import SimpleNamespace
+from typing import Any
 
 from agent_r1 import AgentEnv, Observation, Task, Trajectory, load_config, register_env, rollout
 
@@ -33,25 +35,26 @@ TOKENS_PER_PASS = 32768
 BUSY_CASE, BUSY_SECONDS = "busy,append,8,8", 0.05
 
 
-def text(rng, words):
+def text(rng: Random, words: int) -> str:
     start = rng.randrange(len(WORDS) - words)
     return " ".join(WORDS[start : start + words])
 
 
-def next_prompt(shape, rng, messages, reply):
+def next_prompt(shape: str, rng: Random, messages: list[Any], reply: str) -> list[Any]:
     if shape == "rewrite" or not messages:
         return [{"role": "user", "content": text(rng, 1870 if shape == "rewrite" else 450)}]
     return [*messages, {"role": "assistant", "content": reply}, {"role": "user", "content": text(rng, 85)}]
 
 
 class Env(AgentEnv):
-    def __init__(self, shape, busy):
-        self.shape, self.busy, self.messages = shape, busy, []
+    def __init__(self, shape: str, busy: float) -> None:
+        self.shape, self.busy = shape, busy
+        self.messages: list[Any] = []
 
-    def reset(self, **row):
+    def reset(self, **row: Any) -> Any:
         return self.step(SimpleNamespace(text=""))[0]
 
-    def step(self, action):
+    def step(self, action: Any) -> Any:
         until = time.thread_time() + self.busy
         while time.thread_time() < until:
             sum(range(10_000))
@@ -59,7 +62,7 @@ class Env(AgentEnv):
         return Observation(messages=self.messages), self.rng.random(), False, {}
 
 
-async def sdk_flow(task, config, shape, turns):
+async def sdk_flow(task: Task, config: Any, shape: str, turns: int) -> Trajectory:
     client, messages, reply = config.async_client(), [], ""
     for _ in range(turns):
         messages = next_prompt(shape, config.rng, messages, reply)
@@ -67,7 +70,7 @@ async def sdk_flow(task, config, shape, turns):
     return Trajectory(reward=config.rng.random())
 
 
-async def http_flow(task, config, shape, turns):
+async def http_flow(task: Task, config: Any, shape: str, turns: int) -> Trajectory:
     import aiohttp
 
     messages, reply = [], ""
@@ -84,7 +87,7 @@ class Instant:
 
     sampler_is_separate, critic, cache_tokens = True, None, sys.maxsize
 
-    def __init__(self, chat):
+    def __init__(self, chat: Any) -> None:
         from agent_r1.backends.verl import learner
         from agent_r1.model.sampler import Sample
 
@@ -97,11 +100,11 @@ class Instant:
         self.policy = learner.ShardedLearner("policy", self._ranks, places)
         self.reference_logprobs = self.policy.score
 
-    async def sample(self, prompt_ids, params):
+    async def sample(self, prompt_ids: list[int], params: Any) -> Any:
         await asyncio.sleep(0)
         return self._reply(params.seed)
 
-    def _ranks(self, method, calls):
+    def _ranks(self, method: str, calls: list[Any]) -> list[Any]:
         import numpy as np
 
         for call in calls:
@@ -111,7 +114,7 @@ class Instant:
         return [{i: np.full(len(s.targets), -0.5) for row in call[0] for i, s in row.steps.items()} for call in calls]
 
 
-def config_for(route, shape, turns, overrides):
+def config_for(route: str, shape: str, turns: str, overrides: list[str]) -> Any:
     flow = f"{route},flow_args:{{shape:{shape},turns:{turns}}}"
     if route in ("env", "busy"):
         flow = f"agent_env_loop,flow_args:{{env_type:scale,shape:{shape},busy:{BUSY_SECONDS * (route == 'busy')}}}"
@@ -119,7 +122,7 @@ def config_for(route, shape, turns, overrides):
     return load_config(["profile=cpu", "algorithm=grpo", "data.max_prompt_length=999999", agent, *overrides])
 
 
-def measure(case, chat, policy, runner_class):
+def measure(case: str, chat: Any, policy: Any, runner_class: Any) -> Any:
     from agent_r1.runs.rollouts import write_rollouts
     from agent_r1.trainer.metrics import rollout_metrics
     from agent_r1.trainer.update import Updater
@@ -149,7 +152,7 @@ def measure(case, chat, policy, runner_class):
     return times | {"added MB": (peak - before) / per_mb, "file MB": size / 1e6, "wall to play": seconds}
 
 
-def serve(cases):
+def serve(cases: list[str]) -> None:
     """Prints a line of JSON for each case, measured on whichever agent_r1 is on the path."""
     import aiohttp  # noqa: F401  (these three are imported before the clock starts)
     import openai.resources.chat  # noqa: F401
@@ -180,14 +183,14 @@ def serve(cases):
             raise SystemExit(f"The case {case} failed.")
 
 
-def run(checkout, cases):
+def run(checkout: Path, cases: list[str]) -> Any:
     environment = os.environ | {"PYTHONPATH": str(checkout), "TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-P", __file__, "--serve", *cases]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     return [json.loads(line) for line in output.splitlines()]
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=[*CASES, "env,rewrite,128,20"])
     parser.add_argument("--release", type=Path, help="another checkout, to measure beside this one")

@@ -24,7 +24,11 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", help="for both sides, such as data.train_batch_size=6")
     args = parser.parse_args()
     output = args.output.resolve()
-    common = [*prepare_three_number_rows(args.source, output / "data")[0], f"trainer.test_freq={EVERY}", *args.overrides]
+    common = [
+        *prepare_three_number_rows(args.source, output / "data")[0],
+        f"trainer.test_freq={EVERY}",
+        *args.overrides,
+    ]
     verl = run_script("countdown/run_grpo.sh", [*common, *ON_VLLM], output / "verl", args.threads, args.minutes)
     # Stopped from outside too, since a shorter run would have another learning-rate schedule.
     reached = verl.metrics[-1]["step"]

@@ -64,7 +64,7 @@ class Habits:
         content = turn.get("content") or ""
         if any(isinstance(arguments, str) for _, arguments in named):
             written = hermes.join_reply(content, [(name, _as_text(arguments)) for name, arguments in named])
-            answers = [{"role": "user", "content": hermes.format_results(texts)}] if texts else []
+            answers: list[Message] = [{"role": "user", "content": hermes.format_results(texts)}] if texts else []
             return [turn | {"content": written}, *answers]
         if self.own_writer:
             written = content + "".join(self.own_writer(*call) for call in named)
@@ -79,7 +79,7 @@ class Habits:
             {"id": own, "type": "function", "function": self._function(*call)}
             for own, call in zip(ids, named, strict=True)
         ]
-        answers: list[Message] = [
+        answers = [
             {"role": "tool", "name": name, "tool_call_id": own, "content": text}
             for own, (name, _), text in zip(ids, named, texts, strict=False)
         ]

@@ -10,7 +10,7 @@ import tempfile
 import weakref
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import psutil
 
@@ -48,7 +48,7 @@ async def run_command(task: Task, config: AgentConfig, command: str | list[str],
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         given.write(task.instruction.encode())
         given.seek(0)
-        streams = {"stdin": given, "stdout": output, "stderr": errors}
+        streams: dict[str, Any] = {"stdin": given, "stdout": output, "stderr": errors}
         try:
             process = await asyncio.create_subprocess_exec(
                 *_arguments(command), **streams, cwd=folder, env=os.environ | variables, start_new_session=True

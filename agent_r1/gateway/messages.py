@@ -96,11 +96,12 @@ def _as_object(text: str) -> Json | None:
 
 def events(message: Json) -> list[Json]:
     listed: list[Json] = [{"type": "message_start", "message": message | {"content": [], "stop_reason": None}}]
+    empty: Json
     for index, block in enumerate(message["content"]):
         if (kind := block["type"]) == "tool_use":
             empty, delta = {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
         else:
-            empty, delta = {kind: ""}, {"type": DELTAS[kind], kind: block[kind]}  # type: ignore[dict-item]
+            empty, delta = {kind: ""}, {"type": DELTAS[kind], kind: block[kind]}
         listed += [
             {"type": "content_block_start", "index": index, "content_block": block | empty},
             {"type": "content_block_delta", "index": index, "delta": delta},

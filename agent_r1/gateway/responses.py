@@ -50,16 +50,17 @@ def _conversation(fields: Json, memory: MutableMapping[str, Any]) -> list[Json]:
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
-    for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+    items: list[Any] = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    for item in items:
         kind = item.get("type", "message" if "role" in item else "item_reference")
         item = memory.get(item["id"], item) if kind == "item_reference" else item
         match item:
             case {"type": "reasoning"}:
                 parts = item.get("content") or item.get("summary") or []
                 reply()["reasoning_content"] = "\n".join(part["text"] for part in parts)
-            case {"type": "function_call", "call_id": name}:
-                function = {"name": item["name"], "arguments": item["arguments"]}
-                reply().setdefault("tool_calls", []).append({"id": name, "type": "function", "function": function})
+            case {"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments}:
+                function = {"name": name, "arguments": arguments}
+                reply().setdefault("tool_calls", []).append({"id": call_id, "type": "function", "function": function})
             case {"type": "function_call_output", "call_id": name, "output": output}:
                 messages.append({"role": "tool", "tool_call_id": name, "content": output})
             case {"role": "assistant", "content": content}:
@@ -80,7 +81,7 @@ def from_chat(whole: Json, fields: Json, memory: MutableMapping[str, Any]) -> Js
     if reasoning := message.get("reasoning_content"):
         output.append({"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": reasoning}]})
     if message.get("content") or not message.get("tool_calls"):
-        text = {"type": "output_text", "text": message.get("content") or "", "annotations": [], "logprobs": []}
+        text: Json = {"type": "output_text", "text": message.get("content") or "", "annotations": [], "logprobs": []}
         output.append({"type": "message", "role": "assistant", "content": [text]})
     output += [
         {"type": "function_call", "call_id": use["id"], **use["function"]} for use in message.get("tool_calls") or []
@@ -109,7 +110,7 @@ def from_chat(whole: Json, fields: Json, memory: MutableMapping[str, Any]) -> Js
 
 
 def events(response: Json) -> list[Json]:
-    begun = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    begun: Json = response | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
     listed = [
         {"type": "response.created", "response": begun},
         *(event for index, item in enumerate(response["output"]) for event in _item_events(item, index)),

@@ -30,7 +30,7 @@ def start_pool(config: Config) -> Pool | None:
 @contextmanager
 def isolated_in(pool: Pool | None, seed: str) -> Iterator[None]:
     """For the length of one episode."""
-    workers = pool and Workers(pool, seed)
+    workers = Workers(pool, seed) if pool else None
     token = WORKERS.set(workers)
     try:
         yield

@@ -136,7 +136,7 @@ def _become_worker(connection: socket.socket, modules: list[str]) -> NoReturn:
         faulthandler.enable()
         connection.set_inheritable(False)
         # A child that a call forks must not keep the connection open after the worker's death.
-        os.register_at_fork(after_in_child=lambda: connection.fileno() < 0 or os.close(connection.detach()))
+        os.register_at_fork(after_in_child=lambda: os.close(connection.detach()) if connection.fileno() >= 0 else None)
         for module in modules:
             load_module(module)
         Worker(connection).serve()

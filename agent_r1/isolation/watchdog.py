@@ -37,6 +37,7 @@ START = (
 def watching() -> Iterator[None]:
     """For the time that the running event loop plays episodes."""
     loop, signals = asyncio.get_running_loop(), _start()
+    timer: asyncio.Handle
 
     def beat() -> None:
         nonlocal timer
@@ -48,7 +49,7 @@ def watching() -> Iterator[None]:
     if is_ours and (other := signal.set_wakeup_fd(signals, warn_on_full_buffer=False)) != -1:
         signal.set_wakeup_fd(other)
         is_ours = False
-    timer: asyncio.Handle = loop.call_soon(beat)
+    timer = loop.call_soon(beat)
     try:
         yield
     finally:

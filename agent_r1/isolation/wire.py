@@ -117,7 +117,8 @@ class _Pickler(cloudpickle.Pickler):
             name = (value.__name__ if is_module else value.__module__) or ""
             if LOADED_BY_PATH.fullmatch(name) and (path := getattr(sys.modules.get(name), "__file__", None)):
                 names = [] if is_module else value.__qualname__.split(".")  # type: ignore[union-attr]
-                if reduce(lambda owner, each: getattr(owner, each, None), names, sys.modules[name]) is value:
+                module: Any = sys.modules[name]
+                if reduce(lambda owner, each: getattr(owner, each, None), names, module) is value:
                     return _from_file, (path, names)
         return super().reducer_override(value)
 

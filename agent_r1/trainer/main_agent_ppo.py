@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from agent_r1.config.load import load_config, to_yaml
+from agent_r1.config.schema import Config
 from agent_r1.errors import AgentR1Error
 from agent_r1.runs.naming import run_directory
 from agent_r1.trainer import train
@@ -22,7 +23,7 @@ def main(argv: list[str] | None = None, prog: str | None = None) -> int:
     parser.add_argument("-m", "--multirun", action="store_true", help="a run for each combination of key=a,b values")
     args = parser.parse_intermixed_args(argv)
     try:
-        configs = (
+        configs: dict[tuple[str, ...], Config] = (
             sweep_configs(args.overrides, args.conf) if args.multirun else {(): load_config(args.overrides, args.conf)}
         )
         if args.dry_run or args.cfg:

@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 import torch
 
+from agent_r1.backends.remote_sampler import RemoteSampler
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.data.order import TaskOrder
@@ -76,7 +77,7 @@ class InTurn:
         try:
             yield
         finally:
-            # Also on a stop, whose checkpoint may need the sampler's memory. Its failure wins over the episodes'.
+            # Also on a stop, whose checkpoint may need the sampler's memory.
             self.backend.sync.release()
 
     def _player(self, runner: EpisodeRunner, step: int, verb: str) -> Play:
@@ -99,6 +100,9 @@ class InTurn:
         return EpisodeRunner(self.config, self.chat, self.backend.sampler, self.terminal.warn, player)
 
     def _accounted_for(self, episodes: list[Episode], step: int, validating: bool) -> list[Episode]:
+        if isinstance(self.backend.sampler, RemoteSampler):
+            # Its failure is no episode's fault.
+            self.backend.sampler.raise_any_failure()
         failed, allowed = self.folder.record_failures(step, episodes, validating), self.config.trainer.max_failed_share
         if failed and too_many_failed(episodes, allowed):
             cause = Counter(episode.error for episode in failed).most_common(1)[0][0]
@@ -147,13 +151,7 @@ class AtOnce(InTurn):
     @contextmanager
     def _sampling(self, version: int) -> Iterator[None]:
         self.stop.run(self.event_loop, self._sampler.bring_to(version))
-        try:
-            yield
-        except TooManyFailures:
-            self.close()
-            # If the sampler has died, this says so.
-            self.backend.sync.release()
-            raise
+        yield
 
 
 def _seed_globals(seed: str) -> None:

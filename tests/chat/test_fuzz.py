@@ -10,7 +10,7 @@ import pytest
 from agent_r1 import Action
 from agent_r1.chat import hermes
 from agent_r1.data.task_writer import _task_in
-from agent_r1.gateway.request import Refusal, parse
+from agent_r1.gateway.request import Refusal, parse, read_body
 from recipes.countdown import reward_fn as countdown
 from recipes.countdown.env.stepwise import StepwiseCountdown
 from recipes.countdown.expression import OPERATORS, evaluate
@@ -118,7 +118,7 @@ def test_nesting_is_taken_up_to_the_limit(depth):
 
 def is_served(body):
     try:
-        request, _ = parse(body)
+        request, _ = parse(read_body(body))
         request.check_sampling()
     except Refusal as refusal:
         json.dumps(refusal.body, ensure_ascii=False).encode()

@@ -66,11 +66,11 @@ def test_an_endpoint_is_retried_and_its_key_is_never_stored(tmp_path, sums, agen
     with chat_endpoint(answer) as endpoint:
         remote = ["--base-url", endpoint.url, "--model", "big", "--attempts", 2, "--concurrency", 3]
         status, report = evaluate(tmp_path, *sums, *agent, *remote)
-    assert (status, report["tasks"], report["errors"], report["accuracy"]) == (0, 9, 2, pytest.approx(6 / 9))
+    assert (status, report["tasks"], report["errors"], report["accuracy"]) == (0, 10, 2, pytest.approx(6 / 10))
     assert set(endpoint.keys) == {"Bearer sk-secret"} and {request["model"] for request in endpoint.requests} == {"big"}
     assert all(request.get("temperature", 1) == 1 for request in endpoint.requests)
     shown = capsys.readouterr().out
-    assert "Accuracy 66.7% on 9 tasks (95% interval 35.4% to 87.9%)" in shown and "pass@2 66.7%" in shown
+    assert "Accuracy 60.0% on 10 tasks (95% interval 31.3% to 83.2%)" in shown and "pass@2 60.0%" in shown
     assert "OPENAI_API_KEY" in (tmp_path / "eval/errors.jsonl").read_text() and "sk-secret" not in shown
     assert not any(b"sk-secret" in path.read_bytes() for path in (tmp_path / "eval").rglob("*") if path.is_file())
     assert read_rollouts(tmp_path / "eval", "val_000000")[0]["prompt_text"] == "user: 0+0"

@@ -98,7 +98,7 @@ def test_another_recipe_mode_algorithm_model_data_or_seed_gets_another_folder():
         ("+trainer.sed=1", "Did you mean 'trainer.seed'"),
         ("temperature=1", "Did you mean 'actor_rollout_ref.rollout.temperature'"),
         ("recipe.promt_style=short", "Did you mean 'recipe.prompt_style'"),
-        ("recipe.prompt_style=long", "Choose from: short, reasoning"),
+        ("recipe.prompt_style=long", "Choose from: compact, short, reasoning"),
         ("recipe.data_seed=x", "recipe.data_seed must be of type int"),
         ("recipe=countdwn", "Did you mean 'countdown'"),
         ("algorithm=grop", "Did you mean 'grpo'"),

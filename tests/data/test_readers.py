@@ -192,7 +192,9 @@ def test_a_repository_is_downloaded_split_by_split_and_then_works_offline(tmp_pa
 
 
 def test_another_source_evaluator_or_role_gets_another_folder_and_no_other_run_moves():
-    assert run_directory(configure("recipe=countdown")).name == "countdown-single-grpo-SmolLM2-135M-Instruct-9d6f1b"
+    assert run_directory(configure("recipe=countdown")).name.startswith(
+        "countdown-single-grpo-SmolLM2-135M-Instruct-9d6f1b-"
+    )
     service = (
         "task_reader.type=env_service task_reader.env_service.env_url='http://127.0.0.1:1' task_reader.env_service"
     )

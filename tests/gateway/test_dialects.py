@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import anthropic
@@ -14,6 +15,7 @@ import pytest
 from pydantic import BaseModel
 
 from agent_r1.episodes.serving import PolicyServer
+from tests.helpers.processes import is_running, wait_for
 from tests.helpers.support import ScriptedSampler, configure, make_task, play, play_flow
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
@@ -214,7 +216,9 @@ def test_a_time_out_ends_the_programs_children(chat, tmp_path):
     (episode,), _ = play(chat, [], [make_task()], *COMMAND, *settings)
     assert episode.termination == "timeout"
     child = int((tmp_path / "child").read_text())
-    assert not psutil.pid_exists(child) or psutil.Process(child).status() == "zombie"
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(child)
+        wait_for(lambda: not is_running(process))
     (episode,), _ = play(chat, [], [make_task()], *COMMAND, f"agent.flow_args.command=[{sys.executable},-S,-c,'1/0']")
     assert "CommandFailed" in episode.error and "ZeroDivisionError" in episode.error
 

@@ -92,4 +92,7 @@ def test_links_lead_somewhere():
         for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)
-            assert not heading or f"# {heading.replace('-', ' ')}\n" in path.read_text().lower(), (page, heading)
+            assert not heading or f"# {heading.replace('-', ' ')}\n" in re.sub("['`]", "", path.read_text().lower()), (
+                page,
+                heading,
+            )

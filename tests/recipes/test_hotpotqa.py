@@ -12,7 +12,6 @@ from agent_r1 import cli
 from agent_r1.chat import hermes
 from agent_r1.data.tasks import load_tasks
 from agent_r1.errors import ConfigError
-from recipes.hotpotqa import prompts
 from recipes.hotpotqa.env.encoder import Encoder
 from recipes.hotpotqa.env.retriever import Retriever
 from recipes.hotpotqa.reward_fn import compute_score
@@ -137,7 +136,8 @@ def test_the_call_that_the_prompt_shows_works(chat, data_dir):
         return prompt.rpartition("search:\n")[2].partition("\nOtherwise")[0].replace("words to look for", "Author7")
 
     (episode,), seen = play(chat, copier, tasks_of(settings(data_dir))[0][:1], *settings(data_dir, "agent.max_steps=2"))
-    assert prompts.EXAMPLE_CALL in seen[0] and "Town7" not in seen[0] and "[Author7] Born in Town7." in seen[1]
+    assert '{"name": "search", "arguments": {"query": "words to look for"}}' in seen[0]
+    assert "Town7" not in seen[0] and "[Author7] Born in Town7." in seen[1]
     assert episode.metrics["malformed_tool_calls"] == 0
 
 

@@ -65,7 +65,9 @@ def test_the_order_of_rows_does_not_change_what_is_held_out(own_tasks, tmp_path)
 def test_an_edited_file_leaks_nothing_and_a_leak_is_named(own_tasks, tmp_path, capsys):
     run = train(configure(*own_tasks))
     held = questions(run, "val_000001")
-    assert len(held) == 3 and not held & questions(run, "train_000001") and "is trained on" not in capsys.readouterr().out
+    assert (
+        len(held) == 3 and not held & questions(run, "train_000001") and "is trained on" not in capsys.readouterr().out
+    )
     write_jsonl(tmp_path / "tasks.jsonl", [row for row in ROWS[1:] if row["question"] != min(held)])
     assert train(configure(*own_tasks, "trainer.total_training_steps=2")) == run
     said = capsys.readouterr().out
@@ -105,7 +107,13 @@ def test_what_changes_the_learning_changes_the_folder(own_tasks, setting, is_ano
 
 
 def test_running_out_of_memory_takes_smaller_passes_to_the_same_weights(own_tasks, monkeypatch, capsys):
-    settings = [*own_tasks, "rollout.n=8", "actor.optim.lr=1e-3", "trainer.val_before_train=false", "trainer.test_freq=-1"]
+    settings = [
+        *own_tasks,
+        "rollout.n=8",
+        "actor.optim.lr=1e-3",
+        "trainer.val_before_train=false",
+        "trainer.test_freq=-1",
+    ]
     plain, on_tree, passes = train(configure(*settings)), Network._on_tree, []
 
     def cramped(network, rows):

@@ -1,7 +1,7 @@
 """Who plays a training game under algorithm=sft: its recording, or else the scripted searcher."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,11 @@ from recipes.alfworld.prompts import COMPACT, read_step_prompt
 WHEN_LOST = "look"
 
 
+def _replay(commands: Iterable[str]) -> Play:
+    for command in commands:  # noqa: UP028  (`yield from` would pass on what is sent, which a list does not take)
+        yield command
+
+
 def demonstrate(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Message]], str]:
     data_dir, game = Path(task["data_dir"]), task["extra_info"]["game_relative_path"]
     is_compact = recipe["prompt_style"] == COMPACT
@@ -25,7 +30,7 @@ def demonstrate(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Message
 
     def start(room: str, goal: str) -> Play:
         if recording := find_recording(data_dir, game):
-            return (command for command in recording.commands)
+            return _replay(recording.commands)
         placing = placing_template(find_game(data_dir, game).read())
         priors, rng = training_priors(data_dir), random.Random(game)
         return Searcher(Goal.read(goal), transcript.count_kinds(room), priors, placing, rng).play()

@@ -36,7 +36,8 @@ class Goal:
 
     def is_reached_by(self, steps: Sequence[tuple[str, str]]) -> bool:
         """Judged from commands and their shortened answers alone."""
-        held, is_lit, treated, where = None, False, set(), {}
+        held, is_lit, treated = None, False, set()
+        where: dict[str, str] = {}
         for command, answer in steps:
             verb, things = command.partition(" ")[0], things_in(command)
             if answer != DONE or not things:
