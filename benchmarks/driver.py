@@ -19,6 +19,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from pathlib import Path
 from pydoc_data.topics import topics
 from random import Random
@@ -63,7 +64,8 @@ class Env(AgentEnv):
 
 
 async def sdk_flow(task: Task, config: Any, shape: str, turns: int) -> Trajectory:
-    client, messages, reply = config.async_client(), [], ""
+    client, reply = config.async_client(), ""
+    messages: list[Any] = []
     for _ in range(turns):
         messages = next_prompt(shape, config.rng, messages, reply)
         reply = (await client.chat.completions.create(model="m", messages=messages)).choices[0].message.content
@@ -73,7 +75,8 @@ async def sdk_flow(task: Task, config: Any, shape: str, turns: int) -> Trajector
 async def http_flow(task: Task, config: Any, shape: str, turns: int) -> Trajectory:
     import aiohttp
 
-    messages, reply = [], ""
+    messages: list[Any] = []
+    reply = ""
     async with aiohttp.ClientSession() as client:
         for _ in range(turns):
             messages = next_prompt(shape, config.rng, messages, reply)
@@ -93,9 +96,9 @@ class Instant:
 
         ids, eos = chat.encode(" ".join(WORDS[:20000])), chat.tokenizer.eos_token_id
         self._reply = lambda seed: Sample([*ids[(at := seed % (len(ids) - 50)) : at + 49], eos], [-0.5] * 50, "stop")
-        places = [(rank, 8) for rank in range(8)]
+        places: list[Any] = [(rank, 8) for rank in range(8)]
         if hasattr(learner, "Layout"):
-            limits = dict.fromkeys(("score", "learn"), (TOKENS_PER_PASS, None))
+            limits: Any = dict.fromkeys(("score", "learn"), (TOKENS_PER_PASS, None))
             places = [learner.Layout(*place, limits, None, True) for place in places]
         self.policy = learner.ShardedLearner("policy", self._ranks, places)
         self.reference_logprobs = self.policy.score
@@ -160,12 +163,10 @@ def serve(cases: list[str]) -> None:
     import agent_r1.trainer.loop  # noqa: F401
 
     try:
-        from agent_r1.chat.loading import load_chat_format
-        from agent_r1.episodes.runner import EpisodeRunner
+        loading, runner = import_module("agent_r1.chat.loading"), import_module("agent_r1.episodes.runner")
     except ImportError:
-        from agent_r1.rollout.runner import EpisodeRunner
-
-        from agent_r1.model.pretrained import load_chat_format
+        loading, runner = import_module("agent_r1.model.pretrained"), import_module("agent_r1.rollout.runner")
+    load_chat_format, runner_class = loading.load_chat_format, runner.EpisodeRunner
 
     register_env("scale")(Env)
     rollout(register="gateway")(sdk_flow)
@@ -173,11 +174,11 @@ def serve(cases: list[str]) -> None:
     chat = load_chat_format(MODEL)
     chat.context_length, policy = None, Instant(chat)
     # What a run pays once, such as imports and the tokenizer's copy, would flatter the short cases.
-    measure("env,append,8,2", chat, policy, EpisodeRunner)
+    measure("env,append,8,2", chat, policy, runner_class)
     for case in cases:
         if not os.fork():
-            measure(f"{case.split(',')[0].replace('busy', 'env')},append,8,2", chat, policy, EpisodeRunner)
-            print(json.dumps(measure(case, chat, policy, EpisodeRunner)), flush=True)
+            measure(f"{case.split(',')[0].replace('busy', 'env')},append,8,2", chat, policy, runner_class)
+            print(json.dumps(measure(case, chat, policy, runner_class)), flush=True)
             sys.exit()
         if os.wait()[1]:
             raise SystemExit(f"The case {case} failed.")

@@ -187,7 +187,7 @@ def test_a_warm_start_is_trained_once_and_then_reused(tmp_path, monkeypatch, cap
     }
     (recipe / "base.yaml").write_text(json.dumps(agent | own | {"trainer.warm_start": True, "variants": [variant]}))
     monkeypatch.chdir(tmp_path)
-    files = [f"{key}={settings[key]}" for key in ("data.train_files", "data.val_files", "actor_rollout_ref.model.path")]
+    files = [f"{key}={settings[key]}" for key in ("data.train_files", "data.val_files", "model.path")]
     for seed, said in enumerate(["begins with a warm start", "Starting from the warm start"]):
         history = read_metrics(train(configure("recipe=warm_doors", *files, f"trainer.seed={seed}")))
         assert history[0]["val-core/default/acc/mean@1"] == 1 and said in capsys.readouterr().out

@@ -41,7 +41,9 @@ def test_the_run_folder_keeps_the_contract(tiny_run, device, capsys):
     # Also shows that no cache from the weights of step 0 outlived the update.
     policy = folder / "checkpoints/step_1/huggingface"
     assert_sampled_by(AutoModelForCausalLM.from_pretrained(policy), rows, 0.6)
-    assert AutoTokenizer.from_pretrained(policy).chat_template == tiny.CHATML
+    hello = [{"role": "user", "content": "hi"}]
+    rendered = AutoTokenizer.from_pretrained(policy).apply_chat_template(hello, tokenize=False)
+    assert rendered == "<|im_start|>user\nhi<|im_end|>\n"
     assert "agent_r1" not in (policy / "config.json").read_text()
     shown = capsys.readouterr().out
     assert all(text in shown for text in ("profile=cpu", " left", "entropy", "% before", "step_2/huggingface"))
