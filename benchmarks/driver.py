@@ -99,7 +99,7 @@ class Instant:
         places: list[Any] = [(rank, 8) for rank in range(8)]
         if hasattr(learner, "Layout"):
             limits: Any = dict.fromkeys(("score", "learn"), (TOKENS_PER_PASS, None))
-            places = [learner.Layout(*place, limits, None, True) for place in places]
+            places = [learner.Layout(rank, 8, limits, None, True) for rank in range(8)]
         self.policy = learner.ShardedLearner("policy", self._ranks, places)
         self.reference_logprobs = self.policy.score
 

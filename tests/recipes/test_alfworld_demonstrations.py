@@ -87,12 +87,12 @@ def test_the_searcher_follows_its_priors_remembers_and_recovers(monkeypatch):
     priors.count("".join(f"({fact})" for fact in [*facts, "openable d_a", "inReceptacle pen_a d_a"]))
     assert (priors.finds_per_command("pen", "drawer"), priors.finds_per_command("pen", "shelf")) == (1 / 3, 0)
     monkeypatch.setattr(searcher, "SLIP_SHARE", 1)
-    goal, room = Goal.read("put two pen in safe."), {"safe": 1, "shelf": 1, "drawer": 2}
+    goal, room = Goal.read("put two pen in safe."), {"safe": 1, "shelf": 1, "drawer": 1}
     play = searcher.Searcher(goal, room, priors, "move {o} to {r}", random.Random(0)).play()
-    script = """go to drawer 1: closed; open drawer 1: see pencil 1; take pen 1 from drawer 1: no; go to drawer 2: no;
-        examine drawer 2: closed; open drawer 2: empty; go to drawer 3: no; go to shelf 1: see pen 2 pen 1;
-        take pen 2 from shelf 1: ok; go to safe 1: closed; open safe 1: empty; move pen 2 to safe 1: ok;
-        go to shelf 1: see pen 1; take pen 1 from shelf 1: ok; go to safe 1: see pen 2; move pen 1 to safe 1: ok"""
+    script = """go to drawer 2: no; examine drawer 2: no; take pen 1 from drawer 2: no; go to drawer 1: closed;
+        open drawer 1: see pen 2 pen 1; take pen 2 from drawer 1: ok; go to safe 1: closed; open safe 1: empty;
+        move pen 2 to safe 1: ok; go to drawer 1: see pen 1; take pen 1 from drawer 1: ok; go to safe 1: see pen 2;
+        move pen 1 to safe 1: ok"""
     steps = [tuple(step.strip().split(": ")) for step in script.split(";")]
     commands, answers = zip(*steps, strict=True)
     assert tuple(map(play.send, [None, *answers[:-1]])) == commands
@@ -165,7 +165,11 @@ def test_only_finished_episodes_of_training_games_are_taken(sample):
         sample.pull(sample.row(unseen))
     rows = [sample.row(game_of(task)) for task in sample.tasks]
     sample.pull(*rows)
-    assert all(find_recording(sample.folder, game_of(task)) for task in sample.tasks)
+    for task in sample.tasks:
+        known = sample.walkthroughs[game_of(task)]
+        kind, number = known["actions"][0].split()[-2:]
+        starts_at_the_highest = f"a {kind} {int(number) + 1}," not in known["observations"][0].replace(".", ",")
+        assert bool(find_recording(sample.folder, game_of(task))) == starts_at_the_highest
     with pytest.raises(DataError, match="12 do not carry out their whole task"):
         sample.pull(*(row | {"conversations": row["conversations"][:-2]} for row in rows))
 

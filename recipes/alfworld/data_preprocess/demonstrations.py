@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
 from agent_r1.data.demonstrations import DEMONSTRATION, from_conversation
@@ -10,12 +11,12 @@ from agent_r1.data.tables import Record, iter_rows, read_rows
 from agent_r1.data.tasks import require_columns, row_errors
 from agent_r1.errors import DataError
 from recipes.alfworld.data_preprocess.trials import GAME, GOAL
-from recipes.alfworld.demonstrations.goals import Goal
+from recipes.alfworld.demonstrations.goals import Goal, kind_of
 from recipes.alfworld.demonstrations.recordings import FILE, Recording, store_recordings
 from recipes.alfworld.env.games import find_game, placing_template
 from recipes.alfworld.env.scene import NOTHING_HAPPENS
 from recipes.alfworld.prompts import split_opening
-from recipes.alfworld.transcript import shorten, things_in
+from recipes.alfworld.transcript import count_kinds, shorten, things_in
 
 MOST_COMMANDS = 10
 """Longer episodes are mostly a search, which the scripted player shows in fewer tokens and in an order."""
@@ -41,6 +42,8 @@ def import_demonstrations(path: Path, data_dir: Path) -> None:
             left_out["do not carry out their whole task"] += 1
         elif len(recording.commands) > MOST_COMMANDS:
             left_out[f"take over {MOST_COMMANDS} commands"] += 1
+        elif not _counts_down(recording):
+            left_out["search in another order than the scripted player"] += 1
         else:
             left_out["repeat a game"] += game in kept
             kept[game] = min(kept.get(game, recording), recording, key=lambda each: len(each.commands))
@@ -83,6 +86,18 @@ def _without_waste(recording: Recording) -> Recording:
     needed = [at for at in range(len(recording.commands)) if not is_waste(at)]
     commands, answers = ([texts[at] for at in needed] for texts in (recording.commands, recording.answers))
     return Recording(recording.opening, commands, answers)
+
+
+def _counts_down(recording: Recording) -> bool:
+    """Whether each kind of place is searched from its highest number down. Two orders would teach neither."""
+    following = count_kinds(split_opening(recording.opening)[0])
+    for command in takewhile(lambda command: not command.startswith("take "), recording.commands):
+        if command.startswith("go to "):
+            kind = kind_of(command.removeprefix("go to "))
+            if command != f"go to {kind} {following.get(kind)}":
+                return False
+            following[kind] -= 1
+    return True
 
 
 def _check_against(recording: Recording, game_text: str) -> None:

@@ -11,11 +11,14 @@ Play = Generator[str, str, None]
 """Yields commands, and is sent their shortened answers."""
 APPLIANCES = {"clean": "sinkbasin 1", "heat": "microwave 1", "cool": "fridge 1"}
 SLIP_SHARE = 0.05
-"""Of fruitless looks, those that are followed by a typical mistake. A model that never saw a refusal loops on one."""
+"""How often it reaches for a thing or a place that is not there. A model that never saw a refusal loops on one."""
 
 
 class Searcher:
-    """Looks through the likeliest kind of place first, and through the places of a kind by their numbers."""
+    """Looks through the likeliest kind of place first, from its highest number down to 1.
+
+    A small model that is shown to count upwards does not learn where to stop.
+    """
 
     def __init__(self, goal: Goal, room: dict[str, int], priors: Priors, placing: str, rng: random.Random) -> None:
         self._goal, self._room, self._priors, self._placing, self._rng = goal, room, priors, placing, rng
@@ -56,7 +59,7 @@ class Searcher:
                     yield from self._go(place)
                     return thing
             if self._at and self._rng.random() < SLIP_SHARE:
-                yield from self._slip(kind, self._at)
+                yield f"take {kind} 1 from {self._at}"
             if (following := next(unseen, None)) is None:
                 raise ValueError(f"The scripted player looked everywhere, and found no {kind}.")
             yield from self._look_into(following)
@@ -65,12 +68,8 @@ class Searcher:
         # A thing that only has to be carried does not start where it belongs.
         unlikely = None if self._goal.treatment else self._goal.place
         kinds = sorted(self._room, key=lambda kind: (kind == unlikely, -self._priors.finds_per_command(thing, kind)))
-        return [f"{kind} {number}" for kind in kinds for number in range(1, self._room[kind] + 1)]
-
-    def _slip(self, thing: str, place: str) -> Play:
-        kind = kind_of(place)
-        is_last = place == f"{kind} {self._room[kind]}"
-        yield f"go to {kind} {self._room[kind] + 1}" if is_last else f"take {thing} 1 from {place}"
+        highest = {kind: self._room[kind] + (self._rng.random() < SLIP_SHARE) for kind in kinds}
+        return [f"{kind} {number}" for kind in kinds for number in range(highest[kind], 0, -1)]
 
     def _look_into(self, place: str) -> Play:
         answer = yield from self._go(place)
