@@ -22,7 +22,8 @@ SIGNALLING = ["custom_reward_function.name=signalling_score", "trainer.total_tra
 KILLED_RUN = """
 import os, signal, sys
 from agent_r1.trainer.main_agent_ppo import main
-import agent_r1.trainer.launch
+import agent_r1.trainer.launch, agent_r1.backends.local.sampling, agent_r1.backends.vllm.server
+import transformers.models.llama.modeling_llama, torch._dynamo
 
 def die_at(moment):
     count = [0]
