@@ -72,7 +72,7 @@ variants:
     actor_rollout_ref:
       model.train_only: [layers]
       actor: {use_kl_loss: false, optim: {lr: 1.0e-5, lr_warmup_steps: 3}}
-      rollout: {cache_gb: 4.0, agent.max_steps: 20}
+      rollout: {cache_gb: 2.0, agent.max_steps: 20}
 
   - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
     trainer.warm_start: true

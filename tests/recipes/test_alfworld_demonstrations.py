@@ -35,6 +35,11 @@ class Sample:
     def task(self, family):
         return next(task for task in self.tasks if task["extra_info"]["task_family"] == family)
 
+    def starts_at_the_highest(self, task):
+        known = self.walkthroughs[game_of(task)]
+        kind, number = known["actions"][0].split()[-2:]
+        return f"a {kind} {int(number) + 1}," not in known["observations"][0].replace(".", ",")
+
     def row(self, game):
         known = self.walkthroughs[game]
         texts = [known["observations"][0]]
@@ -111,7 +116,7 @@ def test_the_scripted_player_wins_on_the_engine(sample, family, style):
 
 @needs_engine
 def test_a_replay_needs_no_engine_and_has_the_engines_prompts(sample, monkeypatch):
-    task = sample.task("pick_and_place")
+    task = next(filter(sample.starts_at_the_highest, sample.tasks))
     row, plan = sample.row(game_of(task)), sample.walkthroughs[game_of(task)]["actions"]
     # The benchmark's recordings leave out where the player arrives.
     for turn in row["conversations"]:
@@ -166,10 +171,7 @@ def test_only_finished_episodes_of_training_games_are_taken(sample):
     rows = [sample.row(game_of(task)) for task in sample.tasks]
     sample.pull(*rows)
     for task in sample.tasks:
-        known = sample.walkthroughs[game_of(task)]
-        kind, number = known["actions"][0].split()[-2:]
-        starts_at_the_highest = f"a {kind} {int(number) + 1}," not in known["observations"][0].replace(".", ",")
-        assert bool(find_recording(sample.folder, game_of(task))) == starts_at_the_highest
+        assert bool(find_recording(sample.folder, game_of(task))) == sample.starts_at_the_highest(task)
     with pytest.raises(DataError, match="12 do not carry out their whole task"):
         sample.pull(*(row | {"conversations": row["conversations"][:-2]} for row in rows))
 
