@@ -175,7 +175,7 @@ def test_a_run_starts_from_another_and_outlives_it(tmp_path, lora_rank):
 def test_a_warm_start_is_trained_once_and_then_reused(tmp_path, monkeypatch, capsys):
     settings = dict(each.split("=", 1) for each in expand(doors_task(tmp_path / "model")))
     (recipe := tmp_path / "recipes/warm_doors").mkdir(parents=True)
-    agent = {key: value for key, value in settings.items() if ".agent." in key}
+    agent = {key: value for key, value in settings.items() if key.startswith("agent.")}
     own = {
         "data": {"demonstrator": f"{__name__}:door_player", "max_response_length": 2},
         "trainer.total_training_steps": 1,
