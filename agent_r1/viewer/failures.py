@@ -1,7 +1,9 @@
 """errors.jsonl, by cause."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from agent_r1.errors import RunError
@@ -26,6 +28,16 @@ def read_failures(files: RunFiles) -> dict[str, Any]:
         episodes = [*earlier["episodes"], {"iteration": step, "episode": episode}][-MAX_EXAMPLES:]
         causes[error] = {"error": error, "traceback": traceback, "count": earlier["count"] + 1, "episodes": episodes}
     return {"total": total, "distinct": len(causes), "causes": list(reversed(causes.values()))[:MAX_CAUSES]}
+
+
+def failed_attempts(files: RunFiles, iteration: int) -> Counter[str]:
+    """By task, in that validation. The first release did not record this, and a damaged line is named elsewhere."""
+    attempts: Counter[str] = Counter()
+    for _, line in _whole_lines(files):
+        with suppress(ValueError, LookupError, TypeError):
+            if (failure := json.loads(line))["step"] == iteration and failure["validation"]:
+                attempts[failure["task_id"]] += 1
+    return attempts
 
 
 def _failures(files: RunFiles) -> Iterator[tuple[int, str, str, str]]:

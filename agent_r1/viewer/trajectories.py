@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from agent_r1.viewer.failures import failed_attempts
 from agent_r1.viewer.files import RunFiles, Stamp, read_rows, rollout_name
 
 PAGE = 100
@@ -86,8 +87,10 @@ class TrajectoryIndex:
         episodes: dict[str, dict[str, dict[str, Any]]] = {}
         for row in self.summary("val", iteration).to_pylist():
             episodes.setdefault(row["task"], {})[row["episode"]] = row
+        failed = failed_attempts(self._files, iteration)
         return {
-            task: next(iter(own.values())) | {"accuracy": sum(row["correct"] for row in own.values()) / len(own)}
+            task: next(iter(own.values()))
+            | {"accuracy": sum(row["correct"] for row in own.values()) / (len(own) + failed[task])}
             for task, own in episodes.items()
         }
 

@@ -7,9 +7,13 @@ import pytest
 
 from agent_r1 import Action, AgentEnv, Observation
 from agent_r1.episodes.mistakes import advice
+from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.report import Report
+from agent_r1.runs.rollouts import write_rollouts
 from agent_r1.services.http import ServiceError
 from agent_r1.trainer.metrics import rollout_metrics, validation_metrics
+from agent_r1.viewer.files import RunFiles
+from agent_r1.viewer.trajectories import TrajectoryIndex
 from tests.helpers.support import make_task, play, play_flow
 
 NAMED = "agent.policy_errors=[json.JSONDecodeError]", "agent.policy_error_reward=-0.5"
@@ -110,3 +114,12 @@ def test_other_names_do_not_match(chat, name):
 def test_an_error_before_any_reply_is_not_the_policys(chat):
     (episode,), _ = play_flow(chat, [], lambda task, config: json.loads(""), *NAMED)
     assert episode.error and not advice(episode)
+
+
+def test_the_viewer_counts_a_tasks_failed_attempts_too(chat, tmp_path):
+    task = make_task()
+    episodes, _ = play_flow(chat, ["1", "oops"], parses, "rollout.n=2", tasks=[task])
+    write_rollouts(tmp_path / "rollouts/val_000003.parquet", episodes, chat)
+    RunFolder(tmp_path).record_failures(3, episodes, validating=True)
+    RunFolder(tmp_path).record_failures(3, episodes, validating=False)
+    assert TrajectoryIndex(RunFiles(tmp_path, tmp_path)).validation_tasks(3)[task.id]["accuracy"] == 0.5

@@ -76,3 +76,15 @@ def test_lora_on_tool_episodes_with_top_p(route, tmp_path):
     assert any(row["step_index"] > 0 and "rang" in row["prompt_text"] for row in rows)
     assert cli.main(["export", str(folder / "checkpoints/step_1"), str(tmp_path / "merged")]) == 0
     tiny.assert_sampled_by(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), rows, 1.0, route.tolerance)
+
+
+def test_a_model_learns_while_the_server_plays_ahead(route, tmp_path):
+    if route.on_verl:
+        pytest.skip("verl's samplers share the learners' GPUs")
+    folder = tmp_path / "run"
+    settings = [*doors_task(tmp_path, head_dim=64), *route.overrides(), f"trainer.default_local_dir={folder}"]
+    settings += ["rollout.n=16", "trainer={total_training_steps:40,test_freq:40,max_staleness:1}"]
+    status, shown = run_to_end(script("grpo", "recipe=null", *settings), tmp_path / "log")
+    assert status == 0, shown
+    history = read_metrics(folder)
+    assert history[-1]["val-core/default/acc/mean@50"] > 0.9 and history[5]["rollout/staleness_max"] >= 1
