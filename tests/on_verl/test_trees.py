@@ -7,7 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, Lfm2Config, MambaConfig
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForTokenClassification,
+    Lfm2Config,
+    LlamaForCausalLM,
+    MambaConfig,
+)
 
 from agent_r1.backends.verl.cluster_checks import check_model
 from agent_r1.backends.verl.learner import make_learners
@@ -82,7 +88,9 @@ def test_a_family_takes_a_tree_or_padded_rows(name, machine, one_rank, tmp_path)
     assert told == ([] if FAMILIES[name].shares == "tree" else ["The policy takes padded rows"])
 
 
-def test_a_setting_that_rules_the_tree_out_is_named(machine, one_rank, tiny_model):
+def test_a_setting_that_rules_the_tree_out_is_named(machine, one_rank, tiny_model, monkeypatch):
+    # verl replaces the class's own method, which later tests need back.
+    monkeypatch.setattr(LlamaForCausalLM, "forward", LlamaForCausalLM.forward)
     fused = "verl.actor_rollout_ref.model.use_fused_kernels=true"
     (notice,) = one_rank(configure(*machine.overrides, f"model.path={tiny_model}", *COMMON, fused)).notices
     assert "policy takes packed rows" in notice and "use_fused_kernels" in notice
