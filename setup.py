@@ -4,7 +4,9 @@ from pathlib import Path
 
 from setuptools import setup
 
-extras = {"dev": ["anthropic", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML", "types-jsonschema"]}
+extras = {
+    "dev": ["anthropic", "import-linter", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML", "types-jsonschema"]
+}
 # verl's workers import the last three without declaring them.
 extras["verl"] = ["verl==0.9.1", "fastapi", "uvicorn", "cachetools"]
 extras["cluster"] = ["verl[vllm]==0.9.1"]
