@@ -12,7 +12,8 @@ def make_step(chat, prompt, reply, **fields):
     if chat is None:
         return Step(chat_completions=[{"role": "user", "content": prompt}], model_response=reply, **fields)
     ids = chat.encode(reply)
-    return Step(prompt_ids=chat.encode(prompt), response_ids=ids, **{"logprobs": [-0.5] * len(ids), **fields})
+    recorded = {"logprobs": [-0.5] * len(ids), "model_response": reply}
+    return Step(prompt_ids=chat.encode(prompt), response_ids=ids, **recorded | fields)
 
 
 def make_episode(name, ending="stop", **roles):
