@@ -5,9 +5,8 @@ from collections.abc import Iterator, MutableMapping
 from typing import Any
 
 from agent_r1.chat import hermes
-from agent_r1.gateway.request import Refusal
+from agent_r1.gateway.request import Json, Refusal
 
-Json = dict[str, Any]
 WITHOUT_EFFECT = ("thinking", "cache_control", "inference_geo", "speed", "diagnostics", "context_management", "stream")
 TRANSLATED = ("system", "messages", "tools", "tool_choice", "stop_sequences", "output_config", "output_format")
 CHOICES = {"auto": "auto", "any": "required", "none": "none"}

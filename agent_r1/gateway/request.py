@@ -12,6 +12,7 @@ from agent_r1.chat.format import check_template_arguments
 from agent_r1.config.fields import as_list
 from agent_r1.trajectory import Message
 
+Json = dict[str, Any]
 WITHOUT_EFFECT = {
     *("model", "user", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
     *("seed", "reasoning_effort", "verbosity", "prompt_cache_options", "prediction", "moderation", "response_format"),

@@ -3,9 +3,8 @@
 from collections.abc import Iterator, MutableMapping
 from typing import Any
 
-from agent_r1.gateway.request import Refusal
+from agent_r1.gateway.request import Json, Refusal
 
-Json = dict[str, Any]
 WITHOUT_EFFECT = ("include", "reasoning", "truncation", "max_tool_calls", "stream", "stream_options", "storage_routing")
 TRANSLATED = ("input", "instructions", "previous_response_id", "text", "tools", "tool_choice", "max_output_tokens")
 

@@ -9,12 +9,11 @@ from typing import Any
 from agent_r1.concurrency import being_cancelled
 from agent_r1.flow.base import PromptTooLongError
 from agent_r1.gateway import reply
-from agent_r1.gateway.request import Refusal, parse
+from agent_r1.gateway.request import Json, Refusal, parse
 from agent_r1.gateway.responders import Answer, OtherModel, OwnModel
 from agent_r1.gateway.structured import MisfitError
 from agent_r1.services.endpoint import RequestRejected
 
-Json = dict[str, Any]
 MAX_CALLS = 2000
 PROMPT_TOO_LONG = "context_length_exceeded"
 TOO_MANY_CALLS = "too_many_calls"

@@ -86,7 +86,8 @@ def similar_runs(config: Config) -> dict[Path, list[str]]:
     They are compared by what they store, and not by name, so that a later release with more settings still finds them.
     """
     names = ["grpo"] * config.algorithm._name_is_implied + [config.algorithm.name]
-    tasks = [_task_directory(config, name, secrets) for name in names for secrets in (dict, _masked)]
+    # Without secrets, both ways give one name.
+    tasks = dict.fromkeys(_task_directory(config, name, secrets) for name in names for secrets in (dict, _masked))
     files = [file for task in tasks for file in sorted(task.parent.glob(f"{glob.escape(task.name)}*/config.yaml"))]
     return {file.parent: _differences(config, flatten(read_yaml(file))) for file in files}
 
