@@ -1,6 +1,7 @@
 """Errors whose message is written for the user: the command line prints them without a traceback."""
 
 import shlex
+import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -31,6 +32,9 @@ class SamplerFailure(RunError):
     """The sampler has died, fallen silent or answered wrongly. The learners are intact, so the run can be saved."""
 
 
+REPORTED = (AgentR1Error, OSError, KeyboardInterrupt)
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that points from a mistyped name to the right one."""
     names = sorted(known)
@@ -47,11 +51,26 @@ def install_advice(extra: str) -> str:
     return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *package])}"
 
 
+def reporting_errors(work: Callable[[], object]) -> int:
+    """The exit status. What the user can mend ends the work with its message, and no traceback."""
+    try:
+        work()
+    except REPORTED as error:
+        return _report(error)
+    return 0
+
+
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """For a script: what the user can mend ends it with the message, and no traceback."""
+    """The same for a script, which it ends."""
     try:
         yield
-    except (AgentR1Error, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(1)
+    except REPORTED as error:
+        sys.exit(_report(error))
+
+
+def _report(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + getattr(error, "signal_number", signal.SIGINT)
+    print(f"Error: {error}", file=sys.stderr)
+    return 1

@@ -31,6 +31,8 @@ class Task:
     data_source: str = "default"
     ground_truth: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
+    source: str = ""
+    """Its name under `task_sources`, in a run that has several."""
 
     def __getitem__(self, column: str) -> Any:
         return self.metadata[column]
@@ -54,7 +56,8 @@ class Step:
 
     id: str | None = None
     """That of the gateway's response."""
-    prompt_ids: list[int] = field(default_factory=list)
+    # asyncio.run takes the repr of its result, which would unpack every prompt.
+    prompt_ids: list[int] = field(default_factory=list, repr=False)
     response_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     model_response: str = ""

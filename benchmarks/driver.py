@@ -138,8 +138,7 @@ def measure(case: str, chat: Any, policy: Any, runner_class: Any) -> Any:
         asyncio.run(runner.run(tasks, "starts the workers"))
     gc.freeze()
     before, clock, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.monotonic(), time.process_time()
-    # As the trainer does: asyncio.run would take the repr of every step.
-    episodes = asyncio.new_event_loop().run_until_complete(runner.run(tasks, "0"))
+    episodes = asyncio.run(runner.run(tasks, "0"))
     played, seconds = time.process_time(), time.monotonic() - clock
     if failed := [episode.traceback for episode in episodes if episode.error]:
         raise SystemExit(failed[0])

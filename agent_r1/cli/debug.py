@@ -1,6 +1,7 @@
 """agent-r1 debug"""
 
 import argparse
+from itertools import groupby, islice
 from pathlib import Path
 
 from agent_r1.cli.common import positive, reporting_errors
@@ -30,10 +31,11 @@ def main(argv: list[str]) -> int:
 def _run(args: argparse.Namespace) -> None:
     terminal = Terminal()
     config = load_config([*args.overrides, *WITHOUT_TRAINING, *UNHURRIED], conf=args.conf)
-    check_agent(config)
-    tasks = load_tasks(config, terminal.say)[0][: args.episodes]
+    scorers = check_agent(config)
+    by_name = groupby(load_tasks(config, terminal.say)[0], lambda task: task.source)
+    tasks = [task for _, own in by_name for task in islice(own, args.episodes)]
     failures = 0
-    with player(config, tasks, terminal) as model:
+    with player(config, tasks, terminal, scorers=scorers) as model:
         assert model.chat is not None
         for task in tasks:
             (episode,) = model.play([task], False)

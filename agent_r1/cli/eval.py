@@ -74,7 +74,7 @@ def _run(args: argparse.Namespace) -> None:
     model = config.actor_rollout_ref.model
     if not (args.agent or args.conf):
         _warn_of_another_agent(config, Path(model.path))
-    check_agent(config)
+    scorers = check_agent(config)
     if is_run:
         tasks = load_tasks(config, print, held_out_by(RunFolder(run)))[1][: args.max_examples]
     else:
@@ -90,7 +90,7 @@ def _run(args: argparse.Namespace) -> None:
         if trained := run_of(Path(model.path)):
             config = trained.with_its_tool_format(config)
         warn_of_leak(tasks, trained_keys(Path(model.path), tasks), "This model was trained", Terminal().warn)
-    evaluate(config, tasks, folder, endpoint)
+    evaluate(config, tasks, folder, endpoint, scorers)
 
 
 def _warn_of_another_agent(config: Config, model: Path) -> None:

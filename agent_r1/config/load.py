@@ -22,6 +22,7 @@ from agent_r1.config.recipe import read_recipe
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import lost_secrets, secrets_in, without_secrets
 from agent_r1.config.task_reader import respell
+from agent_r1.config.task_sources import fit_to_sources, pop_sources, resolve_sources
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import ConfigError, suggest
 
@@ -46,13 +47,15 @@ def resolve_config(
     given = {in_full(key): _plain(value) for pair in pairs for key, value in flatten(dict([pair])).items()}
     file = ConfFile() if conf is None else read_conf(Path(conf).expanduser())
     _choose_groups(given, file.settings)
+    sources = pop_sources(file.settings, given)
     recipe = read_recipe(_pop_name(given, "recipe"))
     algorithm = _pop_name(given, "algorithm")
     is_named = algorithm or "algorithm.name" in recipe.settings | file.settings | given
     implied = None if is_named else verl.implied_algorithm(file.settings | given)
     # An estimator without a critic differs from GRPO's settings only where the command says so.
     algorithm = algorithm or (implied if implied in ("ppo", "steppo") else "grpo")
-    groups = _compose_groups(profile=_pop_name(given, "profile") or default_profile(), algorithm=algorithm)
+    choices = {"profile": _pop_name(given, "profile") or default_profile(), "algorithm": algorithm}
+    groups = _compose_groups(**choices)
     given = canonical(respell(given, "the overrides"), recipe.own_keys, "the overrides")
     from_file = file.settings_for(groups | recipe.settings, given, recipe.own_keys)
     from_file = recipe.without_copies(from_file, given)
@@ -60,11 +63,7 @@ def resolve_config(
         if "trainer.total_epochs" in layer:
             layer.setdefault("trainer.total_training_steps", None)
     chosen = verl.with_recipe_files(recipe.with_own_types(from_file | given), recipe.settings.get("recipe.name"))
-    if lost := lost_secrets({key: value for key, value in from_file.items() if key not in given}):
-        raise ConfigError(
-            f"{file.source} does not hold the secret in {', '.join(lost)}. Give it again, as in "
-            f"'{lost[0]}=${{oc.env:NAME}}', which a run remembers."
-        )
+    _refuse_lost_secrets({key: value for key, value in from_file.items() if key not in given}, file.source)
     typed = _with_reader_defaults(groups | recipe.settings_for(groups | chosen) | chosen)
     values = _interpolate(typed)
     recipe.check(values)
@@ -89,7 +88,25 @@ def resolve_config(
     # Each layer's imports add to those below, whose flows would otherwise go missing.
     below = [*recipe.settings.get("imports", []), *(as_list(from_file.get("imports")) if "imports" in given else [])]
     config.imports = list(dict.fromkeys([*below, *config.imports]))
+    if sources:
+        _add_sources(config, sources, choices | {"recipe.name": config.recipe.get("name")} | chosen)
     return config
+
+
+def _add_sources(config: Config, sources: dict[str, dict[str, Any]], typed: dict[str, Any]) -> None:
+    for name, own in sources.items():
+        _refuse_lost_secrets({f"task_sources.{name}.{key}": value for key, value in own.items()}, "The file")
+    resolved = resolve_sources(config, sources, typed, load_config)
+    config.task_sources = _validate({"task_sources": resolved}, {}).task_sources
+    fit_to_sources(config)
+
+
+def _refuse_lost_secrets(settings: dict[str, Any], source: str) -> None:
+    if lost := lost_secrets(settings):
+        raise ConfigError(
+            f"{source} does not hold the secret in {', '.join(lost)}. Give it again, as in "
+            f"'{lost[0]}=${{oc.env:NAME}}', which a run remembers."
+        )
 
 
 def _choose_groups(given: dict[str, Any], from_file: dict[str, Any]) -> None:

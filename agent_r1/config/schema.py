@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from pydantic import PositiveInt as Count
 
 from agent_r1.config.fields import Limit, Names, Section, Share, as_list
@@ -149,6 +149,7 @@ class RoleConfig(Section):
 class EpisodeConfig(Section):
     default_agent_flow: str = "single_step_agent"
     evaluator: str | None = None
+    group_reward: str | None = None
     roles: dict[str, RoleConfig] = {}
     agent_flow_config_path: str | None = None
     flow_args: dict[str, Any] = {}
@@ -280,6 +281,13 @@ class TrainerConfig(Section):
         return self.nnodes * self.n_gpus_per_node
 
 
+class TaskSourceConfig(Section):
+    """Beside its weight, it holds the keys that are listed in task_sources.py."""
+
+    model_config = ConfigDict(extra="allow")
+    weight: PositiveFloat = 1.0
+
+
 class Config(Section):
     recipe: dict[str, Any] = {}
     """The recipe's `name`, and the settings that its base.yaml declares."""
@@ -289,6 +297,7 @@ class Config(Section):
     algorithm: AlgorithmConfig = AlgorithmConfig()
     data: DataConfig = DataConfig()
     task_reader: TaskReaderConfig = TaskReaderConfig()
+    task_sources: dict[str, TaskSourceConfig] = {}
     actor_rollout_ref: ActorRolloutRefConfig = ActorRolloutRefConfig()
     critic: CriticConfig = CriticConfig()
     teacher: TeacherConfig = TeacherConfig()
@@ -307,10 +316,10 @@ class Config(Section):
 
     @property
     def plays_without_reward(self) -> bool:
-        """Demonstrations or a teacher are all that this run has."""
+        """Demonstrations, a teacher or a group reward are all that this run has."""
         agent = self.actor_rollout_ref.rollout.agent
         has_none = not (self.custom_reward_function.path or agent.evaluator)
-        return has_none and self.algorithm.adv_estimator in ("imitation", "none")
+        return has_none and (self.algorithm.adv_estimator in ("imitation", "none") or bool(agent.group_reward))
 
     @property
     def needs_reference(self) -> bool:

@@ -1,8 +1,9 @@
 """Which tasks an iteration gets. The order follows from the seed, so a resume needs only the number taken so far."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from agent_r1.config.schema import Config
 from agent_r1.trajectory import Task
 
 
@@ -11,6 +12,7 @@ class TaskOrder:
 
     def __init__(self, tasks: Sequence[Task], batch_size: int, seed: int, shuffle: bool) -> None:
         self._tasks = tasks
+        self._length = len(tasks)
         self._batch_size = batch_size
         self._seed = seed
         self._shuffle = shuffle
@@ -26,7 +28,7 @@ class TaskOrder:
             for task in batch:
                 self.put_back.remove(task)
             return batch
-        if self.taken >= len(self._tasks):
+        if self.taken >= self._length:
             self.epoch, self.taken = self.epoch + 1, 0
         batch = self._this_epoch()[self.taken : self.taken + (most or self._batch_size)]
         self.taken += len(batch)
@@ -37,10 +39,17 @@ class TaskOrder:
 
     def _this_epoch(self) -> list[Task]:
         if self._order is None or self._order[0] != self.epoch:
-            self._order = self.epoch, list(self._tasks)
-            if self._shuffle:
-                random.Random(f"{self._seed}/{self.epoch}").shuffle(self._order[1])
+            self._order = self.epoch, self._arranged()
         return self._order[1]
+
+    def _arranged(self) -> list[Task]:
+        return self._shuffled(self._tasks, str(self.epoch))
+
+    def _shuffled(self, tasks: Sequence[Task], label: str) -> list[Task]:
+        tasks = list(tasks)
+        if self._shuffle:
+            random.Random(f"{self._seed}/{label}").shuffle(tasks)
+        return tasks
 
     def go_to(self, epoch: int, taken: int, pending: Sequence[str]) -> None:
         by_id = {task.id: task for task in self._tasks}
@@ -48,12 +57,49 @@ class TaskOrder:
 
     def go_to_step(self, step: int, batch_size: int) -> None:
         """For a checkpoint that does not say where the order stood."""
-        self.epoch, batches = divmod(step, -(-len(self._tasks) // batch_size))
+        self.epoch, batches = divmod(step, -(-self._length // batch_size))
         self.taken = batches * batch_size
 
     def steps_until(self, epochs: int) -> int:
         def batches(tasks: int) -> int:
             return -(-max(tasks, 0) // self._batch_size)
 
-        rest = batches(len(self._tasks) - self.taken) + (epochs - self.epoch - 1) * batches(len(self._tasks))
+        rest = batches(self._length - self.taken) + (epochs - self.epoch - 1) * batches(self._length)
         return batches(len(self.put_back)) + rest if self.epoch < epochs else 0
+
+
+class WeightedOrder(TaskOrder):
+    """An epoch has as many tasks as all sources together, shared out by weight and evenly interleaved.
+
+    Each source goes through all its tasks before it repeats one, across epochs too.
+    """
+
+    def __init__(
+        self, tasks: Sequence[Task], batch_size: int, seed: int, shuffle: bool, weights: Mapping[str, float]
+    ) -> None:
+        super().__init__(tasks, batch_size, seed, shuffle)
+        self._own = {name: [task for task in tasks if task.source == name] for name in weights}
+        self._shares = {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+    def take(self, most: int | None = None) -> list[Task]:
+        # Rollouts are grouped by task, so a batch holds each only once.
+        return list({task.id: task for task in super().take(most)}.values())
+
+    def _arranged(self) -> list[Task]:
+        # A source's n-th task is due at the time n / share, which leaves no rounding for epochs to add up.
+        start, end = self.epoch * self._length, (self.epoch + 1) * self._length
+        slack, due = len(self._shares), []
+        for name, share in self._shares.items():
+            first, own = max(0, int((start - slack) * share)), self._own[name]
+            numbers = range(first, int((end + slack) * share) + 1)
+            passes = {n: self._shuffled(own, f"{name}/{n}") for n in {number // len(own) for number in numbers}}
+            due += [((n + 0.5) / share, name, passes[n // len(own)][n % len(own)]) for n in numbers]
+        earlier = sum(max(0, int((start - slack) * share)) for share in self._shares.values())
+        due.sort(key=lambda entry: entry[:2])
+        return [task for _, _, task in due[start - earlier : end - earlier]]
+
+
+def order_of(tasks: Sequence[Task], config: Config) -> TaskOrder:
+    settings = tasks, config.data.train_batch_size, config.trainer.seed, config.data.shuffle
+    weights = {name: source.weight for name, source in config.task_sources.items()}
+    return WeightedOrder(*settings, weights) if weights else TaskOrder(*settings)

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from agent_r1.config.schema import Config
+from agent_r1.config.task_sources import by_source
 from agent_r1.data.columns import is_blank, require_unicode, with_known_names
 from agent_r1.data.demonstrations import DEMONSTRATION, from_conversation
 from agent_r1.data.held_out import Earlier, hold_out
@@ -27,12 +28,19 @@ from agent_r1.data.nested import from_numpy
 from agent_r1.data.oddities import task_rows, warn_of_empty_questions, warn_of_missing_answers
 from agent_r1.data.sources import training_tables, validation_tables
 from agent_r1.data.tables import Record, Table
-from agent_r1.errors import DataError, Notify
+from agent_r1.errors import ConfigError, DataError, Notify
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Task
 
+T = TypeVar("T")
+
 
 def load_tasks(config: Config, notify: Notify, earlier: Earlier = ()) -> tuple[list[Task], list[Task]]:
+    if config.task_sources:
+        splits = _of_each_source(config, lambda own: load_tasks(own, notify, earlier))
+        return _joined({name: train for name, (train, _) in splits.items()}), _joined(
+            {name: val for name, (_, val) in splits.items()}
+        )
     train = load_training_tasks(config, notify)
     val = _to_tasks(validation_tables(config, notify), config, notify)
     trainer = config.trainer
@@ -48,10 +56,26 @@ def load_training_tasks(config: Config, notify: Notify) -> list[Task]:
 
 def load_validation_tasks(config: Config, notify: Notify, earlier: Earlier = ()) -> list[Task]:
     """What a run would validate on. The training tasks are read only if it has to be held out of them."""
+    if config.task_sources:
+        return _joined(_of_each_source(config, lambda own: load_validation_tasks(own, notify, earlier)))
     val = _to_tasks(validation_tables(config, notify), config, notify)
     if not val:
         val = _hold_out(load_training_tasks(config, notify), config, notify, earlier)[1]
     return _first(val, config.data.val_max_samples)
+
+
+def _of_each_source(config: Config, load: Callable[[Config], T]) -> dict[str, T]:
+    loaded = {}
+    for name, own in by_source(config).items():
+        try:
+            loaded[name] = load(own)
+        except (ConfigError, DataError) as error:
+            raise type(error)(f"In the task source '{name}': {error}") from error
+    return loaded
+
+
+def _joined(tasks: dict[str, list[Task]]) -> list[Task]:
+    return [replace(task, id=f"{name}/{task.id}", source=name) for name, own in tasks.items() for task in own]
 
 
 def _first(tasks: list[Task], limit: int) -> list[Task]:

@@ -1,20 +1,39 @@
-"""Checks of the agent's settings that need neither tasks nor torch."""
+"""Checks of the agent's settings that need no torch."""
+
+from collections.abc import Sequence
 
 from agent_r1.config.schema import Config
+from agent_r1.config.task_sources import by_source
 from agent_r1.episodes.clients import role_endpoints
-from agent_r1.episodes.flows import ONE_STEP_FLOWS
+from agent_r1.episodes.flows import ONE_STEP_FLOWS, FlowFactory
+from agent_r1.episodes.scoring import Scorer, Scorers
 from agent_r1.errors import ConfigError
-from agent_r1.flow.evaluators import load_evaluator
-from agent_r1.flow.reward import RewardFunction
 from agent_r1.registry import load_module
+from agent_r1.trajectory import Task
 
 
-def check_agent(config: Config) -> None:
-    for module in config.imports:
-        load_module(module)
-    RewardFunction.from_config(config.custom_reward_function)
+def check_agent(config: Config) -> Scorers:
+    """Building the scorers is their check. A judge may load a model, so the run goes on with these."""
     role_endpoints(config)
+    scorers = {}
+    for name, own in by_source(config).items():
+        for module in [*config.imports, *own.imports]:
+            load_module(module)
+        scorers[name] = Scorer(own)
+        if cannot_be_scored(own) and not own.plays_without_reward:
+            where = f" for the task source '{name}'" if name else ""
+            raise ConfigError(
+                f"There is no reward{where}. Choose a recipe (recipe=countdown), or set custom_reward_function.path."
+            )
+    return scorers
+
+
+def cannot_be_scored(config: Config) -> bool:
+    """Whether nothing can say if an episode is correct. Other flows than these may give rewards themselves."""
     agent = config.actor_rollout_ref.rollout.agent
-    has_reward = load_evaluator(config) or config.custom_reward_function.path
-    if agent.default_agent_flow in ONE_STEP_FLOWS and not has_reward and not config.plays_without_reward:
-        raise ConfigError("There is no reward. Choose a recipe (recipe=countdown), or set custom_reward_function.path.")
+    return agent.default_agent_flow in ONE_STEP_FLOWS and not (agent.evaluator or config.custom_reward_function.path)
+
+
+def check_flows(config: Config, tasks: Sequence[Task]) -> None:
+    for name, own in by_source(config).items():
+        FlowFactory(own.actor_rollout_ref.rollout.agent).check([task for task in tasks if task.source == name])

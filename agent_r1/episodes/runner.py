@@ -4,6 +4,7 @@ import asyncio
 import copy
 import random
 import traceback
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, replace
@@ -14,13 +15,14 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.concurrency import being_cancelled, deadline, watched
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import hide
+from agent_r1.config.task_sources import by_source
 from agent_r1.episodes import mistakes
 from agent_r1.episodes.clients import ClientPlayer
 from agent_r1.episodes.endpoint_recorder import EndpointRecorder
 from agent_r1.episodes.flows import FlowFactory
 from agent_r1.episodes.history_budget import HistoryBudget
 from agent_r1.episodes.recorder import Recorder, ScriptedRecorder
-from agent_r1.episodes.scoring import Scorer
+from agent_r1.episodes.scoring import Scorer, Scorers
 from agent_r1.episodes.stragglers import Stragglers
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, PromptTooLongError
 from agent_r1.flow.reward import finite_reward, numbers_in
@@ -39,11 +41,19 @@ FAILURE_ENDINGS = {TimeoutError: Termination.TIMEOUT, PromptTooLongError: Termin
 
 
 @dataclass(frozen=True)
+class _Source:
+    """How the tasks of one source are played."""
+
+    config: Config
+    flows: FlowFactory
+    scorer: Scorer
+
+
+@dataclass(frozen=True)
 class _Batch:
     """What the episodes of one `run` share."""
 
     is_validation: bool
-    params: SamplingParams
     budget: HistoryBudget
     clients: ClientPlayer
 
@@ -58,6 +68,7 @@ class EpisodeRunner:
         policy: Sampler | Endpoint,
         notify: Callable[[str], None] = lambda message: None,
         demonstrator: Callable[[Task, dict[str, Any]], Any] | None = None,
+        scorers: Scorers | None = None,
     ) -> None:
         self._demonstrator = demonstrator
         self._config = config
@@ -65,8 +76,12 @@ class EpisodeRunner:
         self._chat = chat
         self._policy = policy
         self._notify_once = cache(notify)
-        self._flows = FlowFactory(self._rollout.agent)
-        self._scorer = Scorer(config)
+        self._sources = {
+            name: _Source(
+                own, FlowFactory(own.actor_rollout_ref.rollout.agent), scorers[name] if scorers else Scorer(own)
+            )
+            for name, own in by_source(config).items()
+        }
         self._pool = start_pool(config)
         self._unseen_roles = set(self._rollout.agent.roles)
 
@@ -76,36 +91,36 @@ class EpisodeRunner:
         seed: str = "",
         is_validation: bool = False,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
-        on_episode: Callable[[Episode], None] = lambda episode: None,
+        on_group: Callable[[list[Episode]], None] = lambda group: None,
     ) -> list[Episode]:
         """Every rollout of every task, in order. An episode that fails comes back with its error."""
         attempts = self._rollout.val_kwargs.n if is_validation else self._rollout.n
-        episodes = [Episode(id=f"{task.id}:{attempt}", task=task) for task in tasks for attempt in range(attempts)]
-        pending = iter(episodes)
+        groups = [[Episode(id=f"{task.id}:{attempt}", task=task) for attempt in range(attempts)] for task in tasks]
+        episodes = [episode for group in groups for episode in group]
+        pending, ended = enumerate(episodes), Counter[int]()
         stragglers = Stragglers(len(episodes), self._notify_once)
         done = 0
 
         async def work() -> None:
             nonlocal done
-            for episode in pending:
+            for place, episode in pending:
                 own_seed = f"{seed}/{episode.id}"
                 with stragglers.timing(episode), isolated_in(self._pool, own_seed):
                     await self._fill(episode, own_seed, batch)
                 done += 1
                 on_progress(done, len(episodes))
-                on_episode(episode)
+                ended[number := place // attempts] += 1
+                if ended[number] == attempts:
+                    if not is_validation:
+                        await self._score_group(groups[number], seed)
+                    on_group(groups[number])
 
         async with AsyncExitStack() as stack:
             stack.enter_context(watching())
             stack.callback(asyncio.create_task(stragglers.watch()).cancel)
             unlimited = isinstance(self._policy, Endpoint) or self._demonstrator
             budget = HistoryBudget(0 if unlimited else self._policy.cache_tokens)  # type: ignore[union-attr]
-            batch = _Batch(
-                is_validation,
-                self._sampling_params(is_validation),
-                budget,
-                ClientPlayer(self._config, stack, self._notify_once),
-            )
+            batch = _Batch(is_validation, budget, ClientPlayer(self._config, stack, self._notify_once))
             if isinstance(self._policy, Endpoint):
                 stack.push_async_callback(self._policy.close)
             async with asyncio.TaskGroup() as group:
@@ -116,10 +131,10 @@ class EpisodeRunner:
             self._notify_once(f"agent.roles names '{role}', but no trajectory so far has that name.")
         return episodes
 
-    def _sampling_params(self, is_validation: bool) -> SamplingParams:
+    def _sampling_params(self, config: Config, is_validation: bool) -> SamplingParams:
         settings = self._rollout.val_kwargs if is_validation else self._rollout
         return SamplingParams(
-            max_tokens=self._config.data.max_response_length,
+            max_tokens=config.data.max_response_length,
             temperature=settings.temperature,
             top_p=settings.top_p,
             top_k=settings.top_k,
@@ -127,26 +142,40 @@ class EpisodeRunner:
         )
 
     async def _fill(self, episode: Episode, seed: str, batch: _Batch) -> None:
-        limit = self._rollout.agent.episode_timeout
+        flow = self._sources[episode.task.source].flows.name_for(episode.task)
         try:
-            async with deadline(limit) as time_allowed:
-                await watched(self._play(episode, seed, batch), f"the flow {self._flows.name_for(episode.task)}")
+            async with deadline(self._rollout.agent.episode_timeout) as time_allowed:
+                await watched(self._play(episode, seed, batch), f"the flow {flow}")
         except (Exception, asyncio.CancelledError) as error:
             # A CancelledError that nobody aimed at this task leaked out of the flow, and is the flow's fault.
             if isinstance(error, asyncio.CancelledError) and being_cancelled():
                 raise
-            if not time_allowed.has_passed and self._was_a_mistake(episode, error):
-                return
-            endings = (ending for kind, ending in FAILURE_ENDINGS.items() if isinstance(error, kind))
-            episode.termination = next(endings, Termination.ERROR)
-            cause = f"no end within agent.episode_timeout ({limit} s)" if time_allowed.has_passed else error
-            episode.error = hide(f"{type(error).__name__}: {cause}", self._config._secrets)
-            episode.traceback = hide(traceback.format_exc(), self._config._secrets)
-            episode.trajectories, episode.metrics, episode.score, episode.is_correct = [], {}, None, False
+            if time_allowed.has_passed or not self._was_a_mistake(episode, error):
+                self._fail(episode, error, time_allowed.has_passed)
+
+    async def _score_group(self, group: list[Episode], seed: str) -> None:
+        task, finished = group[0].task, [episode for episode in group if not episode.error]
+        if not (reward := self._sources[task.source].scorer.group_reward) or not finished:
+            return
+        try:
+            with isolated_in(self._pool, f"{seed}/{task.id}"):
+                async with deadline(self._rollout.agent.episode_timeout) as time_allowed:
+                    await watched(reward.add_to(finished), "the group reward")
+        except Exception as error:
+            for episode in finished:
+                self._fail(episode, error, time_allowed.has_passed)
+
+    def _fail(self, episode: Episode, error: BaseException, is_late: bool) -> None:
+        endings = (ending for kind, ending in FAILURE_ENDINGS.items() if isinstance(error, kind))
+        episode.termination = next(endings, Termination.ERROR)
+        cause = f"no end within agent.episode_timeout ({self._rollout.agent.episode_timeout} s)" if is_late else error
+        episode.error = hide(f"{type(error).__name__}: {cause}", self._config._secrets)
+        episode.traceback = hide(traceback.format_exc(), self._config._secrets)
+        episode.trajectories, episode.metrics, episode.score, episode.is_correct = [], {}, None, False
 
     def _was_a_mistake(self, episode: Episode, error: BaseException) -> bool:
         """If so, the episode keeps its steps and gets the reward for that."""
-        agent = self._rollout.agent
+        agent = self._sources[episode.task.source].config.actor_rollout_ref.rollout.agent
         if not episode.steps or episode.termination in (Termination.ERROR, Termination.TIMEOUT):
             return False
         if ending := mistakes.ending_of_mistake(error, agent.policy_errors):
@@ -160,34 +189,37 @@ class EpisodeRunner:
         return ending is not None
 
     async def _play(self, episode: Episode, seed: str, batch: _Batch) -> None:
-        flow = self._flows.build(episode.task)
+        source = self._sources[episode.task.source]
+        flow = source.flows.build(episode.task)
         idle_seconds = IDLE_SECONDS if isinstance(flow, AgentFlowBase) else CLIENT_IDLE_SECONDS
-        recorder, responder = self._model_for_episode(seed, batch, idle_seconds)
+        recorder, responder = self._model_for_episode(source.config, seed, batch, idle_seconds)
         if self._demonstrator and isinstance(recorder, ScriptedRecorder):
-            recorder.player = self._demonstrator(episode.task, self._config.recipe)
+            recorder.player = self._demonstrator(episode.task, source.config.recipe)
         with closing(recorder):
             if isinstance(flow, AgentFlowBase):
                 return await self._play_steps(flow, episode, recorder, seed, batch.is_validation)
             settings = {"is_validation": batch.is_validation, "sampling_params": recorder.sampling_params}
             await batch.clients.play(flow, episode, responder, seed, **settings)
         _refuse_failed(episode.termination)
-        return await self._scorer.score_episode(episode)
+        return await source.scorer.score_episode(episode)
 
     def _model_for_episode(
-        self, seed: str, batch: _Batch, idle_seconds: float
+        self, config: Config, seed: str, batch: _Batch, idle_seconds: float
     ) -> tuple[Recorder | EndpointRecorder, OwnModel | OtherModel]:
+        params = self._sampling_params(config, batch.is_validation)
         if isinstance(self._policy, Endpoint):
-            settings = self._policy, batch.params, self._config.data.apply_chat_template_kwargs
+            settings = self._policy, params, self._config.data.apply_chat_template_kwargs
             return EndpointRecorder(*settings), OtherModel(*settings)
         assert self._chat is not None
         kind = ScriptedRecorder if self._demonstrator else Recorder
-        recorder = kind(self._policy, self._chat, batch.params, self._config, batch.budget, seed, idle_seconds)
+        recorder = kind(self._policy, self._chat, params, config, batch.budget, seed, idle_seconds)
         return recorder, OwnModel(recorder, self._chat, self._notify_once)
 
     async def _play_steps(
         self, flow: AgentFlowBase, episode: Episode, recorder: Recorder | EndpointRecorder, seed: str, validating: bool
     ) -> None:
-        flow.config, flow.tokenizer, flow._model = self._config, self._chat and self._chat.tokenizer, recorder
+        source = self._sources[episode.task.source]
+        flow.config, flow.tokenizer, flow._model = source.config, self._chat and self._chat.tokenizer, recorder
         flow.rng = random.Random(f"{seed}/flow")
         # A copy: flows append to raw_prompt, and the task is shared by its whole group.
         task = episode.task
@@ -215,7 +247,7 @@ class EpisodeRunner:
         episode.termination = Termination(
             output.termination or ("response_too_long" if steps[-1].truncated else "stop")
         )
-        await self._scorer.score_steps(episode, unscored)
+        await source.scorer.score_steps(episode, unscored)
 
 
 def _rewarded_so_far(recorder: Recorder | EndpointRecorder) -> list[Step]:

@@ -5,6 +5,7 @@ import copy
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError
 from agent_r1.flow.evaluators import FULL_REWARD, EvalOutput, load_evaluator
+from agent_r1.flow.group_reward import GroupReward
 from agent_r1.flow.reward import RewardFunction, finite_reward
 from agent_r1.trajectory import Episode, Step
 
@@ -15,6 +16,8 @@ class Scorer:
         self._function = RewardFunction.from_config(config.custom_reward_function)
         self._has_function = config.custom_reward_function.path is not None
         self._needs_no_reward = config.plays_without_reward
+        of_groups = config.actor_rollout_ref.rollout.agent.group_reward
+        self.group_reward = GroupReward(of_groups) if of_groups and not config.imitates else None
 
     async def score_steps(self, episode: Episode, unscored: list[Step]) -> None:
         """For a flow whose steps carry their own rewards, or ask for the reward function's."""
@@ -61,3 +64,7 @@ class Scorer:
             )
         reward = finite_reward(reward, "The flow")
         return EvalOutput(reward, episode.is_correct or episode.metrics.get("acc", reward) >= FULL_REWARD)
+
+
+Scorers = dict[str, Scorer]
+"""By task source."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from agent_r1.concurrency import call, call_on, name_of, own_loop, waiting_for
 from agent_r1.config.schema import Config
+from agent_r1.config.task_sources import by_source
 from agent_r1.isolation.pool import Pool, Process, Request
 from agent_r1.isolation.wire import dumps
 from agent_r1.isolation.worker import this_worker
@@ -22,9 +23,14 @@ def start_pool(config: Config) -> Pool | None:
     agent = config.actor_rollout_ref.rollout.agent
     if agent.isolation == "thread":
         return None
-    references = [agent.default_agent_flow, agent.evaluator, agent.flow_args.get("env_type")]
+    return Pool(agent, list(dict.fromkeys(module for own in by_source(config).values() for module in _modules(own))))
+
+
+def _modules(config: Config) -> list[str]:
+    agent = config.actor_rollout_ref.rollout.agent
+    references = [agent.default_agent_flow, agent.evaluator, agent.group_reward, agent.flow_args.get("env_type")]
     named = [each.rpartition(":")[0] for each in references if isinstance(each, str)]
-    return Pool(agent, [module for module in (*config.imports, config.custom_reward_function.path, *named) if module])
+    return [module for module in (*config.imports, config.custom_reward_function.path, *named) if module]
 
 
 @contextmanager

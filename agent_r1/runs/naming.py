@@ -15,6 +15,7 @@ from agent_r1.config.load import DTYPE, as_stored
 from agent_r1.config.recipe import installed_recipes, read_recipe
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import without_secrets
+from agent_r1.config.task_sources import by_source, key_in_source
 from agent_r1.config.yaml_files import read_yaml
 
 NOT_ABOUT_LEARNING = (
@@ -41,7 +42,7 @@ IN_THE_TASKS_NAME = (
         "*_path",
         "*.path",
     ),
-    *("*.flow_args.*", "*.agent.roles.*", "*.default_agent_flow", "*.agent.evaluator"),
+    *("*.flow_args.*", "*.agent.roles.*", "*.default_agent_flow", "*.agent.evaluator", "*.agent.group_reward"),
     *("*.lora_alpha", "*.target_modules", "*.train_only"),
 )
 
@@ -110,7 +111,7 @@ def _learning(settings: dict[str, Any]) -> dict[str, Any]:
         key: value
         for key, value in settings.items()
         if key in ("trainer.critic_warmup", "trainer.max_staleness")
-        or not any(fnmatchcase(key, pattern) for pattern in others)
+        or not any(fnmatchcase(key_in_source(key), pattern) for pattern in others)
     }
 
 
@@ -160,6 +161,10 @@ def _optional_parts(config: Config) -> list[dict[str, Any]]:
     parts: dict[str, Any] = {"task_reader": reader, "evaluator": agent.evaluator, "roles": roles}
     parts |= {
         "reward_kwargs": arguments,
+        "group_reward": agent.group_reward,
+        "task_sources": {
+            name: _task_directory(own, "", _masked).name for name, own in by_source(config).items() if name
+        },
         "warm_start": config.trainer.warm_start and not config.imitates,
         "teacher": config.teacher.model.path and _absolute(config.teacher.model.path),
     }

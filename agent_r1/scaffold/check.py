@@ -14,6 +14,7 @@ from agent_r1.data.held_out import content_key
 from agent_r1.data.order import TaskOrder
 from agent_r1.data.tasks import load_tasks
 from agent_r1.episodes.runner import EpisodeRunner
+from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
 from agent_r1.model.sampler import Sample, SamplingParams
 from agent_r1.runs.diagnosis import diagnose
@@ -35,16 +36,16 @@ def check_recipe(name: str, overrides: Sequence[str]) -> None:
     terminal = Terminal()
     overrides = [*overrides, f"recipe={quoted(name)}"]
     config = load_config(overrides)
-    check_config(config, terminal.warn)
+    scorers = check_config(config, terminal.warn)
     model_path = config.actor_rollout_ref.model.path
     terminal.say(f"Settings: {installed_recipes()[name]}, with profile={config.profile} and {model_path}")
     train, val = _check_data(config, terminal)
     order = TaskOrder(train, config.data.train_batch_size, config.trainer.seed, config.data.shuffle)
     tasks = order.take()[:TASKS]
     config = load_config([f"actor_rollout_ref.rollout.n={ROLLOUTS}", *overrides, *WITHOUT_TRAINING])
-    with player(config, train + val, terminal) as model, terminal.progress(0, 1):
+    with player(config, train + val, terminal, scorers=scorers) as model, terminal.progress(0, 1):
         assert model.chat is not None
-        _check_reward(config, model.chat, tasks, terminal)
+        _check_reward(config, model.chat, scorers, tasks, terminal)
         episodes = model.play(tasks, False) + model.play(val[:1], True)
     _require_success(episodes, "with the model's replies", terminal)
     _describe_play(episodes, terminal)
@@ -77,13 +78,13 @@ class _FixedReply:
         return Sample(ids, [0.0] * len(ids), "stop" if ids == self._ids else "length")
 
 
-def _check_reward(config: Config, chat: ChatFormat, tasks: list[Task], terminal: Terminal) -> None:
+def _check_reward(config: Config, chat: ChatFormat, scorers: Scorers, tasks: list[Task], terminal: Terminal) -> None:
     """Through the flow, since an environment or an evaluator may be what pays."""
     config = config.model_copy(deep=True)
     config.actor_rollout_ref.rollout.n = 1
 
     async def play(replies: list[tuple[Task, str]]) -> list[Episode]:
-        runner, episodes = EpisodeRunner(config, chat, sampler := _FixedReply()), []
+        runner, episodes = EpisodeRunner(config, chat, sampler := _FixedReply(), scorers=scorers), []
         for task, reply in replies:
             sampler.say(chat, reply)
             episodes += await runner.run([task])

@@ -19,6 +19,7 @@ def train(
     val_tasks: Any = None,
     reward: Callable[..., Any] | None = None,
     evaluator: Any = None,
+    group_reward: Callable[..., Any] | None = None,
     flow: Any = None,
     tools: Sequence[Any] = (),
     on_iteration: Callable[[dict[str, float]], object] | None = None,
@@ -26,13 +27,13 @@ def train(
     """Run, or resume, what the settings describe. Returns the run folder.
 
     `config` is a dict of settings, or what `load_config` gave. With a dict, `tasks` and `val_tasks` may be lists of
-    rows or data frames, and the reward function, evaluator, tools and flow (or environment class) may be the objects
+    rows or data frames, and the rewards, evaluator, tools and flow (or environment class) may be the objects
     themselves. `on_iteration` is given each iteration's metrics.
     """
     # Imported here so that importing the package does not load torch.
     from agent_r1.trainer.launch import launch
 
-    from_objects = as_settings(tasks, val_tasks, reward, evaluator, flow, tools)
+    from_objects = as_settings(tasks, val_tasks, reward, evaluator, group_reward, flow, tools)
     if not isinstance(config, Config):
         config = load_config({**(config or {}), **from_objects})
     elif from_objects:

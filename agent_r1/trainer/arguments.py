@@ -17,7 +17,7 @@ TASKS_FOLDER = Path("runs/tasks")
 
 
 def as_settings(
-    tasks: Any, val_tasks: Any, reward: Any, evaluator: Any, flow: Any, tools: Sequence[Any]
+    tasks: Any, val_tasks: Any, reward: Any, evaluator: Any, group_reward: Any, flow: Any, tools: Sequence[Any]
 ) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for key, rows in (("data.train_files", tasks), ("data.val_files", val_tasks)):
@@ -25,8 +25,9 @@ def as_settings(
             settings[key] = [str(rows if isinstance(rows, str | os.PathLike) else _task_file(rows))]
     if reward is not None:
         settings |= {"custom_reward_function.path": given.__name__, "custom_reward_function.name": _kept(reward)}
-    if evaluator is not None:
-        settings[f"{AGENT}.evaluator"] = _reference(evaluator)
+    for key, judge in (("evaluator", evaluator), ("group_reward", group_reward)):
+        if judge is not None:
+            settings[f"{AGENT}.{key}"] = _reference(judge)
     if isinstance(flow, type) and issubclass(flow, AgentEnv):
         settings[f"{AGENT}.flow_args.env_type"], flow = _reference(flow), "agent_env_loop"
     elif tools and flow is None:

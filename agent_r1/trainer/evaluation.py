@@ -3,7 +3,7 @@
 import asyncio
 import json
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,8 +13,9 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.reply import read_reply
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import without_secrets
-from agent_r1.episodes.flows import FlowFactory
+from agent_r1.episodes.agent_checks import check_flows
 from agent_r1.episodes.runner import EpisodeRunner
+from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
 from agent_r1.model.sampler import Sampler
 from agent_r1.runs.diagnosis import UNFINISHED_ADVICE
@@ -44,29 +45,29 @@ class Player:
 
 
 @contextmanager
-def player(config: Config, tasks: list[Task], terminal: Terminal, endpoint: Endpoint | None = None) -> Iterator[Player]:
+def player(
+    config: Config,
+    tasks: list[Task],
+    terminal: Terminal,
+    endpoint: Endpoint | None = None,
+    scorers: Scorers | None = None,
+) -> Iterator[Player]:
     with services_stopped_afterwards(), ExitStack() as stack:
-        FlowFactory(config.actor_rollout_ref.rollout.agent).check(tasks)
+        check_flows(config, tasks)
         if endpoint:
-            chat, runner = None, EpisodeRunner(config, None, endpoint, terminal.warn)
+            chat, runner = None, EpisodeRunner(config, None, endpoint, terminal.warn, scorers=scorers)
         else:
             chat, sampler = load_policy(config, terminal, stack)
-            runner = EpisodeRunner(config, chat, sampler, terminal.warn)
+            runner = EpisodeRunner(config, chat, sampler, terminal.warn, scorers=scorers)
         loop = stack.enter_context(asyncio.Runner())
 
         def play(some: Sequence[Task], is_validation: bool) -> list[Episode]:
             def show(done: int, total: int) -> None:
                 terminal.phase(f"episode {done}/{total}")
 
-            return loop.run(_unprinted(runner.run(some, str(config.trainer.seed), is_validation, show)))()
+            return loop.run(runner.run(some, str(config.trainer.seed), is_validation, show))
 
         yield Player(play, chat)
-
-
-async def _unprinted(work: Awaitable[list[Episode]]) -> Callable[[], list[Episode]]:
-    """asyncio.Runner takes the repr of a result, which would unpack every prompt."""
-    episodes = await work
-    return lambda: episodes
 
 
 def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[ChatFormat, Sampler]:
@@ -92,12 +93,12 @@ def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
     return chat, SharedWeights(learners, config, chat).sampler
 
 
-def evaluate(config: Config, tasks: list[Task], folder: RunFolder, endpoint: Endpoint | None) -> None:
+def evaluate(config: Config, tasks: list[Task], folder: RunFolder, endpoint: Endpoint | None, scorers: Scorers) -> None:
     terminal = Terminal()
     with folder.locked():
         if any(path.name != ".lock" for path in folder.path.iterdir()):
             raise RunError(f"{folder.path} is not empty. Choose another --output.")
-        with player(config, tasks, terminal, endpoint) as model, terminal.progress(0, 1):
+        with player(config, tasks, terminal, endpoint, scorers) as model, terminal.progress(0, 1):
             # A few first, so that a wrong key or a broken flow shows at once.
             episodes = model.play(tasks[:TRIAL_TASKS], True)
             if not all(episode.error for episode in episodes):

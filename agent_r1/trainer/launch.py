@@ -13,11 +13,12 @@ from agent_r1.backends import choice
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.schema import Config
+from agent_r1.config.task_sources import by_source
 from agent_r1.data.demonstrations import is_demonstration, is_playable
 from agent_r1.data.held_out import Earlier, content_key
-from agent_r1.data.order import TaskOrder
+from agent_r1.data.order import TaskOrder, order_of
 from agent_r1.data.tasks import load_tasks
-from agent_r1.episodes.flows import FlowFactory
+from agent_r1.episodes.agent_checks import check_flows
 from agent_r1.errors import ConfigError, DataError
 from agent_r1.model.learner import POLICY_FOLDER
 from agent_r1.model.pretrained import load_model_config
@@ -43,7 +44,7 @@ def launch(config: Config, on_iteration: Callable[[dict[str, float]], object] | 
         f"backend={config.backend}, {config.actor_rollout_ref.model.path} on {device}",
         "bold",
     )
-    check_config(config, terminal.warn)
+    scorers = check_config(config, terminal.warn)
     choice.check_machine(config, terminal.warn)
     home = RunFolder(run_directory(config))
     if resuming := config.trainer.resume_mode != "disable":
@@ -54,7 +55,7 @@ def launch(config: Config, on_iteration: Callable[[dict[str, float]], object] | 
         config = parent.with_its_tool_format(config)
     earlier = held_out_by(home if resuming and home.checkpoint_steps() else parent)
     chat, train_tasks, val_tasks = _load_inputs(with_model(config, start), earlier, terminal)
-    order = TaskOrder(train_tasks, config.data.train_batch_size, config.trainer.seed, config.data.shuffle)
+    order = order_of(train_tasks, config)
     with_critic = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None
     disable_progress_bar()
     with home.locked(), ExitStack() as stack:
@@ -86,7 +87,19 @@ def launch(config: Config, on_iteration: Callable[[dict[str, float]], object] | 
         folder.rewind(step, config.trainer)
         terminal.say(f"Run folder: {folder.path}")
         trainer = Trainer(
-            config, backend, chat, order, val_tasks, folder, terminal, event_loop, total_steps, step, trained, teacher
+            config,
+            backend,
+            chat,
+            order,
+            val_tasks,
+            folder,
+            terminal,
+            event_loop,
+            total_steps,
+            step,
+            trained,
+            scorers,
+            teacher,
         )
         with tracking(config, folder.path, step, terminal):
             if config.trainer.val_only:
@@ -142,13 +155,14 @@ def libraries_left_uncollected() -> Iterator[None]:
 def _load_inputs(config: Config, earlier: Earlier, terminal: Terminal) -> tuple[ChatFormat, list[Task], list[Task]]:
     train_tasks, val_tasks = load_tasks(config, terminal.say, earlier)
     to_play = [task for task in train_tasks if not is_demonstration(task)]
-    if config.imitates and to_play and not config.data.demonstrator:
+    sources = by_source(config)
+    if config.imitates and (unshown := [task for task in to_play if not sources[task.source].data.demonstrator]):
         raise DataError(
-            f"The task {to_play[0].id} is no demonstration. Give data.train_files a `messages` or `conversations` "
+            f"The task {unshown[0].id} is no demonstration. Give data.train_files a `messages` or `conversations` "
             "column, or the folder of a run, or set data.demonstrator."
         )
     to_play += [task for task in val_tasks if is_playable(task, config)]
-    FlowFactory(config.actor_rollout_ref.rollout.agent).check(to_play)
+    check_flows(config, to_play)
     chat = load_chat_format(config.actor_rollout_ref.model.path, config, terminal.warn)
     terminal.say(f"Tool calls: {chat.describe()}.", "dim")
     if teacher := _teachers_path(config):

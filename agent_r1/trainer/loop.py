@@ -10,10 +10,12 @@ import numpy as np
 
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
+from agent_r1.config.task_sources import by_source
 from agent_r1.data.demonstrations import is_playable
 from agent_r1.data.held_out import content_key
 from agent_r1.data.order import TaskOrder
-from agent_r1.episodes.flows import ONE_STEP_FLOWS
+from agent_r1.episodes.agent_checks import cannot_be_scored
+from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
 from agent_r1.model.backend import Backend
 from agent_r1.model.learner import Learner
@@ -46,6 +48,7 @@ class Trainer:
     """The number of iterations that the weights have behind them."""
     trained: set[str]
     """The content keys of the tasks that they have seen."""
+    scorers: Scorers
     teacher: Learner | None = None
 
     def __post_init__(self) -> None:
@@ -54,7 +57,7 @@ class Trainer:
         self._source: EpisodeSource = self._demonstrations if config.imitates else Rollouts(config, self.order)
         self._updater = Updater(config, self.backend.learners, self.total_steps, warn, self.teacher)
         self._stop = StopRequest()
-        parts = config, self.backend, self.chat, self.folder, self.terminal, self.event_loop, self._stop
+        parts = config, self.backend, self.chat, self.folder, self.terminal, self.event_loop, self._stop, self.scorers
         overlaps = config.trainer.max_staleness > 0
         self._playing = AtOnce(*parts, self.order, self.step, self.total_steps) if overlaps else InTurn(*parts)
         self._history = self.folder.metrics()
@@ -158,11 +161,9 @@ class Trainer:
         if tasks := [task for task in self.val_tasks if is_playable(task, self.config)]:
             episodes = self._playing.validate(tasks, self.step)
             self._write_rollouts("val", episodes)
-            if not (
-                self.config.plays_without_reward
-                and self.config.actor_rollout_ref.rollout.agent.default_agent_flow in ONE_STEP_FLOWS
-            ):
-                metrics |= validation_metrics(episodes, self.config.actor_rollout_ref.rollout.val_kwargs.n)
+            unscored = {name for name, own in by_source(self.config).items() if cannot_be_scored(own)}
+            if scored := [episode for episode in episodes if episode.task.source not in unscored]:
+                metrics |= validation_metrics(scored, self.config.actor_rollout_ref.rollout.val_kwargs.n)
             if self.teacher and (items := training_steps(episodes)):
                 metrics["val-aux/teacher_kl"] = float(np.concatenate(teacher_gaps(items, self.teacher)).mean())
         self._take_metrics()

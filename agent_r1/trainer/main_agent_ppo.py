@@ -5,10 +5,9 @@ import sys
 
 from agent_r1.config.load import load_config, to_yaml
 from agent_r1.config.schema import Config
-from agent_r1.errors import AgentR1Error
+from agent_r1.errors import reporting_errors
 from agent_r1.runs.naming import run_directory
 from agent_r1.trainer import train
-from agent_r1.trainer.stopping import RunInterrupted
 from agent_r1.trainer.sweep import run_sweep, sweep_configs
 
 
@@ -22,26 +21,23 @@ def main(argv: list[str] | None = None, prog: str | None = None) -> int:
     parser.add_argument("--cfg", choices=["job"], help="Hydra's spelling of --dry-run")
     parser.add_argument("-m", "--multirun", action="store_true", help="a run for each combination of key=a,b values")
     args = parser.parse_intermixed_args(argv)
-    try:
-        configs: dict[tuple[str, ...], Config] = (
-            sweep_configs(args.overrides, args.conf) if args.multirun else {(): load_config(args.overrides, args.conf)}
-        )
-        if args.dry_run or args.cfg:
-            from agent_r1.trainer.preflight import check_config
+    return reporting_errors(lambda: _run(args))
 
-            for config in configs.values():
-                check_config(config, lambda message: print(f"Warning: {message}", file=sys.stderr))
-                print(f"# Run folder: {run_directory(config)}\n{'' if args.multirun else to_yaml(config)}", end="")
-        elif args.multirun:
-            run_sweep(configs, train)
-        else:
-            train(configs[()])
-    except AgentR1Error as error:
-        print(f"Error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt as stop:
-        return 128 + (stop.signal_number if isinstance(stop, RunInterrupted) else 2)
-    return 0
+
+def _run(args: argparse.Namespace) -> None:
+    configs: dict[tuple[str, ...], Config] = (
+        sweep_configs(args.overrides, args.conf) if args.multirun else {(): load_config(args.overrides, args.conf)}
+    )
+    if args.dry_run or args.cfg:
+        from agent_r1.trainer.preflight import check_config
+
+        for config in configs.values():
+            check_config(config, lambda message: print(f"Warning: {message}", file=sys.stderr))
+            print(f"# Run folder: {run_directory(config)}\n{'' if args.multirun else to_yaml(config)}", end="")
+    elif args.multirun:
+        run_sweep(configs, train)
+    else:
+        train(configs[()])
 
 
 if __name__ == "__main__":

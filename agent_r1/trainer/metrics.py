@@ -49,7 +49,19 @@ def rollout_metrics(episodes: Sequence[Episode], config: Config | None = None) -
         **length_metrics(finished),
         **{f"termination/{ending}": times / len(episodes) for ending, times in endings.items()},
         **{f"episode/{name}": value for name, value in _own_metrics(finished).items()},
+        **_source_metrics(episodes),
     }
+
+
+def _source_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    metrics = {}
+    for name in sorted({episode.task.source for episode in episodes} - {""}):
+        own = [episode for episode in episodes if episode.task.source == name]
+        metrics[f"source/{name}/share"] = len(own) / len(episodes)
+        metrics[f"source/{name}/acc"] = fmean(episode.is_correct for episode in own)
+        if rewards := [episode.reward for episode in own if not episode.error]:
+            metrics[f"source/{name}/reward"] = fmean(rewards)
+    return metrics
 
 
 def length_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
@@ -64,7 +76,7 @@ def length_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 def validation_metrics(episodes: Sequence[Episode], attempts: int) -> dict[str, float]:
     by_source = defaultdict(list)
     for episode in episodes:
-        by_source[episode.task.data_source].append(episode)
+        by_source[episode.task.source or episode.task.data_source].append(episode)
     metrics: dict[str, float] = {"val-aux/errors": sum(bool(episode.error) for episode in episodes)}
     for source, members in by_source.items():
         metrics[f"val-core/{source}/acc/mean@{attempts}"] = fmean(episode.is_correct for episode in members)

@@ -86,7 +86,6 @@ class Lookahead:
 
     runner: EpisodeRunner
     order: TaskOrder
-    rollouts: int
     depth: int
     total_steps: int
     seed: int
@@ -116,20 +115,18 @@ class Lookahead:
         chosen = {group.task.id: group for group in reversed(due) if group.seconds is not None}
         taken = [group for group in due if chosen.get(group.task.id) is group]
         self._groups = [group for group in self._groups if group not in taken]
-        return [episode for group in taken for episode in sorted(group.episodes, key=lambda each: each.id)]
+        return [episode for group in taken for episode in group.episodes]
 
     def _start(self, tasks: Sequence[Task], due: int) -> None:
         groups = {task.id: _Group(task, due) for task in tasks}
         self._groups += groups.values()
 
-        def collect(episode: Episode) -> None:
-            group = groups[episode.task.id]
-            group.episodes.append(episode)
-            if len(group.episodes) == self.rollouts:
-                group.seconds = time.monotonic() - group.started
-                self._changed.set()
+        def collect(episodes: list[Episode]) -> None:
+            group = groups[episodes[0].task.id]
+            group.episodes, group.seconds = episodes, time.monotonic() - group.started
+            self._changed.set()
 
-        self._runs.add(asyncio.create_task(self.runner.run(tasks, f"{self.seed}/{due}/sampling", on_episode=collect)))
+        self._runs.add(asyncio.create_task(self.runner.run(tasks, f"{self.seed}/{due}/sampling", on_group=collect)))
 
     def _is_ready(self, due: list[_Group], step: int) -> bool:
         if step == self.total_steps:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,11 +15,14 @@ import torch
 from agent_r1.backends.remote_sampler import RemoteSampler
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
+from agent_r1.config.task_sources import by_source
 from agent_r1.data.order import TaskOrder
 from agent_r1.episodes.mistakes import advice
 from agent_r1.episodes.runner import EpisodeRunner
+from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
 from agent_r1.model.backend import Backend
+from agent_r1.model.sampler import Sampler
 from agent_r1.registry import load_object
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.terminal import Terminal
@@ -45,9 +48,13 @@ class InTurn:
     terminal: Terminal
     event_loop: asyncio.AbstractEventLoop
     stop: StopRequest
+    scorers: Scorers
 
     def __post_init__(self) -> None:
-        self._runner = EpisodeRunner(self.config, self.chat, self.backend.sampler, self.terminal.warn)
+        self._runner = self._runner_with(self.backend.sampler)
+
+    def _runner_with(self, sampler: Sampler, demonstrator: Callable[..., Any] | None = None) -> EpisodeRunner:
+        return EpisodeRunner(self.config, self.chat, sampler, self.terminal.warn, demonstrator, self.scorers)
 
     @property
     def pending(self) -> list[Task]:
@@ -95,9 +102,9 @@ class InTurn:
 
     @cached_property
     def _scripted_runner(self) -> EpisodeRunner:
-        demonstrator = self.config.data.demonstrator
-        player = load_object(demonstrator) if demonstrator else None
-        return EpisodeRunner(self.config, self.chat, self.backend.sampler, self.terminal.warn, player)
+        named = {name: own.data.demonstrator for name, own in by_source(self.config).items()}
+        players = {name: load_object(reference) for name, reference in named.items() if reference}
+        return self._runner_with(self.backend.sampler, lambda task, recipe: players[task.source](task, recipe))
 
     def _accounted_for(self, episodes: list[Episode], step: int, validating: bool) -> list[Episode]:
         if isinstance(self.backend.sampler, RemoteSampler):
@@ -127,8 +134,8 @@ class AtOnce(InTurn):
     def __post_init__(self) -> None:
         config = self.config
         self._sampler = VersionedSampler(self.backend.sampler, self.backend.sync)
-        self._runner = EpisodeRunner(config, self.chat, self._sampler, self.terminal.warn)
-        sizes = config.actor_rollout_ref.rollout.n, config.trainer.max_staleness, self.total_steps
+        self._runner = self._runner_with(self._sampler)
+        sizes = config.trainer.max_staleness, self.total_steps
         self._ahead = Lookahead(self._runner, self.order, *sizes, config.trainer.seed, self.first_step)
 
     @property

@@ -9,9 +9,11 @@ from agent_r1.algorithms.losses import POLICY_LOSSES
 from agent_r1.backends import choice
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
+from agent_r1.config.task_sources import by_source
 from agent_r1.data.demonstrations import is_demonstration
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.episodes.flows import ONE_STEP_FLOWS
+from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import ConfigError, DataError, Notify
 from agent_r1.runs.trackers import installed_trackers
 from agent_r1.trajectory import Task
@@ -19,11 +21,12 @@ from agent_r1.trajectory import Task
 TEMPLATE_SLACK_TOKENS = 4
 
 
-def check_config(config: Config, notify: Notify) -> None:
-    check_agent(config)
+def check_config(config: Config, notify: Notify) -> Scorers:
+    scorers = check_agent(config)
     _check_algorithm(config, notify)
     choice.check_config(config, notify)
     installed_trackers(config, notify)
+    return scorers
 
 
 def _check_algorithm(config: Config, notify: Notify) -> None:
@@ -42,6 +45,11 @@ def _check_algorithm(config: Config, notify: Notify) -> None:
         raise ConfigError(
             "algorithm.filter_groups.enable is for estimators that compare a task's rollouts, without a teacher. "
             "Remove it, or choose grpo, gspo, rloo or gigpo."
+        )
+    ranks_groups = any(own.actor_rollout_ref.rollout.agent.group_reward for own in by_source(config).values())
+    if ranks_groups and config.actor_rollout_ref.rollout.n < 2 and not config.imitates:
+        raise ConfigError(
+            "agent.group_reward compares a task's rollouts. Set actor_rollout_ref.rollout.n to 2 or more."
         )
     if config.trainer.max_staleness and (config.imitates or config.algorithm.filter_groups.enable):
         raise ConfigError("trainer.max_staleness works with neither algorithm=sft nor filter_groups. Set it to 0.")
@@ -91,6 +99,14 @@ def _check_mini_batches(config: Config, notify: Notify) -> None:
 
 def fitting_tasks(tasks: list[Task], chat: ChatFormat, config: Config, notify: Notify) -> list[Task]:
     """The tasks whose prompts are within the limit. One that is not is an error, unless the config says to drop it."""
+    return [
+        task
+        for name, own in by_source(config).items()
+        for task in _fitting([task for task in tasks if task.source == name], chat, own, notify)
+    ]
+
+
+def _fitting(tasks: list[Task], chat: ChatFormat, config: Config, notify: Notify) -> list[Task]:
     limit = chat.prompt_limit(config.data.max_prompt_length)
 
     @cache

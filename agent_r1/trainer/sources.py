@@ -9,6 +9,7 @@ from typing import Protocol
 
 from agent_r1.chat.format import ChatFormat, Tools
 from agent_r1.config.schema import Config
+from agent_r1.config.task_sources import by_source
 from agent_r1.data.demonstrations import is_demonstration
 from agent_r1.data.order import TaskOrder
 from agent_r1.episodes.demonstrations import shown_episode
@@ -90,12 +91,20 @@ class Demonstrations:
 
     def shown(self, tasks: Sequence[Task]) -> list[Episode]:
         given = (task for task in tasks if is_demonstration(task))
-        return [each for task in given if (each := shown_episode(task, self.chat, self.config.data, self._tools))]
+        return [
+            each
+            for task in given
+            if (each := shown_episode(task, self.chat, self.config.data, self._tools[task.source]))
+        ]
 
     @cached_property
-    def _tools(self) -> Tools | None:
-        """A row that lists none is shown those that the flow offers."""
-        flow = FlowFactory(self.config.actor_rollout_ref.rollout.agent).build(Task("", []))
-        if not isinstance(flow, AgentEnvLoop):
-            return None
-        return flow.make_env().tool_schemas
+    def _tools(self) -> dict[str, Tools | None]:
+        """A row that lists none is shown those that its source's flow offers."""
+        flows = {
+            name: FlowFactory(own.actor_rollout_ref.rollout.agent).build(Task("", []))
+            for name, own in by_source(self.config).items()
+        }
+        return {
+            name: flow.make_env().tool_schemas if isinstance(flow, AgentEnvLoop) else None
+            for name, flow in flows.items()
+        }

@@ -28,8 +28,10 @@ def starting_policy(config: Config, home: RunFolder, train: Callable[[Config], P
 
 
 def _warm_start(config: Config, train: Callable[[Config], Path], say: Notify) -> Path:
-    if not (config.data.demonstrator and config.recipe):
-        raise ConfigError("trainer.warm_start needs a recipe that has a data.demonstrator. Set it to false.")
+    if config.task_sources or not (config.data.demonstrator and config.recipe):
+        raise ConfigError(
+            "trainer.warm_start needs a recipe that has a data.demonstrator, and no task_sources. Set it to false."
+        )
     settings = flatten(config.model_dump(mode="json"))
     shared = [key for key in settings if key.startswith("recipe.") and key != "recipe.name"]
     shared += [*SHARED_WITH_THE_WARM_START, "actor_rollout_ref.model.path"]

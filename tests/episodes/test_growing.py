@@ -17,7 +17,6 @@ from transformers import PreTrainedTokenizerFast
 from agent_r1 import AgentFlowBase, AgentFlowOutput, Episode, Step, Trajectory
 from agent_r1.chat import encoder
 from agent_r1.chat.format import ChatFormat
-from agent_r1.concurrency import in_thread
 from agent_r1.flow.base import FLOWS
 from agent_r1.packed import Packed
 from agent_r1.runs import rollouts
@@ -116,9 +115,7 @@ class Growing(AgentFlowBase):
 
 def test_steps_share_their_prompts_and_users_get_lists(chat):
     flow = f"agent.default_agent_flow={registered(FLOWS, Growing)}"
-    # On the main thread, asyncio.run takes the repr of its result, which reads every prompt.
-    playing = in_thread(lambda: play(chat, lambda prompt: "yes", [make_task()], flow, "data.max_prompt_length=9999"))
-    (episode,), prompts = playing.result()
+    (episode,), prompts = play(chat, lambda prompt: "yes", [make_task()], flow, "data.max_prompt_length=9999")
     assert episode.error is None
     rows = [item.row for item in training_steps([episode])]
     assert all(np.shares_memory(row.tokens, rows[-1].tokens) for row in rows[:-1])
