@@ -106,13 +106,15 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("overrides", nargs="*", help="for every stage, such as recipe.data_dir=FOLDER")
     parser.add_argument("--algorithm", default="grpo")
     parser.add_argument("--teacher", nargs="?", const=TEACHER, help=f"add a row for distillation (from {TEACHER})")
+    parser.add_argument("--untrained", type=int, metavar="N", help="play only N tasks untrained, whose replies ramble")
     parser.add_argument("--output", type=Path, help="default: runs/benchmarks/recipes_learning/RECIPE")
     args = parser.parse_intermixed_args(argv)
     output = (args.output or Path("runs/benchmarks/recipes_learning", args.recipe)).resolve()
     stages = Stages(args.recipe, [*RECIPES[args.recipe], *args.overrides], output)
 
     # In its own chat template, as it has not yet learned the compact one.
-    untrained = stages.test("untrained", f"{MODEL}.custom_chat_template=null")
+    fewer = [f"data.val_max_samples={args.untrained}"] if args.untrained else []
+    untrained = stages.test("untrained", f"{MODEL}.custom_chat_template=null", *fewer)
     warm_cost = stages.train("warm")
     warm = stages.test("warm", stages.start("warm"))
     further = {args.algorithm: [f"algorithm={args.algorithm}"]}

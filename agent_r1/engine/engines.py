@@ -131,7 +131,8 @@ class TreeEngine:
         entries: list[Entry] = []
         tokens: list[int] = []
         positions: list[int] = []
-        for request, path in self._paths.items():
+        # Those that decode go first: attention reads their paths in another way than those of prompts.
+        for request, path in sorted(self._paths.items(), key=lambda pair: len(pair[0].tokens) - pair[1].length > 1):
             if path.is_long != is_long:
                 continue
             budget = max(0, self._network.max_tokens - len(tokens))

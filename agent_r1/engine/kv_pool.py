@@ -9,8 +9,10 @@ from agent_r1.engine.attention import Scoring, additive_mask, attend_blocks, hid
 from agent_r1.engine.network import Network
 from agent_r1.engine.sparse_attention import COST_PER_KEY, SparsePaths
 
-BLOCK_PATHS = 32
 BLOCK_QUERIES = 256
+COST_PER_BLOCK = 1300
+COST_OF_READING = 5
+"""Of each key of a block. Costs are counted in scores of one query against one key."""
 GROWTH = 1.5
 
 Entry = tuple[np.ndarray, int]
@@ -84,35 +86,40 @@ class PoolVisibility:
         self._entries = entries
         self._depth = max(len(path) for path, _ in entries)
         self.slots = torch.from_numpy(np.concatenate([path[-new:] for path, new in entries])).to(self.device)
-        is_decoding = len(self.slots) == len(entries)
-        self._may_be_sparse = is_decoding and self.device.type == "cpu" and network.dtype == torch.float32
-        self._readers: dict[int, SparsePaths | MaskedPaths] = {}
+        self._may_be_sparse = self.device.type == "cpu" and network.dtype == torch.float32
+        self._readers: dict[int, list[tuple[SparsePaths | MaskedPaths, int]]] = {}
 
     def attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
         window = min(scoring.window or self._depth, self._depth)
         if window not in self._readers:
-            self._readers[window] = self._reader(window)
+            self._readers[window] = self._choose_readers(window)
         keys = self._pool.write(f"key{layer}", self.slots, key)
-        return self._readers[window].attend(query, keys, self._pool.write(f"value{layer}", self.slots, value), scoring)
+        values = self._pool.write(f"value{layer}", self.slots, value)
+        readers, sizes = zip(*self._readers[window], strict=True)
+        parts = zip(readers, query.split(list(sizes), dim=1), strict=True)
+        outputs = [reader.attend(own, keys, values, scoring) for reader, own in parts]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
-    def _reader(self, window: int) -> "SparsePaths | MaskedPaths":
-        if self._may_be_sparse:
-            paths = [path[-window:] for path, _ in self._entries]
-            blocks = (paths[start : start + BLOCK_PATHS] for start in range(0, len(paths), BLOCK_PATHS))
-            masked_keys = sum(len(block) * np.count_nonzero(np.bincount(np.concatenate(block))) for block in blocks)
-            if masked_keys > COST_PER_KEY * len(paths) * window:
-                return SparsePaths(paths)
-        return MaskedPaths(self._entries, window, self.device)
+    def _choose_readers(self, window: int) -> "list[tuple[SparsePaths | MaskedPaths, int]]":
+        """Each with its number of queries. The entries that decode come first, and may have a reader of their own."""
+        entries = [(path[-(new + window - 1) :], new) for path, new in self._entries]
+        count = next((at for at, (_, new) in enumerate(entries) if new > 1), len(entries))
+        (decoding, cost), (reading, _) = _cut(entries[:count]), _cut(entries[count:])
+        paths = [path for path, _ in entries[:count]]
+        if not (self._may_be_sparse and paths and cost > COST_PER_KEY * count * max(map(len, paths))):
+            return [(MaskedPaths(decoding + reading, window, self.device), len(self.slots))]
+        rest = [(MaskedPaths(reading, window, self.device), len(self.slots) - count)] if reading else []
+        return [(SparsePaths(paths), count), *rest]
 
 
 class MaskedPaths:
     """A block of new tokens reads all the keys that one of them sees."""
 
-    def __init__(self, entries: list[Entry], window: int, device: torch.device) -> None:
+    def __init__(self, blocks: list[list[Entry]], window: int, device: torch.device) -> None:
         self._keys: list[slice | torch.Tensor] = []
-        self._masks = [self._plan(block, window, device) for block in _cut(entries)]
+        self._masks = [self._plan(block, window, device) for block in blocks]
 
     def _plan(self, block: list[Entry], window: int, device: torch.device) -> torch.Tensor:
         block = [(path[-(new + window - 1) :], new) for path, new in block]
@@ -140,16 +147,25 @@ class MaskedPaths:
         return [buffer[:, keys] if isinstance(keys, slice) else buffer.index_select(1, keys) for keys in self._keys]
 
 
-def _cut(entries: list[Entry]) -> list[list[Entry]]:
+def _cut(entries: list[Entry]) -> tuple[list[list[Entry]], int]:
+    """Blocks, and their cost. Neighbours join where they share enough keys to make that cheaper."""
     blocks: list[list[Entry]] = []
-    room = 0
-    for path, new in entries:
-        while new:
-            if room == 0 or len(blocks[-1]) == BLOCK_PATHS:
+    latest_block = np.full(max((path.max() + 1 for path, _ in entries), default=0), -1)
+    queries = keys = total = 0
+    for whole, new in entries:
+        for left in range(new, 0, -BLOCK_QUERIES):
+            taken = min(left, BLOCK_QUERIES)
+            path = whole[: len(whole) - left + taken]
+            unseen = int(np.count_nonzero(latest_block[path] != len(blocks)))
+            added, alone = _cost(queries + taken, keys + unseen) - _cost(queries, keys), _cost(taken, len(path))
+            if not blocks or added > alone or queries + taken > BLOCK_QUERIES:
                 blocks.append([])
-                room = BLOCK_QUERIES
-            taken = min(new, room)
-            new -= taken
-            room -= taken
-            blocks[-1].append((path[: len(path) - new], taken))
-    return blocks
+                queries, keys, unseen, added = 0, 0, len(path), alone
+            blocks[-1].append((path, taken))
+            latest_block[path] = len(blocks)
+            queries, keys, total = queries + taken, keys + unseen, total + added
+    return blocks, total
+
+
+def _cost(queries: int, keys: int) -> int:
+    return COST_PER_BLOCK + keys * (COST_OF_READING + queries)

@@ -12,7 +12,7 @@ from torch.nn.functional import embedding_bag
 
 from agent_r1.engine.attention import Scoring, soft_cap, softmax_with_sinks
 
-COST_PER_KEY = 6
+COST_PER_KEY = 5
 """Of a key that is looked up by its slot, in keys of a masked block."""
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta state", module=__name__)

@@ -20,7 +20,7 @@ PROMPT = [5, 9, 200, 31, 7, 7, 42]
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
 @pytest.mark.parametrize(("capacity", "step_tokens"), [(4096, 1024), (70, 1024), (150, 5)])
 def test_logprobs_equal_plain_rows_under_any_budget(family, capacity, step_tokens, device, monkeypatch):
-    monkeypatch.setattr(kv_pool, "BLOCK_PATHS", 6)
+    monkeypatch.setattr(kv_pool, "COST_PER_BLOCK", 30)
     monkeypatch.setattr(kv_pool, "BLOCK_QUERIES", 11)
     plain = tiny.make_model(family)
     prompts = [prompt for prompt, _ in branching_pairs(0)] * 2
@@ -172,3 +172,12 @@ def test_a_failed_step_reaches_its_callers_and_spoils_nothing():
     with pytest.raises(RunError, match="cache_gb"):
         sample_all(sampler, [PROMPT], max_tokens=50)
     assert_plain_logprobs(plain, [PROMPT], sample_all(sampler, [PROMPT], max_tokens=4), 1.0)
+
+
+def test_a_block_of_attention_holds_only_paths_that_share_their_keys():
+    def group(start):
+        return [(np.array([*range(start, start + 900), 5000 + start + n]), 1) for n in range(8)]
+
+    turns = [(np.arange(start, start + 700), 40) for start in (2000, 3000)]
+    blocks, _ = kv_pool._cut([*group(0), *group(1000), *turns, (np.arange(4000, 4600), 600)])
+    assert [[new for _, new in block] for block in blocks] == [[1] * 8, [1] * 8, [40], [40], [256], [256], [88]]
