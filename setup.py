@@ -31,6 +31,14 @@ extras["mlflow"] = ["mlflow-skinny>=3.7", "sqlalchemy", "alembic"]
 for name in ("agentscope", "tinker", "tensorboard", "swanlab", "wandb", "mlflow"):
     extras["dev"] += extras[name]
 extras["test"] = ["psutil", "pytest", "pyzmq"]
+# Only for tests/frameworks. OpenEnv needs mcp 1, and naming it spares pip a long search.
+extras["frameworks"] = [
+    *("anthropic", "dspy>=3.5", "langchain>=1.7", "langchain-openai", "openai-agents>=0.28"),
+    *("pydantic-ai-slim[openai]>=2", "mcp<2", "gymnasium>=1", "openenv>=0.10", "reasoning-gym>=0.1.25"),
+    *("verifiers==0.3.1", "ipykernel", "nbclient", "pytest-xdist"),
+]
+extras["docs"] = ["mkdocs>=1.6,<2", "mkdocstrings-python"]
+extras["dev"] += [*extras["docs"], "mcp>=2"]
 extras["benchmarks"] = ["matplotlib", "playwright", "psutil"]
 recipes = {path.parent.name: path for path in Path(__file__).parent.glob("recipes/*/requirements.txt")}
 for name, path in recipes.items():

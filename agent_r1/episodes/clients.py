@@ -4,6 +4,7 @@ import asyncio
 import copy
 import inspect
 import random
+import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any
@@ -41,6 +42,7 @@ class ClientPlayer:
         async with self._starting:
             if not self._gateway.url:
                 await self._stack.enter_async_context(self._gateway.serving())
+                _turn_off_dspy_cache(self._notify)
         with self._gateway.session(self._model, lambda role: self._others.get(role, policy)) as session:
             config = AgentConfig(
                 base_url=session.url_for(flow.name),
@@ -94,6 +96,13 @@ def role_endpoints(config: Config) -> dict[str, Endpoint]:
         if role.base_url and role.model:
             endpoints[name] = Endpoint(role.base_url, role.model, role.api_key_env)
     return endpoints
+
+
+def _turn_off_dspy_cache(notify: Callable[[str], None]) -> None:
+    """It is on by default, and its keys leave out the URL: one episode's reply would answer for the others."""
+    if configure := getattr(sys.modules.get("dspy"), "configure_cache", None):
+        configure(enable_disk_cache=False, enable_memory_cache=False)
+        notify("DSPy's cache is now off in this process, since a cached reply was not sampled.")
 
 
 async def _run(function: Callable[..., Any], task: Task, config: AgentConfig) -> Any:

@@ -42,6 +42,9 @@ async def run_command(task: Task, config: AgentConfig, command: str | list[str],
         **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), config.base_url),
         **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), config.api_key),
         "ANTHROPIC_BASE_URL": config.base_url.removesuffix("/v1"),
+        # DSPy would answer from other episodes' replies, and the Agents SDK would upload traces with the dummy key.
+        "DSPY_CACHEDIR": str(Path(folder, ".dspy_cache")),
+        "OPENAI_AGENTS_DISABLE_TRACING": "1",
         "AGENT_R1_TASK": str(task_file),
     }
     # Files and not pipes, which a child that lingers would hold open.

@@ -7,17 +7,28 @@ from typing import Any
 from agent_r1.chat import hermes
 from agent_r1.gateway.request import Json, Refusal
 
-WITHOUT_EFFECT = ("thinking", "cache_control", "inference_geo", "speed", "diagnostics", "context_management", "stream")
+WITHOUT_EFFECT = (
+    "thinking",
+    "cache_control",
+    "inference_geo",
+    "speed",
+    "diagnostics",
+    "context_management",
+    "stream",
+    "thread",
+)
 TRANSLATED = ("system", "messages", "tools", "tool_choice", "stop_sequences", "output_config", "output_format")
+KEPT_BY_THREADS = ("system", "tools")
 CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 DELTAS = {"text": "text_delta", "thinking": "thinking_delta"}
 
 
 def to_chat(fields: Json, memory: MutableMapping[str, Any]) -> Json:
+    fields = _with_thread(fields, memory)
     chat = {name: value for name, value in fields.items() if name not in (*WITHOUT_EFFECT, *TRANSLATED)}
     system = [{"role": "system", "content": fields["system"]}] if fields.get("system") else []
-    chat["messages"] = system + [turn for message in fields["messages"] for turn in _turns(message, memory)]
+    chat["messages"] = system + [turn for message in fields["messages"] for turn in _turns(message)]
     chat |= {"tools": list(map(_function, fields.get("tools", []))) or None, "stop": fields.get("stop_sequences")}
     if choice := fields.get("tool_choice"):
         chat["tool_choice"] = CHOICES.get(choice["type"]) or {"type": "function", "function": {"name": choice["name"]}}
@@ -27,6 +38,15 @@ def to_chat(fields: Json, memory: MutableMapping[str, Any]) -> Json:
     return chat
 
 
+def _with_thread(fields: Json, memory: MutableMapping[str, Any]) -> Json:
+    """A request that continues a thread holds only the new turns. The SDK's tool runner does so by default."""
+    if not (previous := fields.get("thread", {}).get("previous_message_id")):
+        return fields
+    if previous not in memory:
+        raise Refusal(f"The previous message '{previous}' is not one of this episode.", "thread", status=404)
+    return memory[previous] | fields | {"messages": memory[previous]["messages"] + fields.get("messages", [])}
+
+
 def _function(tool: Json) -> Json:
     if "input_schema" not in tool:
         raise Refusal(f"Only tools with an input_schema are supported, not '{tool.get('type')}'.", "tools")
@@ -34,7 +54,7 @@ def _function(tool: Json) -> Json:
     return {"type": "function", "function": described | {"parameters": tool["input_schema"]}}
 
 
-def _turns(message: Json, memory: MutableMapping[str, Any]) -> Iterator[Json]:
+def _turns(message: Json) -> Iterator[Json]:
     content = message["content"]
     turn: Json = {"role": message["role"], "content": []}
     for block in [{"type": "text", "text": content}] if isinstance(content, str) else content:
@@ -42,11 +62,7 @@ def _turns(message: Json, memory: MutableMapping[str, Any]) -> Iterator[Json]:
             case "tool_result":
                 yield {"role": "tool", "tool_call_id": block["tool_use_id"], "content": block.get("content")}
             case "tool_use":
-                # As the model spelled them, so that the turn keeps its tokens.
-                spelled = memory.get(block["id"], "null")
-                text = (
-                    spelled if json.loads(spelled) == block["input"] else json.dumps(block["input"], ensure_ascii=False)
-                )
+                text = json.dumps(block["input"], ensure_ascii=False)
                 use = {"id": block["id"], "type": "function", "function": {"name": block["name"], "arguments": text}}
                 turn.setdefault("tool_calls", []).append(use)
             case "thinking" | "redacted_thinking":
@@ -66,13 +82,16 @@ def from_chat(whole: Json, fields: Json, memory: MutableMapping[str, Any]) -> Js
         if (arguments := _as_object(text)) is None:
             unreadable.append((name, text))
         else:
-            memory[use["id"]] = text
             uses.append({"type": "tool_use", "id": use["id"], "name": name, "input": arguments})
     # This API has no place for arguments that are no JSON object, so such a call stays text.
     text = hermes.join_reply(message.get("content") or "", unreadable) if unreadable else message.get("content") or ""
     thinking = message.get("reasoning_content")
     blocks = [{"type": "thinking", "thinking": thinking, "signature": "unsigned"}] if thinking else []
     blocks += [{"type": "text", "text": text}] if text or not uses else []
+    if "thread" in fields:
+        asked = _with_thread(fields, memory)
+        turns = [*asked["messages"], {"role": "assistant", "content": blocks + uses}]
+        memory[whole["id"]] = {name: asked[name] for name in KEPT_BY_THREADS if name in asked} | {"messages": turns}
     return {
         "id": whole["id"],
         "type": "message",

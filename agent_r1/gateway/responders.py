@@ -1,7 +1,9 @@
 """Answering a chat request: from the run's own model, or from another endpoint."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -62,11 +64,14 @@ class OwnModel:
         self._notify = notify
         self._sampled_as: dict[str, str] = {}
         """By the text that a reply's echo would give, the reply as it was sampled: its tokens are then kept."""
+        self._arguments: dict[str | None, str] = {}
+        """By a tool call's id, as they were given to the client."""
         self._asked: Counter[str] = Counter()
         self._latest: dict[int, list[Message]] = {}
 
     async def answer(self, request: ChatRequest, fields: dict[str, Any], trajectory: int) -> Answer:
         request.check_sampling()
+        self._respell_arguments(request)
         ours = self._recorder.sampling_params
         used = {name: ours[name] for name in SET_BY_THE_RUN} | LEFT_OFF
         if others := [name for name, value in used.items() if fields.get(name, value) != value]:
@@ -88,11 +93,20 @@ class OwnModel:
         self._sampled_as[hermes.join_reply(reply.content, reply.calls)] = parts.visible
         step.model_response, step.chat_completions = parts.without_reasoning(), messages
         choice = reply.choice(step.truncated) | {"logprobs": self._logprobs(step) if request.logprobs else None}
+        self._arguments |= {use["id"]: use["function"]["arguments"] for use in choice["message"].get("tool_calls", [])}
         sizes = {"prompt_tokens": len(packed_prompt(step)), "completion_tokens": len(step.response_ids)}
         parsed = parts.calls if request.takes_calls else []
         malformed = sum(isinstance(call, hermes.MalformedCall) for call in parsed)
         misfit = structured.misfit(reply.content, schema) if schema and not reply.calls else None
         return Answer(step, choice, sizes | {"total_tokens": sum(sizes.values())}, len(parsed), malformed, misfit)
+
+    def _respell_arguments(self, request: ChatRequest) -> None:
+        """Many clients parse a call's arguments and write them out again, after which the turn would lose its tokens."""
+        for use in (use for message in request.messages for use in message.tool_calls or []):
+            echoed, given = use.function.arguments, self._arguments.get(use.id, use.function.arguments)
+            with suppress(ValueError, RecursionError):
+                if echoed != given and json.loads(echoed) == json.loads(given):
+                    use.function.arguments = given
 
     async def _generate(self, request: ChatRequest, messages: list[Message], tools: Any, seed: str) -> AgentFlowStep:
         ours = self._recorder.sampling_params

@@ -1,6 +1,7 @@
 import asyncio
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
