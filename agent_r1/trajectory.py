@@ -77,6 +77,8 @@ class Step:
     value: float | None = None
     weights_version: int | None = None
     """With trainer.max_staleness, the number of iterations behind the weights that sampled it."""
+    results: list[str] = field(default_factory=list)
+    """What the environment's tools answered to the reply's calls, for a person to read."""
 
     @property
     def is_trained(self) -> bool:

@@ -147,3 +147,7 @@ def describe_tools(schemas: list[dict[str, Any]]) -> str:
 
 def format_results(results: list[str]) -> str:
     return "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
+
+
+def read_results(text: str) -> list[str]:
+    return [part.rpartition("\n</tool_response>")[0] for part in text.split("<tool_response>\n")[1:]]

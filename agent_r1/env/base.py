@@ -28,6 +28,8 @@ class Observation:
 
 @dataclass(frozen=True)
 class Action:
+    """The model's reply, as an environment's `step` is given it."""
+
     text: str
     """`read_reply(action.text)` gives its reasoning, content and calls."""
     token_ids: list[int]
@@ -39,12 +41,12 @@ Transition = tuple[Observation | None, float | None, bool, dict[str, Any]]
 """The next observation (unused once done), the reward (None runs the reward function on the reply), done, and info.
 
 Numbers in info become the episode's metrics, the latest winning. `acc` says whether the episode succeeded, and
-`termination` replaces the reason `env_done`.
+`termination` replaces the reason `env_done`. The viewer shows `tool_results`, a list of texts, under the reply's calls.
 """
 
 
 class AgentEnv(ABC):
-    """One instance per episode. Each method may be async; a blocking one runs in a thread."""
+    """A game or a simulator, built for each episode. Each method may be async; a blocking one runs in a thread."""
 
     tool_schemas: list[dict[str, Any]] | None = None
     rng: random.Random
@@ -55,10 +57,12 @@ class AgentEnv(ABC):
     """True keeps it and its tools out of the workers, for one that only talks to a service or shares the run's data."""
 
     @abstractmethod
-    def reset(self, **row: Any) -> Observation | Awaitable[Observation]: ...
+    def reset(self, **row: Any) -> Observation | Awaitable[Observation]:
+        """The first prompt. `row` holds the task's columns, its messages as `raw_prompt`, and `is_validation`."""
 
     @abstractmethod
-    def step(self, action: Action) -> Transition | Awaitable[Transition]: ...
+    def step(self, action: Action) -> Transition | Awaitable[Transition]:
+        """The next observation, the reward, whether the episode is done, and a dict whose numbers become metrics."""
 
     async def _reward_if_cut_short(self) -> float:
         """Added to the last step of an episode that ends before the environment is done."""
@@ -70,3 +74,4 @@ class AgentEnv(ABC):
 
 ENVS: Registry[type[AgentEnv]] = Registry("environment")
 register_env = ENVS.register
+"""`@register_env(name)` lets settings and rows choose an environment class by `env_type=name`."""

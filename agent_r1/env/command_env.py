@@ -24,16 +24,18 @@ class CommandEnv(ToolEnv):
 
     async def reset(self, **row: Any) -> Observation:
         observation = await super().reset(**row)
-        self._metrics["truncated_replies"] = 0
+        self.tool_metrics["truncated_replies"] = 0
         return observation
 
-    async def _run_command(self, action: Action) -> str:
+    async def run_command(self, action: Action) -> str:
         """The tool's response, or what kept the reply from reaching it."""
         calls = read_reply(action.text).calls[:1]
         if action.truncated and not (calls and isinstance(calls[0], hermes.ToolCall)):
-            self._metrics["truncated_replies"] += 1
+            self.tool_metrics["truncated_replies"] += 1
             return CUT_OFF
         if calls:
             return (await self._run_all(calls))[0][0]
-        self._metrics["tool_calls"] += 1
+        self.tool_metrics["tool_calls"] += 1
         return self._malformed(f"the reply held no call of {self._tool_name}")[0]
+
+    _run_command = run_command  # Copies of the first release's recipes call it so.

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import Any, Literal
 
 from jsonschema import Draft202012Validator
@@ -24,7 +25,19 @@ MAX_COMPLAINT_CHARACTERS = 300
 
 @register_env("tool")
 class ToolEnv(AgentEnv):
-    """Calls take the model's own format. A reply without a call ends the episode, and is the only one scored."""
+    """Lets the model call tools until it gives a reply without a call, which is the only one that is scored."""
+
+    task_row: dict[str, Any]
+    """What `reset` was given."""
+    tool_metrics: dict[str, Any]
+    """The episode's counts of calls and errors, and what its tools have reported."""
+    results_if_malformed: str
+    """The last reply's results if a call was malformed, and otherwise empty. It serves prompts without a history."""
+
+    # Copies of the first release's recipes read these.
+    _row = property(attrgetter("task_row"))
+    _metrics = property(attrgetter("tool_metrics"))
+    _results_if_malformed = property(attrgetter("results_if_malformed"))
 
     def __init__(
         self,
@@ -61,11 +74,9 @@ class ToolEnv(AgentEnv):
         self._caller = ToolCaller(tool_timeout, objects, may_leave=not self.stays_in_trainer)
 
     async def reset(self, **row: Any) -> Observation:
-        self._row = row
+        self.task_row = row
         self._turns: list[list[Message]] = []
-        self._metrics: dict[str, Any] = dict.fromkeys(
-            ("tool_calls", "malformed_tool_calls", "tool_errors", "tool_timeouts"), 0
-        )
+        self.tool_metrics = dict.fromkeys(("tool_calls", "malformed_tool_calls", "tool_errors", "tool_timeouts"), 0)
         return Observation(messages=row["raw_prompt"])
 
     async def step(self, action: Action) -> Transition:
@@ -73,24 +84,29 @@ class ToolEnv(AgentEnv):
         calls = reply.calls
         if action.truncated:
             # A call that the length limit cut off is not the model's syntax error, and not an answer either.
-            return None, 0.0 if calls else None, True, {**self._metrics, "termination": Termination.RESPONSE_TOO_LONG}
+            return (
+                None,
+                0.0 if calls else None,
+                True,
+                {**self.tool_metrics, "termination": Termination.RESPONSE_TOO_LONG},
+            )
         if not calls:
-            return None, None, True, dict(self._metrics)
-        malformed_before = self._metrics["malformed_tool_calls"]
+            return None, None, True, dict(self.tool_metrics)
+        malformed_before = self.tool_metrics["malformed_tool_calls"]
         outcomes = await self._run_all(calls)
-        results = hermes.format_results([text for text, _ in outcomes])
-        # For subclasses that write their prompt afresh, and show results only where a call went wrong.
-        self._results_if_malformed = results if self._metrics["malformed_tool_calls"] > malformed_before else ""
-        self._turns.append(reply.with_results([text for text, _ in outcomes]))
+        texts = [text for text, _ in outcomes]
+        results = hermes.format_results(texts)
+        self.results_if_malformed = results if self.tool_metrics["malformed_tool_calls"] > malformed_before else ""
+        self._turns.append(reply.with_results(texts))
         shown = self._turns[-self._window :] if self._window else self._turns
-        observation = Observation(messages=[*self._row["raw_prompt"], *chain(*shown)], anchor=results)
-        return observation, sum(reward for _, reward in outcomes), False, dict(self._metrics)
+        observation = Observation(messages=[*self.task_row["raw_prompt"], *chain(*shown)], anchor=results)
+        return observation, sum(reward for _, reward in outcomes), False, self.tool_metrics | {"tool_results": texts}
 
     async def close(self) -> None:
         self._caller.release()
 
     async def _run_all(self, calls: Sequence[hermes.Call]) -> list[Outcome]:
-        self._metrics["tool_calls"] += len(calls)
+        self.tool_metrics["tool_calls"] += len(calls)
         running = [asyncio.ensure_future(self._run(call)) for call in calls[: self._max_calls]]
         try:
             outcomes = list(await asyncio.gather(*running))
@@ -117,22 +133,22 @@ class ToolEnv(AgentEnv):
     async def _execute(self, tool: BaseTool, arguments: dict[str, Any]) -> Outcome:
         try:
             response, reward, info = await self._caller.execute(
-                tool, arguments, {"row": self._row, **self._tools_kwargs}
+                tool, arguments, {"row": self.task_row, **self._tools_kwargs}
             )
         except ToolError as error:
-            self._metrics["tool_errors"] += 1
+            self.tool_metrics["tool_errors"] += 1
             return f"Error: {error}", 0.0
         except Overrun as error:
             is_late = isinstance(error, TimeoutError)
             if self._on_timeout == "fail":
                 kind, remedy = (TimeoutError, "tool_timeout") if is_late else (MemoryError, "that limit")
                 raise kind(f"{error}. Raise {remedy}, or set on_timeout=observe.") from None
-            self._metrics["tool_timeouts" if is_late else "tool_errors"] += 1
+            self.tool_metrics["tool_timeouts" if is_late else "tool_errors"] += 1
             problem = f"gave no answer within {self._timeout:g} s" if is_late else "ran out of memory"
             return f"Error: the tool {tool.name} {problem}.", 0.0
-        self._metrics.update(info)
+        self.tool_metrics.update(info)
         return response.text, 0.0 if reward is None else reward
 
     def _malformed(self, problem: str) -> Outcome:
-        self._metrics["malformed_tool_calls"] += 1
+        self.tool_metrics["malformed_tool_calls"] += 1
         return f"Error: {problem[:MAX_COMPLAINT_CHARACTERS]}.", 0.0

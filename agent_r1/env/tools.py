@@ -18,6 +18,8 @@ from agent_r1.trajectory import Task
 
 @dataclass(frozen=True)
 class ToolResponse:
+    """What a tool shows the model."""
+
     text: str
 
 
@@ -29,6 +31,8 @@ ToolResult = tuple[ToolResponse, float | None, dict[str, Any]]
 
 
 class BaseTool(ABC):
+    """A tool that gives rewards or keeps state. Any other can be a plain function with typed parameters."""
+
     name: str
     description: str
     parameters: dict[str, Any]
@@ -97,6 +101,7 @@ def _as_text(result: Any) -> str:
 ToolSpec = str | BaseTool | type[BaseTool] | Callable[..., Any]
 TOOLS: Registry[Any] = Registry("tool")
 register_tool = TOOLS.register
+"""`@register_tool(name)` lets `agent.flow_args.tools` list a function or a BaseTool by that name."""
 _function_tool: Callable[..., BaseTool] = cache(FunctionTool)
 
 

@@ -1,5 +1,7 @@
 """Telling the policy's own mistakes, which are trained on, from failures, which never are."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from agent_r1.errors import AgentR1Error
@@ -9,8 +11,25 @@ from agent_r1.trajectory import Episode, Termination
 
 LAST_REPLY = "last_reply"
 """The artifact of a failed episode for which a reply may be to blame."""
+CAUSE_CHARACTERS = 1000
+PARTICULARS = re.compile(r"""\b(?![45]\d\d\b)[\w-]*\d[\w-]*|\breq[_-]\w+|(?<=: )(['"])[^\n]*\1$""")
+"""A status such as 503 is a cause of its own."""
 OUTAGES = (AgentR1Error, ConnectionError, MemoryError)
 OUTAGES_OF_CLIENTS = ("APIConnectionError", "InternalServerError", "RateLimitError", "TransportError")
+
+
+def cause_of(error: str) -> str:
+    """The message without what differs from one episode to the next: ids, numbers and quoted values."""
+    return PARTICULARS.sub("_", error[:CAUSE_CHARACTERS])
+
+
+def by_cause(episodes: Sequence[Episode]) -> list[list[Episode]]:
+    """Those that failed, with the most common cause first."""
+    causes = defaultdict(list)
+    for episode in episodes:
+        if episode.error:
+            causes[cause_of(episode.error)].append(episode)
+    return sorted(causes.values(), key=len, reverse=True)
 
 
 def is_outage(error: BaseException) -> bool:

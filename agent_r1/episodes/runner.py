@@ -238,6 +238,8 @@ class EpisodeRunner:
         episode.trajectories, episode.metrics = [Trajectory(steps=steps)], numbers_in(output.metrics)
         for step, flow_step in zip(steps, output.steps, strict=True):
             episode.metrics |= numbers_in(flow_step.extra_fields.get("reward_extra_info") or {})
+            if isinstance(results := flow_step.extra_fields.get("tool_results"), list):
+                step.results = list(map(str, results))
             if flow_step.reward_score is None:
                 unscored.append(step)
             else:

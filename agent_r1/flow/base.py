@@ -21,6 +21,8 @@ class PromptTooLongError(Exception):
 @unpacks_prompt
 @dataclass
 class AgentFlowStep:
+    """One model call, as `AgentFlowBase.generate` returns it. The flow may add a reward and extra fields."""
+
     prompt_ids: list[int]
     response_ids: list[int]
     response_mask: list[int] | None = None
@@ -35,6 +37,8 @@ class AgentFlowStep:
 
 @dataclass
 class AgentFlowOutput:
+    """What a flow's `run` returns: the steps to train, in their order."""
+
     steps: list[AgentFlowStep]
     metrics: dict[str, Any] = field(default_factory=dict)
     termination: Termination | None = None
@@ -50,7 +54,7 @@ class ModelHandle(Protocol):
 
 
 class AgentFlowBase(ABC):
-    """One instance per episode, built with `agent.flow_args`. The attributes below are set before `run`."""
+    """A flow as a class. Each episode builds one with `agent.flow_args`, and sets these attributes before `run`."""
 
     config: Config
     tokenizer: Any
@@ -74,6 +78,7 @@ class AgentFlowBase(ABC):
 FLOWS: Registry[Any] = Registry("agent flow", "agent_r1.agents")
 """Subclasses of AgentFlowBase or Workflow, and @rollout functions."""
 register_flow = FLOWS.register
+"""`@register_flow(name)` lets `agent.default_agent_flow`, or a row's `agent_name`, choose a flow by that name."""
 
 
 @register_flow("single_step_agent")

@@ -29,6 +29,7 @@ class AgentEnvLoop(AgentFlowBase):
         self._env_args = env_args
 
     def make_env(self, **row: Any) -> AgentEnv:
+        """Builds an episode's environment. Override it to hand over something that episodes share."""
         env_class, args = self._class_and_arguments(row)
         return env_class(**args)
 
@@ -76,6 +77,7 @@ class AgentEnvLoop(AgentFlowBase):
             step.extra_fields["anchor_obs"] = anchor
             action = Action(step.text, list(step.response_ids), step.truncated)
             observation, step.reward_score, done, info = await call(env.step, action)
+            step.extra_fields["tool_results"] = info.get("tool_results")
             output.steps.append(step)
             output.metrics.update(info)
             if done:

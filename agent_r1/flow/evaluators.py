@@ -32,6 +32,8 @@ class Signal:
 
 @dataclass(frozen=True)
 class EvalOutput:
+    """An evaluator's verdict on an episode."""
+
     reward: float
     is_correct: bool | None = None
     """By default, whether the reward is at least 1."""

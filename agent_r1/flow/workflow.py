@@ -55,6 +55,8 @@ class GymEnv:
 
 @dataclass(frozen=True)
 class WorkflowTask:
+    """What a workflow and its judge are given. `task` has `task_id`, `main_query`, `init_messages` and `metadata`."""
+
     task: TaskFields
     episode_uuid: str
     gym_env: GymEnv | None = None
@@ -62,6 +64,8 @@ class WorkflowTask:
 
 @dataclass(frozen=True)
 class WorkflowOutput:
+    """What a workflow returns."""
+
     reward: float | None = None
     """None leaves it to the judge."""
     is_success: bool | None = None
@@ -78,14 +82,17 @@ class Tuner:
         self._urls = {DEFAULT_ROLE: config.base_url}
 
     def as_oai_baseurl_apikey(self, agent_name: str = DEFAULT_ROLE) -> tuple[str, str]:
+        """A URL and a key, for any client."""
         if agent_name not in self._urls:
             self._urls[agent_name] = self._config.url_for(agent_name)
         return self._urls[agent_name], self._config.api_key
 
     def as_raw_openai_sdk_client(self, agent_name: str = DEFAULT_ROLE) -> "AsyncOpenAI":
+        """An async client of OpenAI's SDK."""
         return self._config.async_client().with_options(base_url=self.as_oai_baseurl_apikey(agent_name)[0])
 
     def as_agentscope_model(self, agent_name: str = DEFAULT_ROLE) -> Any:
+        """A chat model for AgentScope 2."""
         try:
             from agentscope.credential import OpenAICredential
             from agentscope.model import OpenAIChatModel
@@ -99,13 +106,14 @@ class Tuner:
 
 
 class Workflow(ABC):
-    """One instance per episode, built with `agent.flow_args`."""
+    """A flow in AgentJet's shape. Each episode builds one with `agent.flow_args`."""
 
     trainable_targets: Sequence[str] | None = None
     """The agent names that are trained; None trains all."""
 
     @abstractmethod
-    async def execute(self, workflow_task: WorkflowTask, tuner: Tuner) -> WorkflowOutput: ...
+    async def execute(self, workflow_task: WorkflowTask, tuner: Tuner) -> WorkflowOutput:
+        """Play the task, reaching the model through `tuner`."""
 
 
 def as_rollout(workflow: Workflow, has_judge: bool) -> Rollout:
@@ -160,7 +168,7 @@ def as_evaluator(judge: Any, config: Config) -> Callable[[Task, Episode], Any]:
 
 
 class Judge(ABC):
-    """One instance serves all episodes. A blocking `compute_reward` runs in threads."""
+    """An evaluator as a class. One instance serves all episodes. A blocking `compute_reward` runs in threads."""
 
     def __init__(self, config: Config) -> None:
         self.config = config

@@ -101,7 +101,7 @@ class OwnModel:
         return Answer(step, choice, sizes | {"total_tokens": sum(sizes.values())}, len(parsed), malformed, misfit)
 
     def _respell_arguments(self, request: ChatRequest) -> None:
-        """Many clients parse a call's arguments and write them out again, after which the turn would lose its tokens."""
+        """Many clients parse a call's arguments and write them anew, which would cost the turn its tokens."""
         for use in (use for message in request.messages for use in message.tool_calls or []):
             echoed, given = use.function.arguments, self._arguments.get(use.id, use.function.arguments)
             with suppress(ValueError, RecursionError):

@@ -1,6 +1,8 @@
 """What is going wrong in a run, told from its metrics alone, so that the terminal and the viewer agree."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -32,10 +34,40 @@ class Finding:
     advice: str
 
 
-def diagnose(history: Sequence[Metrics]) -> list[Finding]:
-    """The findings that hold at the last iteration of these lines of metrics.jsonl."""
-    iterations = [line for line in history if "reward/mean" in line]
-    return [finding for check in _CHECKS if iterations and (finding := check(iterations))]
+class Diagnosis:
+    """It keeps only the latest iterations and two figures, so a long run's is as quick as a short one's."""
+
+    def __init__(self, history: Iterable[Metrics] = ()) -> None:
+        self._latest: deque[Metrics] = deque(maxlen=2 * WINDOW)
+        self._count = 0
+        self._first_entropy = self._lowest_entropy = math.inf
+        self.extend(history)
+
+    def extend(self, lines: Iterable[Metrics]) -> None:
+        """With lines of metrics.jsonl."""
+        for line in lines:
+            if "reward/mean" not in line:
+                continue
+            self._latest.append(line)
+            self._count += 1
+            if self._count >= 2 * WINDOW and self._count % WINDOW == 0:
+                earlier = _entropy(list(self._latest)[:WINDOW])
+                self._first_entropy = earlier if self._count == 2 * WINDOW else self._first_entropy
+                self._lowest_entropy = min(self._lowest_entropy, earlier)
+
+    def findings(self) -> list[Finding]:
+        """Those that hold at the latest iteration."""
+        if not (latest := list(self._latest)):
+            return []
+        found = [check(latest) for check in _CHECKS]
+        if self._count >= 2 * WINDOW:
+            start, lowest = self._first_entropy, self._lowest_entropy
+            found[1:1] = _entropy_collapsed(latest, start), _entropy_ran_away(latest, start, lowest)
+        return list(filter(None, found))
+
+
+def diagnose(history: Iterable[Metrics]) -> list[Finding]:
+    return Diagnosis(history).findings()
 
 
 def _no_signal(iterations: Sequence[Metrics]) -> Finding | None:
@@ -52,10 +84,8 @@ def _no_signal(iterations: Sequence[Metrics]) -> Finding | None:
     )
 
 
-def _entropy_collapsed(iterations: Sequence[Metrics]) -> Finding | None:
-    if len(iterations) < 2 * WINDOW:
-        return None
-    start, now = _entropy(iterations[:WINDOW]), _entropy(iterations[-WINDOW:])
+def _entropy_collapsed(iterations: Sequence[Metrics], start: float) -> Finding | None:
+    now = _entropy(iterations[-WINDOW:])
     solved = fmean(line.get("reward/acc", 0) for line in iterations[-WINDOW:]) >= SOLVED_ACCURACY
     if now >= max(COLLAPSED_SHARE * start, min(COLLAPSED_NATS, start / 2)):
         return None
@@ -67,13 +97,9 @@ def _entropy_collapsed(iterations: Sequence[Metrics]) -> Finding | None:
     )
 
 
-def _entropy_ran_away(iterations: Sequence[Metrics]) -> Finding | None:
-    if len(iterations) < 2 * WINDOW:
-        return None
-    starts = range(0, len(iterations) - 2 * WINDOW + 1, WINDOW)
-    lowest = min(_entropy(iterations[start : start + WINDOW]) for start in starts)
+def _entropy_ran_away(iterations: Sequence[Metrics], start: float, lowest: float) -> Finding | None:
     # Coming back from a collapse to where the run began is a cure.
-    usual = max(lowest, _entropy(iterations[:WINDOW]) / 2)
+    usual = max(lowest, start / 2)
     now = _entropy(iterations[-WINDOW:])
     if now <= max(RUNAWAY_FACTOR * usual, usual + RUNAWAY_NATS):
         return None
@@ -149,8 +175,6 @@ def _unused_calls(iterations: Sequence[Metrics]) -> Finding | None:
 
 _CHECKS: tuple[Callable[[Sequence[Metrics]], Finding | None], ...] = (
     _no_signal,
-    _entropy_collapsed,
-    _entropy_ran_away,
     _clipped,
     _cut_off,
     _ended_in_reasoning,

@@ -23,6 +23,7 @@ from agent_r1.config.load import DTYPE, as_stored, to_yaml
 from agent_r1.config.schema import Config, TrainerConfig
 from agent_r1.config.secrets import without_secrets
 from agent_r1.config.yaml_files import read_yaml
+from agent_r1.data.held_out import content_key
 from agent_r1.episodes.mistakes import LAST_REPLY
 from agent_r1.errors import Notify, RunError
 from agent_r1.runs.damage import damaged_file, sizes_in
@@ -34,9 +35,11 @@ TRACKERS = "trackers"
 BEST = "best"
 PROGRESS_FILE = "progress.json"
 DATA_FILE = "data.json"
+STATUS_FILE = "status.json"
 DAMAGED = "damaged"
 LOGS = ("metrics.jsonl", "errors.jsonl")
-CONTENTS = (BEST, "checkpoints", "rollouts", "metrics.jsonl", "errors.jsonl", "config.yaml", DATA_FILE, TRACKERS)
+DESCRIPTIONS = ("config.yaml", DATA_FILE, STATUS_FILE)
+CONTENTS = (BEST, "checkpoints", "rollouts", *LOGS, TRACKERS, *DESCRIPTIONS)
 AFTER_FULL_DISK = "Earlier checkpoints are intact. Free some space, and run the same command again to resume."
 START_OVER = "To start over, add trainer.resume_mode=disable or choose another trainer.default_local_dir."
 
@@ -167,7 +170,7 @@ class RunFolder:
         return [path for path, number in numbered.items() if number.isdigit() and int(number) > step]
 
     def holds_a_run(self) -> bool:
-        return any((self.path / name).exists() for name in CONTENTS if name not in ("config.yaml", DATA_FILE))
+        return any((self.path / name).exists() for name in CONTENTS if name not in DESCRIPTIONS)
 
     def archive(self) -> Path:
         """Move an earlier run out of the way, into previous/<n>."""
@@ -218,7 +221,8 @@ class RunFolder:
         if failed := [episode for episode in episodes if episode.error]:
             lines = [
                 {"step": step, "episode_id": each.id, "error": each.error, "traceback": each.traceback}
-                | {"task_id": each.task.id, "validation": validating, "reply": each.artifacts.get(LAST_REPLY)}
+                | {"task_id": each.task.id, "task_key": content_key(each.task)}
+                | {"validation": validating, "reply": each.artifacts.get(LAST_REPLY)}
                 for each in failed
             ]
             self.append("errors.jsonl", lines)

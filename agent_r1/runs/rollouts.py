@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import pyarrow.parquet as pq
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.reply import describe_calls, read_reply
 from agent_r1.data.columns import encodable
+from agent_r1.data.held_out import content_key
 from agent_r1.files import atomic
 from agent_r1.packed import Packed, packed_prompt
 from agent_r1.trajectory import Episode, Step
@@ -50,6 +52,8 @@ SCHEMA = pa.schema(
         "reasoning": pa.string(),
         "request": pa.string(),
         "calls": pa.list_(pa.struct(dict.fromkeys(("name", "arguments", "problem"), pa.string()))),
+        "results": pa.list_(pa.string()),
+        "task_key": pa.string(),
     }
 )
 
@@ -140,6 +144,7 @@ def _groups(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
 def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict[str, Any]]:
     token_texts = chat and TokenTexts(chat.encode, lambda ids: chat.decode(ids, keep_special=True))
     prompt_texts = chat and token_texts and PromptTexts(chat, token_texts)
+    keys = {task.id: content_key(task) for task in {episode.task.id: episode.task for episode in episodes}.values()}
     for episode in episodes:
         for number, trajectory in enumerate(episode.trajectories):
             for index, step in enumerate(trajectory.steps):
@@ -162,7 +167,17 @@ def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict
                     if len(prompt)
                     else json.dumps({"messages": step.chat_completions, "tools": step.tools}),
                     "calls": describe_calls(reply),
+                    "results": list(
+                        map(encodable, step.results or _sent_back(trajectory.steps[index + 1 : index + 2]))
+                    ),
+                    "task_key": keys[episode.task.id],
                 }
+
+
+def _sent_back(following: list[Step]) -> list[str]:
+    """The results with which the next request to the gateway ends."""
+    latest = (message for step in following for message in reversed(step.chat_completions))
+    return [message["content"] for message in takewhile(lambda message: message["role"] == "tool", latest)][::-1]
 
 
 def _excerpt(value: Any) -> str | None:

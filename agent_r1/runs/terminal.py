@@ -1,7 +1,6 @@
 """What a person watching a run sees."""
 
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from agent_r1.episodes.mistakes import advice
+from agent_r1.episodes.mistakes import advice, by_cause
 from agent_r1.runs.diagnosis import Finding
 from agent_r1.trajectory import Episode
 
@@ -105,10 +104,9 @@ class Terminal:
         self.say(f"    {question}  ->  {_excerpt(replies)}  (reward {episode.reward:.2g})", "dim")
 
     def failures(self, episodes: Sequence[Episode]) -> None:
-        failed = [episode for episode in episodes if episode.error]
-        for cause, times in Counter(episode.error for episode in failed).most_common(3):
-            first = next(episode for episode in failed if episode.error == cause)
-            self.warn(f"{times} of {len(episodes)} episodes failed (task {first.task.id}): {cause}{advice(first)}")
+        for first, *others in by_cause(episodes)[:3]:
+            count = f"{1 + len(others)} of {len(episodes)}"
+            self.warn(f"{count} episodes failed (task {first.task.id}): {first.error}{advice(first)}")
 
     def validation(self, step: int, metrics: Mapping[str, float]) -> None:
         for source, accuracy in accuracies(metrics).items():

@@ -22,6 +22,7 @@ from agent_r1.runs.diagnosis import UNFINISHED_ADVICE
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.report import Report
 from agent_r1.runs.rollouts import write_rollouts
+from agent_r1.runs.status import reporting_status
 from agent_r1.runs.terminal import Terminal
 from agent_r1.services.endpoint import Endpoint
 from agent_r1.services.managed import services_stopped_afterwards
@@ -95,7 +96,7 @@ def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
 
 def evaluate(config: Config, tasks: list[Task], folder: RunFolder, endpoint: Endpoint | None, scorers: Scorers) -> None:
     terminal = Terminal()
-    with folder.locked():
+    with folder.locked(), ExitStack() as stack:
         if any(path.name != ".lock" for path in folder.path.iterdir()):
             raise RunError(f"{folder.path} is not empty. Choose another --output.")
         with player(config, tasks, terminal, endpoint, scorers) as model, terminal.progress(0, 1):
@@ -104,6 +105,7 @@ def evaluate(config: Config, tasks: list[Task], folder: RunFolder, endpoint: End
             if not all(episode.error for episode in episodes):
                 episodes += model.play(tasks[TRIAL_TASKS:], True)
         folder.describe(config)
+        stack.enter_context(reporting_status(folder, config))
         failed = folder.record_failures(0, episodes, validating=True)
         terminal.failures(episodes)
         if len(failed) < len(episodes):

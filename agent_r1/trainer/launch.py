@@ -4,6 +4,7 @@ import asyncio
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from transformers.utils.logging import disable_progress_bar
@@ -19,12 +20,14 @@ from agent_r1.data.held_out import Earlier, content_key
 from agent_r1.data.order import TaskOrder, order_of
 from agent_r1.data.tasks import load_tasks
 from agent_r1.episodes.agent_checks import check_flows
-from agent_r1.errors import ConfigError, DataError
+from agent_r1.episodes.scoring import Scorers
+from agent_r1.errors import ConfigError, DataError, Notify
 from agent_r1.model.learner import POLICY_FOLDER
 from agent_r1.model.pretrained import load_model_config
 from agent_r1.runs.folder import BEST, START_OVER, RunFolder, policy_folder, run_of
 from agent_r1.runs.naming import run_directory, similar_runs
 from agent_r1.runs.seen_tasks import held_out_by, record_data, trained_keys, validation_changed, warn_of_leak
+from agent_r1.runs.status import reporting_status
 from agent_r1.runs.terminal import Terminal
 from agent_r1.runs.trackers import tracking
 from agent_r1.services.managed import services_stopped_afterwards
@@ -33,6 +36,19 @@ from agent_r1.trainer.preflight import check_config, fitting_tasks
 from agent_r1.trainer.start import own_copy, starting_policy, with_model
 from agent_r1.trainer.teacher import check_teacher, opened_teacher
 from agent_r1.trajectory import Task
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """What is known and checked before any weights load."""
+
+    config: Config
+    home: RunFolder
+    start: Path | None
+    """The policy of another run, if this one begins with it."""
+    chat: ChatFormat
+    train_tasks: list[Task]
+    val_tasks: list[Task]
 
 
 @services_stopped_afterwards()
@@ -46,6 +62,23 @@ def launch(config: Config, on_iteration: Callable[[dict[str, float]], object] | 
     )
     scorers = check_config(config, terminal.warn)
     choice.check_machine(config, terminal.warn)
+    inputs = _gather_inputs(config, terminal)
+    disable_progress_bar()
+    with inputs.home.locked(), ExitStack() as stack:
+        trainer = _open_trainer(inputs, scorers, terminal, stack)
+        folder, only_validates = trainer.folder, config.trainer.val_only
+        stack.enter_context(reporting_status(folder, config, None if only_validates else trainer.total_steps))
+        stack.enter_context(tracking(inputs.config, folder.path, trainer.step, terminal))
+        if only_validates:
+            trainer.evaluate()
+        else:
+            with libraries_left_uncollected():
+                trainer.fit(on_iteration or (lambda metrics: None))
+            _summarize(folder, trainer.step, terminal)
+    return folder.path
+
+
+def _gather_inputs(config: Config, terminal: Terminal) -> _Inputs:
     home = RunFolder(run_directory(config))
     if resuming := config.trainer.resume_mode != "disable":
         config = home.with_its_arithmetic(home.with_its_tool_format(config))
@@ -54,61 +87,48 @@ def launch(config: Config, on_iteration: Callable[[dict[str, float]], object] | 
     if parent := run_of(start) if start else None:
         config = parent.with_its_tool_format(config)
     earlier = held_out_by(home if resuming and home.checkpoint_steps() else parent)
-    chat, train_tasks, val_tasks = _load_inputs(with_model(config, start), earlier, terminal)
-    order = order_of(train_tasks, config)
+    return _Inputs(config, home, start, *_load_inputs(with_model(config, start), earlier, terminal))
+
+
+def _open_trainer(inputs: _Inputs, scorers: Scorers, terminal: Terminal, stack: ExitStack) -> Trainer:
+    """Loads the models, and brings them and the run folder to the newest checkpoint."""
+    config, home, chat, warn = inputs.config, inputs.home, inputs.chat, terminal.warn
+    if step := home.step_to_resume(config):
+        home.set_damage_aside(warn)
+        step = home.checkpoint_steps()[-1]
+    order = order_of(inputs.train_tasks, config)
+    total_steps = _place_order(order, config, home, step)
+    trained = _trained_so_far(inputs, order, step, warn)
+    start = inputs.start and own_copy(inputs.start, home, config.actor_rollout_ref.model.trust_remote_code, warn)
     with_critic = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None
-    disable_progress_bar()
-    with home.locked(), ExitStack() as stack:
-        if home.step_to_resume(config):
-            home.set_damage_aside(terminal.warn)
-        step = home.step_to_resume(config)
-        total_steps = _place_order(order, config, home, step)
-        weights = home.checkpoint(step) if step else start or Path(config.actor_rollout_ref.model.path)
-        trained = trained_keys(weights, val_tasks)
-        if step and not home.progress(step):
-            trained.update(map(content_key, order.taken_so_far()))
-        to_train = set() if config.trainer.val_only else set(map(content_key, train_tasks))
-        warn_of_leak(val_tasks, trained | to_train, "The model is trained", terminal.warn)
-        start = start and own_copy(start, home, config.actor_rollout_ref.model.trust_remote_code, terminal.warn)
-        backend = stack.enter_context(
-            choice.opened(with_model(config, start), chat, with_critic, home.path, terminal.warn)
-        )
-        teacher = stack.enter_context(opened_teacher(_teachers_path(config), chat, config, terminal.warn))
-        event_loop = stack.enter_context(asyncio.Runner()).get_loop()
-        if step:
-            backend.learners.load(home.checkpoint(step))
-        if config.trainer.val_only:
-            folder = _begin_evaluation(config, home, step, terminal)
-        else:
-            folder = _begin_training(config, home, step, total_steps, terminal)
-            if step < total_steps:
-                folder.describe(config, start)
-                record_data(folder, train_tasks, val_tasks, step > 0, terminal.warn)
-        folder.rewind(step, config.trainer)
-        terminal.say(f"Run folder: {folder.path}")
-        trainer = Trainer(
-            config,
-            backend,
-            chat,
-            order,
-            val_tasks,
-            folder,
-            terminal,
-            event_loop,
-            total_steps,
-            step,
-            trained,
-            scorers,
-            teacher,
-        )
-        with tracking(config, folder.path, step, terminal):
-            if config.trainer.val_only:
-                trainer.evaluate()
-            else:
-                with libraries_left_uncollected():
-                    trainer.fit(on_iteration or (lambda metrics: None))
-                _summarize(folder, trainer.step, terminal)
-    return folder.path
+    backend = stack.enter_context(choice.opened(with_model(config, start), chat, with_critic, home.path, warn))
+    teacher = stack.enter_context(opened_teacher(_teachers_path(config), chat, config, warn))
+    event_loop = stack.enter_context(asyncio.Runner()).get_loop()
+    if step:
+        backend.learners.load(home.checkpoint(step))
+    if config.trainer.val_only:
+        folder = _begin_evaluation(config, home, step, terminal)
+    else:
+        folder = _begin_training(config, home, step, total_steps, terminal)
+        if step < total_steps:
+            folder.describe(config, start)
+            record_data(folder, inputs.train_tasks, inputs.val_tasks, step > 0, warn)
+    folder.rewind(step, config.trainer)
+    terminal.say(f"Run folder: {folder.path}")
+    parts = config, backend, chat, order, inputs.val_tasks, folder, terminal, event_loop
+    return Trainer(*parts, total_steps, step, trained, scorers, teacher)
+
+
+def _trained_so_far(inputs: _Inputs, order: TaskOrder, step: int, warn: Notify) -> set[str]:
+    """The content keys of those tasks. It warns of validation tasks that are among them, or will be."""
+    config, home = inputs.config, inputs.home
+    weights = home.checkpoint(step) if step else inputs.start or Path(config.actor_rollout_ref.model.path)
+    trained = trained_keys(weights, inputs.val_tasks)
+    if step and not home.progress(step):
+        trained.update(map(content_key, order.taken_so_far()))
+    to_train = set() if config.trainer.val_only else set(map(content_key, inputs.train_tasks))
+    warn_of_leak(inputs.val_tasks, trained | to_train, "The model is trained", warn)
+    return trained
 
 
 def _point_to_similar_runs(config: Config, home: RunFolder, terminal: Terminal) -> None:

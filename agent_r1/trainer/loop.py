@@ -19,7 +19,7 @@ from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
 from agent_r1.model.backend import Backend
 from agent_r1.model.learner import Learner
-from agent_r1.runs.diagnosis import diagnose
+from agent_r1.runs.diagnosis import Diagnosis
 from agent_r1.runs.folder import Progress, RunFolder
 from agent_r1.runs.rollouts import write_rollouts
 from agent_r1.runs.seen_tasks import write_trained
@@ -60,7 +60,11 @@ class Trainer:
         parts = config, self.backend, self.chat, self.folder, self.terminal, self.event_loop, self._stop, self.scorers
         overlaps = config.trainer.max_staleness > 0
         self._playing = AtOnce(*parts, self.order, self.step, self.total_steps) if overlaps else InTurn(*parts)
-        self._history = self.folder.metrics()
+        history = self.folder.metrics()
+        self._diagnosis, self._was_validated = (
+            Diagnosis(history),
+            bool(history) and "timing_s/validation" in history[-1],
+        )
         self._progress = self._progress_now()
         self._saved_at = time.monotonic()
 
@@ -101,9 +105,7 @@ class Trainer:
         if self.step == 0:
             validated = self._validate() if self.config.trainer.val_before_train else {}
             self.folder.append("metrics.jsonl", [{"step": 0, **validated}])
-        elif self._is_due(self.config.trainer.test_freq) and not (
-            self._history and "timing_s/validation" in self._history[-1]
-        ):
+        elif self._is_due(self.config.trainer.test_freq) and not self._was_validated:
             self.folder.amend_metrics(self.step, self._validate())
 
     def _advance(self) -> dict[str, float]:
@@ -139,8 +141,8 @@ class Trainer:
             "timing_s/step": time.perf_counter() - started,
         }
         self.terminal.iteration(step, metrics, batch.episodes)
-        self._history.append(metrics)
-        self.terminal.findings(step, diagnose(self._history))
+        self._diagnosis.extend([metrics])
+        self.terminal.findings(step, self._diagnosis.findings())
         return metrics
 
     def _progress_now(self) -> Progress:

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
 from agent_r1.data.order import TaskOrder
-from agent_r1.episodes.mistakes import advice
+from agent_r1.episodes.mistakes import advice, by_cause
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
@@ -112,11 +111,10 @@ class InTurn:
             self.backend.sampler.raise_any_failure()
         failed, allowed = self.folder.record_failures(step, episodes, validating), self.config.trainer.max_failed_share
         if failed and too_many_failed(episodes, allowed):
-            cause = Counter(episode.error for episode in failed).most_common(1)[0][0]
-            first = next(episode for episode in failed if episode.error == cause)
+            first = by_cause(failed)[0][0]
             raise TooManyFailures(
                 f"{len(failed)} of {len(episodes)} episodes failed (trainer.max_failed_share is {allowed}). "
-                f"The most common cause, as in task {first.task.id}:\n  {cause}{advice(first)}\n"
+                f"The most common cause, as in task {first.task.id}:\n  {first.error}{advice(first)}\n"
                 f"Tracebacks are in {self.folder.path / 'errors.jsonl'}. Mend the cause and run the same command again."
             )
         self.terminal.failures(episodes)

@@ -1,7 +1,7 @@
 """The viewer's routes."""
 
+import hashlib
 import json
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -10,19 +10,14 @@ from typing import Any
 from flask import Flask, Response, abort, request
 from flask.json.provider import DefaultJSONProvider
 
-from agent_r1.config.keys import flatten
-from agent_r1.config.secrets import without_secrets
-from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import AgentR1Error
-from agent_r1.runs.diagnosis import diagnose
 from agent_r1.services.server import LOOPBACK, create_service
-from agent_r1.viewer.failures import count_failures, read_failures
-from agent_r1.viewer.files import SPLITS, RunFiles, rollout_name
+from agent_r1.viewer.comparison import Validation, compare
+from agent_r1.viewer.files import SPLITS, RunFiles
 from agent_r1.viewer.group import read_group
-from agent_r1.viewer.metrics import Line, curves
-from agent_r1.viewer.shelf import Run, Shelf
-from agent_r1.viewer.spelling import CheckpointSpeller
-from agent_r1.viewer.trajectories import Query, compare
+from agent_r1.viewer.metrics import curves
+from agent_r1.viewer.shelf import WATCHED, Run, Shelf, idle_seconds, status_of
+from agent_r1.viewer.trajectories import Query
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -34,7 +29,7 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-WATCHED = ("run.json", "report.json", "metrics.jsonl", "errors.jsonl", "config.yaml", "rollouts")
+OWN_TO_A_SEED = ("trainer.seed", "trainer.default_local_dir", "trainer.experiment_name")
 
 Json = dict[str, Any]
 
@@ -58,12 +53,12 @@ def create_app(paths: Sequence[Path]) -> Flask:
     routes: dict[str, Callable[[], Any]] = {
         "runs": lambda: [_describe(name, files) for name, files in shelf.listing().items()],
         "overview": lambda: _overview(run()),
-        "iterations": lambda: run().files.iterations(),
-        "trajectories": lambda: run().trajectories.search(_query(run().files)),
+        "iterations": lambda: run().trajectories.iterations(),
+        "trajectories": lambda: run().trajectories.search(_query(run())),
         "group": lambda: _group(run()),
         "comparison": lambda: _comparison(run("before_run"), run("after_run")),
-        "failures": lambda: read_failures(run().files),
-        "settings": lambda: _settings(run().files),
+        "failures": lambda: run().failures.catch_up().by_cause(),
+        "settings": lambda: run().settings(),
     }
     for name, route in routes.items():
         app.add_url_rule(f"/api/{name}", name, route)
@@ -72,52 +67,59 @@ def create_app(paths: Sequence[Path]) -> Flask:
 
 
 def _describe(name: str, files: RunFiles) -> Json:
-    stamps = [files.stamp(each) for each in WATCHED]
+    status = status_of(files)
     return {
         "name": name,
         "inner": files.path != files.root,
-        "version": str(stamps),
-        "idle_seconds": time.time() - max(stamps)[0] / 1e9,
+        "version": str([status.state, *map(files.stamp, WATCHED)]),
+        "idle_seconds": idle_seconds(files),
+        **{key: getattr(status, key) for key in ("state", "cause", "total_steps")},
     }
 
 
 def _overview(run: Run) -> Json:
-    columns = run.metrics.read()
-    history = [Line(columns, index) for index in range(len(columns["step"]))]
+    columns, findings = run.metrics.read()
     is_evaluation = run.files.locate("report.json").is_file()
     return {
-        "iteration": history[-1]["step"] if history else None,
+        "iteration": columns["step"][-1] if len(columns["step"]) else None,
         "curves": curves(columns),
-        "findings": [asdict(finding) for finding in diagnose(history)],
-        "failures": count_failures(run.files),
+        "findings": list(map(asdict, findings)),
+        "failures": len(run.failures.catch_up()),
         "report": run.files.read_json("report.json", ["interval", "pass_at"]) if is_evaluation else None,
+        **_from_settings(run),
     }
 
 
-def _query(files: RunFiles) -> Query:
-    split = _split()
-    iterations = files.iterations()[split] if request.args.get("iteration") == "all" else [_whole("iteration")]
-    task, role, ending, order = (request.args.get(name, "") for name in ("task", "role", "ending", "order"))
+def _from_settings(run: Run) -> Json:
+    """Runs with the same `setup` differ only in their seeds. A damaged config.yaml is named under Settings."""
+    try:
+        settings = run.settings()
+    except AgentR1Error:
+        return {}
+    shared = sorted((key, value) for key, value in settings.items() if key not in OWN_TO_A_SEED)
+    return {
+        "setup": hashlib.sha256(repr(shared).encode()).hexdigest()[:16] if settings else None,
+        "seed": settings.get("trainer.seed"),
+        "planned_steps": settings.get("trainer.total_training_steps"),
+    }
+
+
+def _query(run: Run) -> Query:
+    split, is_all = _split(), request.args.get("iteration") == "all"
+    iterations = run.trajectories.iterations()[split] if is_all else [_whole("iteration")]
+    texts = {name: request.args.get(name, "") for name in ("task", "role", "ending", "signal", "order")}
     least, most = (request.args.get(name, type=float) for name in ("least", "most"))
-    return Query(split, iterations, task, role, ending, least, most, order, request.args.get("page", 0, int))
+    return Query(split, iterations, **texts, least=least, most=most, page=request.args.get("page", 0, int))
 
 
 def _group(run: Run) -> Json:
-    split, iteration = _split(), _whole("iteration")
-    summary = run.trajectories.summary(split, iteration)
-    name, task, row = rollout_name(split, iteration), request.args["task"], request.args.get("row", 0, int)
-    return read_group(run.files, name, summary, task, row, CheckpointSpeller(run.files))
+    return read_group(run, _split(), _whole("iteration"), request.args["task"], request.args.get("row", 0, int))
 
 
 def _comparison(before: Run, after: Run) -> Json:
-    sides = (before.trajectories, _whole("before")), (after.trajectories, _whole("after"))
+    sides = Validation(before.trajectories, _whole("before")), Validation(after.trajectories, _whole("after"))
     change, task = request.args.get("change", ""), request.args.get("task", "")
     return compare(*sides, change, task, request.args.get("page", 0, int))
-
-
-def _settings(files: RunFiles) -> Json:
-    path = files.locate("config.yaml")
-    return without_secrets(flatten(read_yaml(path))) if path.is_file() else {}
 
 
 def _split() -> str:

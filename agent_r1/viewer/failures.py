@@ -1,12 +1,15 @@
-"""errors.jsonl, by cause."""
+"""errors.jsonl, read as it grows: by cause, and by iteration."""
 
 import json
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+import threading
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from agent_r1.episodes.mistakes import cause_of
 from agent_r1.errors import RunError
+from agent_r1.runs.tail import Tail
 from agent_r1.viewer.files import RunFiles
 
 NAME = "errors.jsonl"
@@ -14,42 +17,87 @@ MAX_CAUSES = 100
 MAX_EXAMPLES = 20
 
 
-def count_failures(files: RunFiles) -> int:
-    return sum(1 for _ in _whole_lines(files))
+@dataclass(frozen=True, slots=True)
+class Failure:
+    iteration: int
+    episode: str
+    task: str
+    key: str | None
+    split: str | None
+    """The first release did not record it."""
+    error: str
+    offset: int
+    """Of its line, which also holds the traceback and the reply."""
 
 
-def read_failures(files: RunFiles) -> dict[str, Any]:
-    """The latest causes first, each with its latest traceback and episodes."""
-    causes: dict[str, dict[str, Any]] = {}
-    total = 0
-    for step, episode, error, traceback in _failures(files):
-        total += 1
-        earlier = causes.pop(error, {"count": 0, "episodes": []})
-        episodes = [*earlier["episodes"], {"iteration": step, "episode": episode}][-MAX_EXAMPLES:]
-        causes[error] = {"error": error, "traceback": traceback, "count": earlier["count"] + 1, "episodes": episodes}
-    return {"total": total, "distinct": len(causes), "causes": list(reversed(causes.values()))[:MAX_CAUSES]}
+class FailureLog:
+    def __init__(self, files: RunFiles) -> None:
+        self._files = files
+        self._lock = threading.Lock()
+        self._tail = Tail(self._start_over)
+        self._start_over()
 
+    def _start_over(self) -> None:
+        self._by_iteration: dict[int, list[Failure]] = defaultdict(list)
+        self._by_cause: dict[str, list[Failure]] = {}
+        self._lines = 0
+        self._damage: str | None = None
 
-def failed_attempts(files: RunFiles, iteration: int) -> Counter[str]:
-    """By task, in that validation. The first release did not record this, and a damaged line is named elsewhere."""
-    attempts: Counter[str] = Counter()
-    for _, line in _whole_lines(files):
-        with suppress(ValueError, LookupError, TypeError):
-            if (failure := json.loads(line))["step"] == iteration and failure["validation"]:
-                attempts[failure["task_id"]] += 1
-    return attempts
+    def catch_up(self) -> "FailureLog":
+        with self._lock:
+            for block in self._tail.new_blocks(self._files.locate(NAME)):
+                offset = self._tail.offset
+                for line in block.splitlines(keepends=True):
+                    self._lines += 1
+                    self._add(line, offset)
+                    offset += len(line)
+        return self
 
-
-def _failures(files: RunFiles) -> Iterator[tuple[int, str, str, str]]:
-    for number, line in _whole_lines(files):
+    def _add(self, line: bytes, offset: int) -> None:
+        if not line.strip():
+            return
         try:
-            failure = json.loads(line)
-            yield failure["step"], failure["episode_id"], str(failure["error"]), failure["traceback"]
+            stored = json.loads(line)
+            iteration, episode = int(stored["step"]), str(stored["episode_id"])
+            split = {True: "val", False: "train"}.get(stored.get("validation", iteration == 0 or None))
+            task = stored.get("task_id", episode.rpartition(":")[0])
+            failure = Failure(iteration, episode, task, stored.get("task_key"), split, str(stored["error"]), offset)
         except (ValueError, LookupError, TypeError) as error:
-            raise RunError(f"Cannot read line {number} of {files.path / NAME} ({error}). Mend or remove it.") from error
+            self._damage = f"Cannot read line {self._lines} of {self._files.path / NAME} ({error}). Mend or remove it."
+            return
+        self._by_iteration[iteration].append(failure)
+        # Moved to the end, so that the latest cause is the last.
+        same = self._by_cause.pop(cause := cause_of(failure.error), [])
+        same.append(failure)
+        self._by_cause[cause] = same
 
+    def __len__(self) -> int:
+        return sum(map(len, list(self._by_cause.values()))) + bool(self._damage)
 
-def _whole_lines(files: RunFiles) -> Iterator[tuple[int, bytes]]:
-    if (path := files.locate(NAME)).is_file():
-        with path.open("rb") as file:
-            yield from ((number, line) for number, line in enumerate(file, 1) if line.endswith(b"\n") and line.strip())
+    def iterations(self, split: str) -> set[int]:
+        return {each.iteration for own in list(self._by_iteration.values()) for each in own if each.split == split}
+
+    def among(self, split: str, iteration: int, tasks: Collection[str]) -> list[Failure]:
+        """One whose split is unknown belongs where its task's other episodes are."""
+        own = self._by_iteration.get(iteration, [])
+        return [each for each in own if each.split == split or (each.split is None and each.task in tasks)]
+
+    def details(self, offset: int) -> dict[str, Any]:
+        with self._files.locate(NAME).open("rb") as file:
+            file.seek(offset)
+            try:
+                stored = json.loads(file.readline())
+            except ValueError:
+                raise RunError(f"{self._files.path / NAME} has just been rewritten. It is read again.") from None
+        return {name: stored.get(name) for name in ("error", "traceback", "reply")}
+
+    def by_cause(self) -> dict[str, Any]:
+        """The latest causes first, each with its latest episodes, and the details of the very latest."""
+        if self._damage:
+            raise RunError(self._damage)
+        causes = list(self._by_cause.values())
+        shown = [
+            self.details(same[-1].offset) | {"count": len(same), "episodes": list(map(asdict, same[-MAX_EXAMPLES:]))}
+            for same in reversed(causes[-MAX_CAUSES:])
+        ]
+        return {"total": len(self), "distinct": len(causes), "causes": shown}

@@ -1,47 +1,63 @@
 """The episodes of one task in one iteration, step by step and token by token."""
 
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import itemgetter
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from agent_r1.chat.hermes import read_results
 from agent_r1.chat.reply import describe_calls, read_reply
 from agent_r1.errors import RunError
-from agent_r1.viewer.files import RunFiles, read_rows
+from agent_r1.viewer.files import read_rows, rollout_name
+from agent_r1.viewer.shelf import Run
+from agent_r1.viewer.spelling import CheckpointSpeller
+from agent_r1.viewer.trajectories import Row
 
 MAX_EPISODES = 16
 """Shown at once. A larger group is shown by the part that holds the chosen episode."""
 SHOWN_AS_STORED = ("reward", "value", "advantage", "anchor", "response_ids", "response_mask", "logprobs")
 COLUMNS = [*SHOWN_AS_STORED, "prompt_ids", "prompt_text", "response_text"]
-OPTIONAL_COLUMNS = ("response_tokens", "ground_truth", "calls")
+OPTIONAL_COLUMNS = ("response_tokens", "ground_truth", "calls", "results", "reasoning")
 
-Row = dict[str, Any]
 Speller = Callable[[list[int], str], list[str] | None]
 """From a reply's ids and text, the text of each token, if it can be known."""
 
 
-def read_group(files: RunFiles, name: str, summary: pa.Table, task: str, chosen_row: int, spell: Speller) -> Row:
+def read_group(run: Run, split: str, iteration: int, task: str, chosen_row: int) -> Row:
+    summary, name = run.trajectories.summary(split, iteration), rollout_name(split, iteration)
     members = summary.filter(pc.equal(summary["task"], task)).to_pylist()
     if not members:
-        raise RunError(f"{files.path / name} holds no episode of the task {task}. Choose another.")
+        raise RunError(f"{run.files.path / name} holds no episode of the task {task}. Choose another.")
     episodes = [list(own) for _, own in groupby(members, itemgetter("episode"))]
     chosen = next((n for n, own in enumerate(episodes) if any(each["row"] == chosen_row for each in own)), 0)
     first = chosen - chosen % MAX_EPISODES
     shown = episodes[first : first + MAX_EPISODES]
-    spans = [(each, range(each["row"], each["row"] + each["steps"])) for own in shown for each in own]
-    with files.parquet(name) as file:
-        columns = [*COLUMNS, *(column for column in OPTIONAL_COLUMNS if column in file.schema_arrow.names)]
-        rows = read_rows(file, [row for _, span in spans for row in span], columns)
-    for trajectory, span in spans:
-        trajectory["steps"] = list(_steps([rows[row] for row in span], spell))
     rewards: dict[str, list[float]] = {}
     for trajectory in members:
-        rewards.setdefault(trajectory["role"], []).append(trajectory["reward"])
-    truth = rows[spans[0][1].start]["ground_truth"][0].as_py() if "ground_truth" in columns else None
-    return {"task": task, "truth": truth, "episodes": shown, "total": len(episodes), "rewards": rewards}
+        if trajectory["steps"]:
+            rewards.setdefault(trajectory["role"], []).append(trajectory["reward"])
+    truth = _fill_in([trajectory for own in shown for trajectory in own], run, name)
+    facts = {"total": len(episodes), "rewards": rewards, "signal": members[0]["signal"]}
+    return {"task": task, "truth": truth, "episodes": shown, **facts}
+
+
+def _fill_in(trajectories: list[Row], run: Run, name: str) -> str | None:
+    """Gives each its steps, or its failure. Returns the ground truth."""
+    spans = [range(each["row"], each["row"] + each["steps"]) for each in trajectories]
+    rows, spell = {}, CheckpointSpeller(run.files)
+    if numbers := [row for span in spans for row in span]:
+        with run.files.parquet(name) as file:
+            columns = [*COLUMNS, *(column for column in OPTIONAL_COLUMNS if column in file.schema_arrow.names)]
+            rows = read_rows(file, numbers, columns)
+    for trajectory, span in zip(trajectories, spans, strict=True):
+        trajectory["failure"] = None if span else run.trajectories.failure(trajectory)
+        trajectory["steps"] = steps = list(_steps([rows[row] for row in span], spell))
+        for step, following in pairwise(steps):
+            if step["calls"] and following["repeated"]:
+                step["results"] = step["results"] or read_results(following["prompt"])
+    return next((row["ground_truth"][0].as_py() for row in rows.values() if "ground_truth" in row.column_names), None)
 
 
 def _steps(rows: list[pa.Table], spell: Speller) -> Iterator[Row]:
@@ -59,8 +75,10 @@ def _steps(rows: list[pa.Table], spell: Speller) -> Iterator[Row]:
                 "prompt": prompt[len(known) :],
                 "prompt_length": len(table["prompt_ids"][0]),
                 "reply": reply,
+                "reasoning": row["reasoning"] if "reasoning" in row else read_reply(reply).reasoning,
                 "tokens": row.get("response_tokens") or spell(row["response_ids"], reply),
                 "calls": _calls(row, reply),
+                "results": row.get("results") or [],
             }
         )
 

@@ -5,17 +5,19 @@ import math
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
+from numpy.lib.stride_tricks import sliding_window_view
 
 from agent_r1.errors import RunError
+from agent_r1.runs.diagnosis import Diagnosis, Finding
+from agent_r1.runs.tail import Tail
 from agent_r1.viewer.files import RunFiles
 
 NAME = "metrics.jsonl"
-BLOCK_BYTES = 2**23
 MAX_POINTS = 1000
 """Per curve. A longer one is drawn as the means of equal stretches."""
 
@@ -27,40 +29,21 @@ class MetricsLog:
     def __init__(self, files: RunFiles) -> None:
         self._files = files
         self._lock = threading.Lock()
+        self._tail = Tail(self._start_over)
         self._start_over()
 
-    def read(self) -> Columns:
-        path = self._files.locate(NAME)
+    def read(self) -> tuple[Columns, list[Finding]]:
         with self._lock:
-            if path.is_file():
-                with path.open("rb") as file:
-                    self._catch_up(file)
-            else:
-                self._start_over()
-            table = self._table
-        return {name: table[name].to_numpy() for name in table.column_names}
+            for block in self._tail.new_blocks(self._files.locate(NAME)):
+                new = self._parse(block)
+                self._table = pa.concat_tables([self._table, new], promote_options="default")
+                columns = _columns(new)
+                self._diagnosis.extend(Line(columns, index) for index in range(len(new)))
+            return _columns(self._table), self._diagnosis.findings()
 
     def _start_over(self) -> None:
         self._table = pa.schema({"step": pa.float64()}).empty_table()
-        self._offset, self._last_line = 0, b""
-
-    def _catch_up(self, file: BinaryIO) -> None:
-        # A resumed run rewrites the file's end. Lines hold timings, so one that is run again differs.
-        file.seek(self._offset - len(self._last_line))
-        if file.read(len(self._last_line)) != self._last_line:
-            self._start_over()
-            file.seek(0)
-        while block := file.read(BLOCK_BYTES) + file.readline():
-            # What follows the last newline is still being written.
-            lines = block[: block.rfind(b"\n") + 1]
-            if lines.strip():
-                self._table = pa.concat_tables([self._table, self._parse(lines)], promote_options="default")
-                self._last_line = lines[lines.rstrip().rfind(b"\n") + 1 :]
-            else:
-                self._last_line += lines
-            self._offset += len(lines)
-            if len(lines) < len(block):
-                break
+        self._diagnosis = Diagnosis()
 
     def _parse(self, lines: bytes) -> pa.Table:
         try:
@@ -71,6 +54,10 @@ class MetricsLog:
             raise RunError(f"Cannot read {self._files.path / NAME}: {error}. Mend or remove that line.") from error
         numeric = (field.name for field in table.schema if field.type in (pa.int64(), pa.float64()))
         return pa.table({name: table[name].cast(pa.float64(), safe=False) for name in numeric})
+
+
+def _columns(table: pa.Table) -> Columns:
+    return {name: table[name].to_numpy() for name in table.column_names}
 
 
 def _read_lines(lines: bytes) -> pa.Table:
@@ -124,4 +111,11 @@ def _curve(steps: np.ndarray, values: np.ndarray) -> dict[str, Any]:
     starts = np.arange(0, len(values), width)
     ends = np.minimum(starts + width, len(values))
     means = np.add.reduceat(values, starts) / (ends - starts)
-    return {"x": steps[ends - 1].tolist(), "y": means.tolist(), "width": width, "first": values[0], "last": values[-1]}
+    curve = {"x": steps[ends - 1].tolist(), "y": means.tolist(), "width": width, "first": values[0], "last": values[-1]}
+    if width == 1:
+        return curve
+    # Each stretch also gives the one iteration that stands out from its surroundings, so that a dip can be opened.
+    medians = np.median(sliding_window_view(np.pad(means, 2, "edge"), 5), axis=1)
+    oddness = np.pad(np.abs(values - medians.repeat(ends - starts)), (0, -len(values) % width), constant_values=-1)
+    odd = starts + oddness.reshape(-1, width).argmax(1)
+    return curve | {"raw": {"x": steps[odd].tolist(), "y": values[odd].tolist()}}

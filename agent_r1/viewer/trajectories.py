@@ -1,6 +1,5 @@
-"""Lists of trajectories: filtered, sorted, and paired between two validations."""
+"""Lists of trajectories, and of the episodes that failed beside them: filtered and sorted."""
 
-from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
@@ -9,9 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from agent_r1.viewer.failures import failed_attempts
-from agent_r1.viewer.files import RunFiles, Stamp, read_rows, rollout_name
+from agent_r1.viewer.failures import Failure, FailureLog
+from agent_r1.viewer.files import ABSENT, SPLITS, RunFiles, read_rows, rollout_name
 
 PAGE = 100
 PREVIEW_CHARACTERS = 160
@@ -22,12 +22,19 @@ LABELS = {
     "termination": "ending",
     "is_correct": "correct",
 }
+SUMMARY = pa.schema(
+    dict.fromkeys(("task", "episode", "role", "ending", "key"), pa.string())
+    | {"correct": pa.bool_(), "signal": pa.bool_(), "reward": pa.float64()}
+    | {"iteration": pa.int32(), "row": pa.int64(), "steps": pa.int32()}
+)
+"""`row` is that of the first step in the file. A failed episode has no steps, and ~row is its line's offset."""
 ORDERS = {
     "highest": [("reward", "descending")],
     "lowest": [("reward", "ascending")],
     "longest": [("steps", "descending")],
 }
-CHANGES = ("gained", "lost", "unsolved", "kept")
+FAILED = "failed"
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Query:
     """A whole id or, where no task has that id, a part of one."""
     role: str
     ending: str
+    signal: str
     least: float | None
     most: float | None
     order: str
@@ -47,64 +55,87 @@ class Query:
 class TrajectoryIndex:
     """Keeps a row per trajectory of each file that was asked for. Texts stay on disk."""
 
-    def __init__(self, files: RunFiles) -> None:
+    def __init__(self, files: RunFiles, failures: FailureLog) -> None:
         self._files = files
-        self._summaries: dict[str, tuple[Stamp, pa.Table]] = {}
+        self._failures = failures
+        self._summaries: dict[str, tuple[object, pa.Table]] = {}
+
+    def iterations(self) -> dict[str, list[int]]:
+        """An iteration at which a run gave up has only its failures."""
+        stored, failures = self._files.iterations(), self._failures.catch_up()
+        return {split: sorted({*stored[split], *failures.iterations(split)}) for split in SPLITS}
 
     def summary(self, split: str, iteration: int) -> pa.Table:
-        """`row` is that of the trajectory's first step in the file."""
-        name = rollout_name(split, iteration)
+        name, failures = rollout_name(split, iteration), self._failures.catch_up()
         stamp, known = self._files.stamp(name), self._summaries.get(name)
-        if known is None or known[0] != stamp:
+        if stamp == ABSENT and failures.among(split, iteration, ()):
+            played = SUMMARY.empty_table()
+        elif known and known[0] == stamp:
+            played = known[1]
+        else:
             with self._files.parquet(name) as file:
-                steps = file.read([*LABELS, "step_index", "reward"], use_threads=False)
-                known = self._summaries[name] = stamp, _summarise(steps, iteration)
-        return known[1]
+                self._summaries[name] = stamp, (played := _summarise(file, iteration))
+        failed = failures.among(split, iteration, set(played["task"].unique().to_pylist()))
+        return pa.concat_tables([played, pa.Table.from_pylist(list(map(_failed_row, failed)), SUMMARY)])
 
     def search(self, query: Query) -> dict[str, Any]:
         if not query.iterations:
             return {"rows": [], "total": 0, "page": 0, "pages": 1, "roles": [], "endings": []}
         table = pa.concat_tables(self.summary(query.split, iteration) for iteration in query.iterations)
-        choices = {f"{name}s": sorted(table[name].unique().to_pylist()) for name in ("role", "ending")}
+        choices = {f"{name}s": sorted(table[name].drop_null().unique().to_pylist()) for name in ("role", "ending")}
         table = _filtered(table, query)
         if query.order in ORDERS:
             table = table.sort_by(ORDERS[query.order])
-        paging = _paging(len(table), query.page)
-        rows = table.slice(paging["page"] * PAGE, PAGE).to_pylist()
+        pages = paging(len(table), query.page)
+        rows = table.slice(pages["page"] * PAGE, PAGE).to_pylist()
         self.add_previews(query.split, rows)
-        return {"rows": rows, **paging, **choices}
+        return {"rows": rows, **pages, **choices}
 
-    def add_previews(self, split: str, rows: list[dict[str, Any]]) -> None:
-        """The start of each trajectory's last reply."""
-        for iteration, members in groupby(sorted(rows, key=itemgetter("iteration")), itemgetter("iteration")):
+    def add_previews(self, split: str, rows: list[Row]) -> None:
+        """The start of each trajectory's last reply, or of the error."""
+        for row in rows:
+            if not row["steps"]:
+                row["reply"] = str(self.failure(row)["error"])[:PREVIEW_CHARACTERS]
+        played = sorted((row for row in rows if row["steps"]), key=itemgetter("iteration"))
+        for iteration, members in groupby(played, itemgetter("iteration")):
             by_last_step = {row["row"] + row["steps"] - 1: row for row in members}
             with self._files.parquet(rollout_name(split, iteration)) as file:
                 for number, step in read_rows(file, list(by_last_step), ["response_text"]).items():
                     by_last_step[number]["reply"] = (step["response_text"][0].as_py() or "")[:PREVIEW_CHARACTERS]
 
-    def validation_tasks(self, iteration: int) -> dict[str, dict[str, Any]]:
-        """Each task's first episode, by its last trajectory, and the share of its episodes that were correct."""
-        episodes: dict[str, dict[str, dict[str, Any]]] = {}
-        for row in self.summary("val", iteration).to_pylist():
-            episodes.setdefault(row["task"], {})[row["episode"]] = row
-        failed = failed_attempts(self._files, iteration)
-        return {
-            task: next(iter(own.values()))
-            | {"accuracy": sum(row["correct"] for row in own.values()) / (len(own) + failed[task])}
-            for task, own in episodes.items()
-        }
+    def failure(self, row: Row) -> Row:
+        return self._failures.details(~row["row"])
+
+    def first_prompts(self, split: str, iteration: int) -> dict[str, str]:
+        rows = {row["task"]: row["row"] for row in reversed(self.summary(split, iteration).to_pylist()) if row["steps"]}
+        if not rows:
+            return {}
+        with self._files.parquet(rollout_name(split, iteration)) as file:
+            steps = read_rows(file, list(rows.values()), ["prompt_text"])
+        return {task: steps[row]["prompt_text"][0].as_py() for task, row in rows.items()}
 
 
-def _summarise(steps: pa.Table, iteration: int) -> pa.Table:
+def _summarise(file: pq.ParquetFile, iteration: int) -> pa.Table:
+    keys = ["task_key"] if "task_key" in file.schema_arrow.names else []
+    steps = file.read([*LABELS, *keys, "step_index", "reward", "advantage"], use_threads=False)
     starts = np.flatnonzero(steps["step_index"].to_numpy() == 0)
-    firsts = steps.select(list(LABELS)).take(starts)
-    numbers = {
-        "iteration": np.full(len(starts), iteration, np.int32),
-        "row": starts.astype(np.int32),
-        "steps": np.diff(starts, append=len(steps)).astype(np.int32),
+    firsts = steps.take(starts)
+    # Not by the rewards: GiGPO, a critic and a teacher all find a signal among equal ones.
+    favoured = steps["task_id"].filter(pc.not_equal(steps["advantage"], 0.0))
+    columns = {short: firsts[name] for name, short in LABELS.items()} | {
+        "key": firsts["task_key"] if keys else pa.nulls(len(starts)),
+        "signal": pc.is_in(firsts["task_id"], favoured.unique()),
+        "iteration": np.full(len(starts), iteration),
+        "row": starts,
+        "steps": np.diff(starts, append=len(steps)),
         "reward": np.add.reduceat(steps["reward"].to_numpy(), starts),
     }
-    return pa.table({short: firsts[name] for name, short in LABELS.items()} | numbers)
+    return pa.table(columns).select(SUMMARY.names).cast(SUMMARY)
+
+
+def _failed_row(failure: Failure) -> Row:
+    names = {name: getattr(failure, name) for name in ("task", "episode", "key", "iteration")}
+    return names | {"ending": FAILED, "correct": False, "row": ~failure.offset, "steps": 0}
 
 
 def _filtered(table: pa.Table, query: Query) -> pa.Table:
@@ -114,6 +145,8 @@ def _filtered(table: pa.Table, query: Query) -> pa.Table:
     for column, wanted in (("role", query.role), ("ending", query.ending)):
         if wanted:
             table = table.filter(pc.equal(table[column], wanted))
+    if query.signal:
+        table = table.filter(pc.equal(table["signal"], query.signal == "with"))
     for compare, bound in ((pc.greater_equal, query.least), (pc.less_equal, query.most)):
         if bound is not None:
             # Rounded, so that step rewards of 0.1 and 0.2 make 0.3.
@@ -121,35 +154,6 @@ def _filtered(table: pa.Table, query: Query) -> pa.Table:
     return table
 
 
-def _paging(total: int, page: int) -> dict[str, int]:
+def paging(total: int, page: int) -> dict[str, int]:
     pages = max(1, -(-total // PAGE))
     return {"total": total, "page": min(max(page, 0), pages - 1), "pages": pages}
-
-
-Validation = tuple[TrajectoryIndex, int]
-
-
-def compare(before: Validation, after: Validation, change: str, task: str, page: int) -> dict[str, Any]:
-    """The tasks that both validations finished, those that changed first."""
-    old, new = (index.validation_tasks(iteration) for index, iteration in (before, after))
-    pairs: list[dict[str, Any]] = [
-        {"task": name, "before": old[name], "after": new[name], "change": _change(old[name], new[name])}
-        for name in old
-        if name in new
-    ]
-    counts = Counter(pair["change"] for pair in pairs)
-    exact = [pair for pair in pairs if pair["task"] == task]
-    pairs = exact or [pair for pair in pairs if task.lower() in pair["task"].lower()]
-    pairs = [pair for kind in CHANGES for pair in pairs if pair["change"] == kind and change in ("", kind)]
-    paging = _paging(len(pairs), page)
-    rows = pairs[paging["page"] * PAGE :][:PAGE]
-    for (index, _), side in ((before, "before"), (after, "after")):
-        index.add_previews("val", [pair[side] for pair in rows])
-    unpaired = len(old.keys() ^ new.keys())
-    return {"rows": rows, **paging, "counts": {kind: counts[kind] for kind in CHANGES}, "unpaired": unpaired}
-
-
-def _change(before: dict[str, Any], after: dict[str, Any]) -> str:
-    if after["accuracy"] == before["accuracy"]:
-        return "kept" if after["accuracy"] else "unsolved"
-    return "gained" if after["accuracy"] > before["accuracy"] else "lost"

@@ -29,6 +29,7 @@ from tests.helpers import tiny
 from tests.helpers.support import ROOT, configure, expand, make_row, read_metrics, read_rollouts
 from tests.helpers.tinker_server import API_KEY, serving
 from tests.helpers.updates import Harness, assert_close, batch, episode
+from tests.helpers.viewer import assert_opens
 
 pytestmark = pytest.mark.filterwarnings("error::FutureWarning")
 TINKER = ["backend=tinker", "model.lora_rank=4"]
@@ -186,6 +187,7 @@ def test_a_run_resumes_to_the_same_weights_and_exports(run, service, tmp_path, m
     resumed = train(configure(*run))
     assert "Resuming from step 1" in capsys.readouterr().out and len(service.bodies("create_model")) == 2
     assert read_rollouts(resumed, "train_000002") == read_rollouts(straight, "train_000002")
+    assert_opens(resumed, 2)
     adapters = [
         load_file(each / "checkpoints/step_2/huggingface/adapter_model.safetensors") for each in (straight, resumed)
     ]

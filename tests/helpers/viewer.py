@@ -5,7 +5,8 @@ import json
 from agent_r1 import Episode, Step, Termination, Trajectory
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.rollouts import write_rollouts
-from tests.helpers.support import make_task
+from agent_r1.viewer.app import create_app
+from tests.helpers.support import make_task, read_rollouts
 
 
 def make_step(chat, prompt, reply, **fields):
@@ -42,3 +43,17 @@ def write_run(path, chat=None, metrics=(), **rollouts):
 
 def rewards(*values, first=1):
     return [{"step": step, "reward/mean": value} for step, value in enumerate(values, first)]
+
+
+def assert_opens(folder, iterations):
+    """A finished run's curves, settings and last episodes, as the page asks for them."""
+    client = create_app([folder]).test_client()
+
+    def ask(route, **query):
+        return client.get(f"/api/{route}", query_string={"run": folder.name, "split": "train", **query}).json
+
+    (run, *_), rows = ask("runs"), read_rollouts(folder, f"train_{iterations:06d}")
+    assert (run["state"], run["total_steps"], ask("overview")["iteration"]) == ("finished", iterations, iterations)
+    assert ask("settings")["backend"] == RunFolder(folder).settings()["backend"]
+    step = ask("group", iteration=iterations, task=rows[0]["task_id"])["episodes"][0][0]["steps"][0]
+    assert (step["tokens"], step["logprobs"]) == (rows[0]["response_tokens"], rows[0]["logprobs"])

@@ -24,6 +24,7 @@ from tests.helpers.processes import (
 )
 from tests.helpers.support import expand, read_metrics, read_rollouts
 from tests.helpers.tiny import assert_sampled_by
+from tests.helpers.viewer import assert_opens
 
 TWO_NODES = """
 import pathlib, signal, sys
@@ -102,6 +103,7 @@ def test_lora_on_a_running_cluster_of_two_nodes(machine, tiny_run, two_nodes, tm
     assert cli.main(["export", str(folder / "checkpoints/step_1"), str(tmp_path / "merged")]) == 0
     assert_agreement(folder, tmp_path / "merged", 2, machine)
     assert read_metrics(folder)[2]["actor/kl_loss"] > 0
+    assert_opens(folder, 2)
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_an_evaluation_of_an_endpoint_opens_with_its_calls_and_failures(tmp_path
     assert second["reply"] == "#### 4" and "tool_response" in second["prompt"] and "2+2" not in second["prompt"]
     assert ask("overview")["failures"] == 1 and ask("overview")["report"].keys() == {"interval", "pass_at"}
     (cause,) = ask("failures")["causes"]
-    assert "404" in cause["error"] and cause["episodes"] == [{"iteration": 0, "episode": "tasks.jsonl:4:0"}]
+    assert "404" in cause["error"] and [each["episode"] for each in cause["episodes"]] == ["tasks.jsonl:4:0"]
 
 
 @pytest.fixture(scope="module")

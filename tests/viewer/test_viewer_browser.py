@@ -6,6 +6,7 @@ import pytest
 
 from agent_r1.config.schema import TrainerConfig
 from agent_r1.runs.folder import RunFolder
+from tests.helpers.browser import PATIENCE_MS, watched_page
 from tests.helpers.support import tool_call
 from tests.helpers.viewer import make_episode, make_step, one_step, rewards, write_run
 
@@ -15,7 +16,6 @@ pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="there is n
 from benchmarks.viewer import chromium, viewing  # noqa: E402
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
-PATIENCE_MS = 60_000
 NO_SIGNAL = {"rollout/no_signal_groups": 1.0}
 HEALTHY = {"reward/acc": 0.5, "actor/entropy": 1, "actor/kl_loss": 0.1, "timing_s/step": 3, "timing_s/gen": 2}
 ACCURACY = "val-core/sums/acc/mean@1"
@@ -71,22 +71,8 @@ def served(folders):
 
 @pytest.fixture
 def visit(served):
-    """Opens the page. Any script error, refusal by the content policy or request to elsewhere fails the test."""
-    url, browser = served
-    trouble = []
-    with browser.new_page(viewport={"width": 1400, "height": 1000}) as page:
-        page.set_default_timeout(PATIENCE_MS)
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("console", lambda message: "Content Security" in message.text and trouble.append(message.text))
-        page.on("request", lambda request: request.url.startswith(url) or trouble.append(request.url))
-
-        def go(state=""):
-            page.goto(f"{url}/#{state}")
-            return page
-
+    with watched_page(*served) as go:
         yield go
-        expect(page.locator("#problem")).to_be_hidden()
-    assert not trouble
 
 
 def test_curves_are_overlaid_with_findings_and_lead_to_episodes(visit):
@@ -161,7 +147,9 @@ def test_filters_keys_and_the_back_button(visit):
     for key in ("Escape", "2"):
         page.keyboard.press(key)
     expect(rows).to_have_count(3)
-    for key, expected in [("j", "yes"), ("j", "no idea"), ("k", "yes"), ("[", "reply 0")]:
+    page.locator("[name=order]").press("5")
+    page.keyboard.press("Escape")
+    for key, expected in [("j", "yes"), ("ArrowDown", "no idea"), ("ArrowUp", "yes"), ("[", "reply 0")]:
         page.keyboard.press(key)
         expect(picked).to_have_text(expected)
     page.get_by_label("Next page").click()
@@ -202,13 +190,15 @@ def test_markup_in_a_run_stays_text(visit):
         expect(page.locator("main :is(img, script)")).to_have_count(0)
 
 
-def test_a_live_run_is_followed_until_a_row_is_picked(visit, folders, chat):
+def test_a_live_run_never_replaces_the_episode_that_is_shown(visit, folders, chat):
     page = visit("view=episodes&run=live")
     expect(page.locator(".empty")).to_contain_text("No training episodes yet")
     write_run(folders / "live", chat, train_1=[one_step(chat, "t:0", "first", 0)])
-    page.locator(".row", has_text="first").click()
-    write_run(folders / "live", chat, train_2=[one_step(chat, "t:0", "second", 0)])
-    expect(page.locator("[name=iteration]")).to_contain_text("Latest (2)")
     expect(page.locator(".card .reply")).to_have_text("first")
+    write_run(folders / "live", chat, train_2=[one_step(chat, "t:0", "second", 0)])
+    expect(latest := page.get_by_role("button", name="Go to the latest (2)")).to_be_visible()
+    expect(page.locator(".card .reply")).to_have_text("first")
+    latest.click()
+    expect(page.locator(".card .reply")).to_have_text("second")
     RunFolder(folders / "live").rewind(0, TrainerConfig())
     expect(page.locator(".empty")).to_contain_text("No training episodes yet")

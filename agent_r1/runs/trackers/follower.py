@@ -17,6 +17,7 @@ from agent_r1.config.keys import flatten
 from agent_r1.config.secrets import without_secrets
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.runs.folder import TRACKERS
+from agent_r1.runs.tail import Tail
 from agent_r1.runs.trackers.libraries import LIBRARIES, Experiment
 
 POLL_SECONDS = 1.0
@@ -40,17 +41,11 @@ class Progress:
 
 
 def _lines(path: Path) -> Iterator[dict[str, Any]]:
-    """From the top again whenever the file is replaced."""
-    inode, position, ended = 0, 0, False
+    """From the top again whenever the file is rewritten."""
+    tail, ended = Tail(), False
     while not ended:
         ended = bool(select.select([sys.stdin], [], [], POLL_SECONDS)[0])
-        if path.exists():
-            with path.open("rb") as file:
-                inode, before = os.fstat(file.fileno()).st_ino, inode
-                position = file.seek(position if inode == before else 0)
-                whole = [line for line in file if line.endswith(b"\n")]
-            position += sum(map(len, whole))
-            yield from map(json.loads, whole)
+        yield from (json.loads(line) for block in tail.new_blocks(path) for line in block.splitlines())
 
 
 def _experiment(run: Path, name: str, progress: Progress) -> Experiment:

@@ -2,16 +2,18 @@
 
 import { fill, h } from "./dom.js";
 import { count, number, signed } from "./format.js";
-import { verdict } from "./list.js";
+import { verdictOf } from "./list.js";
 import { reply } from "./tokens.js";
 
 const SPECIAL_TOKEN = /(<\|[\w-]{1,40}\|>)/;
+// Special tokens and tags, with the role that follows them.
+const MARKUP = /<[^<>\s]{1,40}>(?:user|assistant|tool|model|ipython)?\s*/g;
 const CUT_SHORT = ["max_steps", "prompt_too_long", "response_too_long", "timeout"];
 
 /** The step whose prompt opens all these episodes, if there is one. */
 export function sharedOpening(episodes) {
-  const [first, ...others] = episodes.map((trajectories) => trajectories[0].steps[0]);
-  return others.every((step) => step.prompt === first.prompt) ? first : null;
+  const [first, ...others] = episodes.map((trajectories) => trajectories[0].steps[0]).filter(Boolean);
+  return first && others.every((step) => step.prompt === first.prompt) ? first : null;
 }
 
 export const openingPrompt = (step) =>
@@ -24,7 +26,15 @@ export const groundTruth = ({ truth }) => truth !== null && h("p", "Ground truth
 
 export const attemptOf = ([trajectory]) => trajectory.episode.split(":").at(-1);
 
-export const ending = (name) => h(CUT_SHORT.includes(name) ? "span.tag.warning" : "span.tag", name);
+export const ending = (name) =>
+  h(`span.tag${name === "failed" ? ".lost" : CUT_SHORT.includes(name) ? ".warning" : ""}`, name);
+
+export const failureDetails = ({ reply: text, traceback }) => [
+  typeof text === "string" && labelled("div.broken", "The last reply before it", h("div.reply", text)),
+  h("pre.traceback", traceback),
+];
+
+const labelled = (selector, label, content) => h(selector, h("div.caption", h("span", label)), content);
 
 /** The `opening` stands above the cards, and is not repeated in them. */
 export function episodeCard(trajectories, { title, isValidation, opening }) {
@@ -39,12 +49,13 @@ export function episodeCard(trajectories, { title, isValidation, opening }) {
   ];
   const header = h(
     "header",
-    verdict(first.correct),
+    verdictOf(first),
     h("h3", { title: first.episode }, title),
     !hasRoles && total(first),
     ending(first.ending),
   );
-  return h("article.card", header, trajectories.map(role));
+  const failure = first.failure && h("section.step", h("code.bad", first.failure.error), failureDetails(first.failure));
+  return h("article.card", header, failure || trajectories.map(role));
 }
 
 function figures(entries) {
@@ -59,9 +70,10 @@ function stepBlock(steps, index, isValidation, skipsPrompt) {
   return h(
     "section.step",
     steps.length > 1 && h("h5", { title: step.anchor && `Anchor: ${step.anchor}` }, `Step ${index}`),
-    !skipsPrompt && promptBox(label, withoutShownEnd(step, steps[index - 1]), () => wholePrompt(steps, index)),
+    !skipsPrompt && promptBox(label, withoutShown(step, steps[index - 1]), () => wholePrompt(steps, index)),
     reply(step, isValidation),
-    step.calls.map(toolCall),
+    step.calls.map((call, at) => toolCall(call, step.results[at])),
+    step.results.slice(step.calls.length).map(toolResult),
     figures([
       ["reward", number(reward)],
       value !== null && ["value", number(value)],
@@ -70,10 +82,14 @@ function stepBlock(steps, index, isValidation, skipsPrompt) {
   );
 }
 
-/** The token that ended a reply is shown with that reply, and would seem doubled at the start of the next prompt. */
-function withoutShownEnd(step, previous) {
-  const end = previous?.tokens?.at(-1);
-  const isShown = step.repeated && end && !previous.reply.endsWith(end) && step.prompt.startsWith(end);
+/** The step before has shown its tools' results and the token that ended its reply, which would seem doubled here. */
+function withoutShown(step, previous) {
+  if (!step.repeated) return step;
+  const { results, tokens, reply: text } = previous;
+  const rest = results.reduce((left, result) => left.replace(result, ""), step.prompt).replaceAll(MARKUP, "");
+  if (results.length && !rest.trim()) return { ...step, prompt: "" };
+  const end = tokens?.at(-1);
+  const isShown = end && !text.endsWith(end) && step.prompt.startsWith(end);
   return isShown ? { ...step, prompt: step.prompt.slice(end.length).replace(/^\n/, "") } : step;
 }
 
@@ -84,7 +100,7 @@ function wholePrompt(steps, index) {
   return history.slice(0, steps[index].repeated) + steps[index].prompt;
 }
 
-/** It opens scrolled to its end, where the question is. */
+/** A whole prompt opens scrolled to its end, where the question is. What a step adds opens at its start. */
 function promptBox(label, step, whole) {
   const marked = (text) => text.split(SPECIAL_TOKEN).map((part, index) => (index % 2 ? h("span.special", part) : part));
   const [name, text] = [h("span", label), h("div", marked(step.prompt))];
@@ -97,11 +113,19 @@ function promptBox(label, step, whole) {
   const button = h("button.link", { onclick }, "Show all");
   const size =
     step.prompt_length > 0 && h("span", `${count(step.prompt_length, "token")}${step.repeated ? " in all" : ""}`);
-  const box = h("div.prompt", h("div.caption", name, size, button), h("div.text", text));
+  const box = h(
+    "div.prompt",
+    h("div.caption", name, size, button),
+    h(step.repeated ? "div.text" : "div.text.from-end", text),
+  );
   return box;
 }
 
-function toolCall({ name, arguments: values, problem }) {
-  if (problem) return h("div.call.malformed", h("b", "Malformed tool call"), problem);
-  return h("div.call", h("b", name), h("code", values));
+function toolCall({ name, arguments: values, problem }, result) {
+  const call = problem
+    ? h("div.call.malformed", h("b", "Malformed tool call"), problem)
+    : h("div.call", h("b", name), h("code", values));
+  return [call, result !== undefined && toolResult(result)];
 }
+
+const toolResult = (text) => labelled("div.result", "Result", h("div.text", text));

@@ -6,10 +6,11 @@ import { input, runPicker, select, switcher } from "./controls.js";
 import { emptyState, h, redraw } from "./dom.js";
 import { count, percent } from "./format.js";
 import { NO_ROWS, pickList, verdict } from "./list.js";
-import { NO_SELECTION, chosenRun, get } from "./state.js";
+import { NO_SELECTION, get, pin } from "./state.js";
 import { colourControl } from "./tokens.js";
 
 const CHANGES = { gained: "Gained", lost: "Lost", unsolved: "Still wrong", kept: "Kept" };
+const MOST_MARKS = 4;
 const SIDES = { before: "Before", after: "After" };
 
 export function comparisonView() {
@@ -17,7 +18,12 @@ export function comparisonView() {
   const pickers = Object.entries(SIDES).map(([name, label]) => select(name, label));
   const task = input("task", "Task", { type: "search", placeholder: "id, or part of it" });
   const changes = switcher("change", "Change", NO_SELECTION);
-  const [heading, body, detail, unpaired] = [h("div.heading"), h("div.body"), h("div.detail"), h("span.quiet")];
+  const [heading, body, detail, unpaired] = [
+    h("div.heading"),
+    h("div.body", { tabindex: 0 }),
+    h("div.detail"),
+    h("span.quiet"),
+  ];
   const colours = colourControl(detail);
   detail.append(h("header", heading, colours.element), body);
   const list = pickList({ noun: "task", keyOf: (pair) => pair.task, describe: listRow });
@@ -34,23 +40,27 @@ export function comparisonView() {
   }
 
   async function refresh(runs, wait) {
-    run.sync(runs);
+    const chosen = run.sync(runs);
     task.sync();
     colours.sync();
     const all = await wait(validations(runs));
-    const own = all.filter((each) => each.run === chosenRun(runs));
-    const usual = own.length > 1 ? [own[0], own.at(-1)] : [own[0], all.findLast((each) => each !== own[0])];
-    const sides = Object.keys(SIDES).map((name, index) => all.find((each) => each.key === get(name)) ?? usual[index]);
+    const usual = usualSides(all, chosen);
+    const sides = Object.keys(SIDES).map((name, index) =>
+      get(name) ? all.find((each) => each.key === get(name)) : usual[index],
+    );
     const options = all.map(({ key, label }) => [key, label]);
-    pickers.forEach((picker, index) => picker.sync(options, sides[index]?.key ?? ""));
+    pickers.forEach((picker, index) => picker.sync(options, sides[index]?.key ?? get(Object.keys(SIDES)[index])));
     if (sides.includes(undefined)) {
       showListing(NO_ROWS);
+      const gone = Object.keys(SIDES).find((name, index) => get(name) && !sides[index]);
+      if (gone) return emptyState(body, `There is no validation ${get(gone)}`, `Choose another as ${SIDES[gone]}.`);
       const hint =
-        "It takes two validations, of this run or of two. See trainer.val_before_train and trainer.test_freq.";
+        "It takes two validations. Choose them above, or see trainer.val_before_train and trainer.test_freq.";
       return emptyState(body, "Nothing to compare yet", hint);
     }
 
     const [before, after] = sides;
+    pin({ before: before.key, after: after.key });
     const moments = {
       before_run: before.run.name,
       before: before.iteration,
@@ -61,10 +71,11 @@ export function comparisonView() {
     const picked = showListing(await wait(askAbout([before.run, after.run], "comparison", { ...moments, ...filters })));
     if (!picked)
       return emptyState(body, "No task matches", "Loosen a filter, or choose validations of the same tasks.");
-    const group = ({ run, iteration }) => askRun(run, "group", { split: "val", iteration, task: picked.task });
+    const tasks = [picked.before.task, picked.after.task];
+    const group = ({ run, iteration }, side) => askRun(run, "group", { split: "val", iteration, task: tasks[side] });
     const groups = await wait(Promise.all(sides.map(group)));
     const accuracy = `Accuracy ${percent(picked.before.accuracy)} → ${percent(picked.after.accuracy)}`;
-    redraw(heading, picked, () => [h("h2", picked.task), h("p", accuracy), groundTruth(groups[1])]);
+    redraw(heading, picked, () => [h("h2", [...new Set(tasks)].join(" → ")), h("p", accuracy), groundTruth(groups[1])]);
     if (redraw(body, [groups, moments], () => sideBySide(sides, groups))) body.scrollTop = 0;
   }
 
@@ -80,6 +91,13 @@ export function comparisonView() {
   };
 }
 
+/** A run's first validation and its last or, failing that, its latest evaluation. Never one of another run. */
+function usualSides(all, run) {
+  const own = all.filter((each) => each.run === run);
+  const evaluation = all.findLast((each) => each.run.name.startsWith(`${run.name}/evaluations/`));
+  return [own[0], own.length > 1 ? own.at(-1) : evaluation];
+}
+
 async function validations(runs) {
   const ofRun = async (run) => {
     // A run that cannot be read says so among the curves.
@@ -90,13 +108,18 @@ async function validations(runs) {
   return (await Promise.all(runs.map(ofRun))).flat();
 }
 
+function marks({ attempts }) {
+  const correct = attempts.filter(Boolean).length;
+  return h("span.marks", attempts.length > MOST_MARKS ? `${correct}/${attempts.length}` : attempts.map(verdict));
+}
+
 function listRow({ task, change, before, after }) {
   return [
-    verdict(before.correct),
-    h("span.preview.quiet", before.reply),
+    marks(before),
+    h("span.preview.quiet", { dir: "auto" }, before.reply),
     h(`span.tag.${change}`, CHANGES[change].toLowerCase()),
-    verdict(after.correct),
-    h("span.preview", after.reply),
+    marks(after),
+    h("span.preview", { dir: "auto" }, after.reply),
     h("small.task", task),
   ];
 }

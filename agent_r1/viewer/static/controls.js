@@ -1,7 +1,8 @@
 // Fields that are tied to a name in the URL's state. Each has `sync`, which shows the present value.
 
 import { h, redraw } from "./dom.js";
-import { FRESH_RUN, NO_SELECTION, chosenRun, get, set } from "./state.js";
+import { chosenRun } from "./runs.js";
+import { FRESH_RUN, NO_SELECTION, get, set } from "./state.js";
 
 const labelled = (label, control) => h("label.field", h("span", label), control);
 
@@ -25,16 +26,18 @@ export function select(name, label, resets = NO_SELECTION) {
   return { element: labelled(label, control), sync };
 }
 
+/** `sync` returns the chosen run. */
 export function runPicker() {
-  const { element, sync } = select("run", "Run", FRESH_RUN);
-  return {
-    element,
-    sync: (runs) =>
-      sync(
-        runs.map((run) => [run.name, run.name]),
-        chosenRun(runs).name,
-      ),
-  };
+  const field = select("run", "Run", FRESH_RUN);
+  function sync(runs) {
+    const options = runs.map((run) => [run.name, run.name]);
+    try {
+      return chosenRun(runs);
+    } finally {
+      field.sync(options);
+    }
+  }
+  return { element: field.element, sync };
 }
 
 /** A few buttons of which one is pressed. */

@@ -36,13 +36,21 @@ export function fill(element, ...content) {
 
 const drawnFrom = new WeakMap();
 
-/** Leaves the element alone while `source` is the same, so a live run does not take away scrolling or focus. */
+/** Leaves the element alone while `source` is the same, and otherwise gives the focus back to what took its place. */
 export function redraw(element, source, content) {
   const key = JSON.stringify(source);
   if (drawnFrom.get(element) === key) return false;
+  const path = pathTo(document.activeElement, element);
   fill(element, content());
+  path?.reduce((parent, index) => parent?.children[index], element)?.focus({ preventScroll: true });
   drawnFrom.set(element, key);
   return true;
+}
+
+/** The place of each ancestor among its siblings, if `inner` lies within `outer`. */
+function pathTo(inner, outer) {
+  if (inner === outer || !outer.contains(inner)) return null;
+  return [...(pathTo(inner.parentElement, outer) ?? []), [...inner.parentElement.children].indexOf(inner)];
 }
 
 export function emptyState(element, title, hint) {

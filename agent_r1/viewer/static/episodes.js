@@ -5,16 +5,21 @@ import { attemptOf, ending, episodeCard, groundTruth, openingPrompt, sharedOpeni
 import { input, runPicker, select, switcher } from "./controls.js";
 import { emptyState, h, redraw } from "./dom.js";
 import { count, mean, number } from "./format.js";
-import { NO_ROWS, pickList, verdict } from "./list.js";
-import { NO_FILTERS, NO_SELECTION, address, chosenRun, get, set } from "./state.js";
+import { NO_ROWS, pickList, verdictOf } from "./list.js";
+import { NO_FILTERS, NO_SELECTION, address, get, pin, set } from "./state.js";
 import { colourControl } from "./tokens.js";
 
-const FILTERS = ["task", "role", "ending", "least", "most", "order", "page"];
+const FILTERS = ["task", "role", "ending", "signal", "least", "most", "order", "page"];
 const ORDERS = [
   ["", "As played"],
   ["highest", "Highest reward"],
   ["lowest", "Lowest reward"],
   ["longest", "Most steps"],
+];
+const SIGNALS = [
+  ["", "Any"],
+  ["with", "With signal"],
+  ["without", "Without signal"],
 ];
 const LISTED_ITERATIONS = 500;
 const BRIEF_CHARACTERS = 60;
@@ -27,11 +32,13 @@ export function episodesView() {
     task: input("task", "Task", { type: "search", placeholder: "id, or part of it" }),
     role: select("role", "Role"),
     ending: select("ending", "Ending"),
+    signal: select("signal", "Groups"),
     least: input("least", "Reward from", { type: "number", step: "any" }),
     most: input("most", "Reward to", { type: "number", step: "any" }),
     order: select("order", "Order"),
   };
-  const [heading, body] = [h("div.heading"), h("div.body")];
+  const [heading, body] = [h("div.heading"), h("div.body", { tabindex: 0 })];
+  const newer = h("button", { hidden: "", onclick: () => set({ iteration: "", ...NO_SELECTION }) });
   const detail = h("div.detail");
   const [colours, layout] = [colourControl(detail), switcher("alone", "Layout")];
   detail.append(h("header", heading, colours.element, layout.element), body);
@@ -40,7 +47,6 @@ export function episodesView() {
     noun: "row",
     keyOf: (row) => `${row.iteration}-${row.row}`,
     describe: (row) => listRow(row, shown.hasRoles),
-    pinned: () => ({ split: shown.split, iteration: shown.iteration }),
   });
 
   function explain(title, hint) {
@@ -49,10 +55,10 @@ export function episodesView() {
   }
 
   async function refresh(runs, wait) {
-    const run = chosenRun(runs);
-    fields.run.sync(runs);
+    const run = fields.run.sync(runs);
     for (const field of [fields.task, fields.least, fields.most, colours]) field.sync();
     fields.order.sync(ORDERS);
+    fields.signal.sync(SIGNALS);
     layout.sync([
       ["", "Group"],
       ["1", "Single"],
@@ -62,6 +68,10 @@ export function episodesView() {
     const split = get("split") || (stored.train.length || !stored.val.length ? "train" : "val");
     const iterations = stored[split] ?? [];
     const iteration = get("iteration") || String(iterations.at(-1) ?? "all");
+    if (iterations.length) pin({ split, iteration });
+    newer.hidden = !(iterations.at(-1) > Number(iteration));
+    newer.textContent = `Go to the latest (${iterations.at(-1)})`;
+    fields.signal.element.hidden = split === "val";
     fields.split.sync(
       [
         ["train", "Training"],
@@ -87,9 +97,9 @@ export function episodesView() {
         `No ${kind} episodes of iteration ${iteration}`,
         "A resumed run drops what came after its checkpoint.",
       );
-    if (!picked) return explain("Nothing matches", "Loosen a filter. Episodes that failed are under Failures.");
+    if (!picked) return explain("Nothing matches", "Loosen a filter.");
     const group = await wait(groupOf(run, split, picked));
-    redraw(heading, [run.name, picked, group.rewards, group.episodes.length], () => groupHeading(group, picked, split));
+    redraw(heading, [run.name, split, picked, group.rewards, group.total], () => groupHeading(group, picked, split));
     showGroup(body, group, picked, split === "val");
   }
 
@@ -102,6 +112,7 @@ export function episodesView() {
   const toolbar = h(
     "div.toolbar",
     Object.values(fields).map((field) => field.element),
+    newer,
   );
   const keys = {
     ...list.keys,
@@ -126,38 +137,43 @@ function iterationOptions(iterations, shown) {
   const stride = Math.ceil(iterations.length / LISTED_ITERATIONS);
   const at = iterations.indexOf(Number(shown));
   const listed = iterations.filter((_, index) => index % stride === 0 || Math.abs(index - at) <= LISTED_ITERATIONS / 2);
-  const latest = iterations.length ? `Latest (${iterations.at(-1)})` : "Latest";
-  return [["", latest], ["all", "All"], ...listed.reverse().map((each) => [each, String(each)])];
+  return [
+    iterations.length ? ["all", "All"] : ["", "None yet"],
+    ...listed.reverse().map((each) => [each, String(each)]),
+  ];
 }
 
 function listRow(row, hasRoles) {
-  const facts = [
-    row.episode,
-    `iteration ${row.iteration}`,
-    hasRoles && row.role,
-    row.steps > 1 && count(row.steps, "step"),
-  ];
+  const facts = [get("iteration") === "all" && `iteration ${row.iteration}`, hasRoles && row.role].filter(Boolean);
   return [
-    verdict(row.correct),
-    h("span.preview", row.reply || h("span.quiet", "(an empty reply)")),
+    verdictOf(row),
+    h("span.preview", { dir: "auto" }, row.reply || h("span.quiet", "(an empty reply)")),
     h("b.reward", number(row.reward)),
-    h("small", facts.filter(Boolean).join(" · ")),
+    h(
+      "small.facts",
+      h("span", { title: row.episode }, [...facts, row.episode].join(" · ")),
+      row.steps > 1 && h("span.steps", count(row.steps, "step")),
+    ),
     ending(row.ending),
   ];
 }
 
 function groupHeading(group, picked, split) {
-  const rewards = group.rewards[picked.role];
+  const rewards = group.rewards[picked.role] ?? [];
   const part = group.total > group.episodes.length ? `${group.episodes.length} of ` : "";
-  const whose = Object.keys(group.rewards).length > 1 ? `${picked.role}'s ` : "";
-  const isFlat = split === "train" && rewards.length > 1 && rewards.every((reward) => reward === rewards[0]);
+  const whose = Object.keys(group.rewards).length > 1 && picked.role ? `${picked.role}'s ` : "";
+  const isFlat = rewards.length > 1 && rewards.every((reward) => reward === rewards[0]);
+  const remark = group.signal
+    ? isFlat && h("span.tag", "equal rewards")
+    : group.signal === false &&
+      h("span.tag.warning", `no signal: ${isFlat ? "all rewards are equal" : "no step has an advantage"}`);
   const link = (changes, text) => h("a", { href: address({ ...NO_FILTERS, task: group.task, ...changes }) }, text);
   return [
-    h("h2", group.task, isFlat && h("span.tag.warning", "no signal: all rewards are equal")),
+    h("h2", group.task, split === "train" && remark),
     h(
       "p",
       `Iteration ${picked.iteration} · ${part}${count(group.total, "rollout")} · `,
-      `${whose}mean reward ${number(mean(rewards))} · `,
+      rewards.length > 0 && `${whose}mean reward ${number(mean(rewards))} · `,
       split === "val"
         ? link({ view: "compare" }, "before and after")
         : link({ iteration: "all" }, "in every iteration"),

@@ -1,42 +1,55 @@
 // The episodes that failed, by cause.
 
 import { askRun } from "./api.js";
+import { failureDetails } from "./cards.js";
 import { runPicker } from "./controls.js";
 import { emptyState, h, redraw } from "./dom.js";
 import { count } from "./format.js";
-import { chosenRun } from "./state.js";
+import { NO_FILTERS, address } from "./state.js";
 
 export function failuresView() {
   const [picker, causes] = [runPicker(), h("div.causes")];
+  const newer = h("button", { hidden: "" });
+  let shown = null;
 
-  async function refresh(runs, wait) {
-    picker.sync(runs);
-    const failures = await wait(askRun(chosenRun(runs), "failures"));
+  function show(run, failures) {
+    shown = { run: run.name, failures };
+    newer.hidden = true;
     if (!failures.total) {
-      return emptyState(
-        causes,
-        "No episode has failed",
-        "One whose flow, tool or reward raises is shown here, with its traceback.",
-      );
+      const hint = "One whose flow, tool or reward raises is shown here, with its traceback.";
+      return emptyState(causes, "No episode has failed", hint);
     }
     const some = failures.distinct > failures.causes.length ? ` These are the latest ${failures.causes.length}.` : "";
     const summary = `${count(failures.total, "episode")} failed, from ${count(failures.distinct, "cause")}.${some}`;
-    redraw(causes, failures, () => [
-      h("p", summary, " They are left out of training and of every mean."),
+    redraw(causes, [run.name, failures], () => [
+      h("p", summary, " They are left out of training, and count as not correct in every accuracy."),
       failures.causes.map(cause),
     ]);
   }
 
-  return { element: h("section.scrolling", h("div.toolbar", picker.element), causes), refresh };
+  async function refresh(runs, wait, isLive) {
+    const run = picker.sync(runs);
+    const failures = await wait(askRun(run, "failures"));
+    const more = failures.total - (shown?.failures.total ?? 0);
+    // A traceback that is being read stays until the reader asks for the newer ones.
+    if (!(isLive && shown?.run === run.name && shown.failures.total && more > 0)) return show(run, failures);
+    Object.assign(newer, { hidden: false, textContent: `Show ${more} more`, onclick: () => show(run, failures) });
+  }
+
+  return { element: h("section.scrolling", h("div.toolbar", picker.element, newer), causes), refresh };
 }
 
-function cause({ error, traceback, count: times, episodes }, index) {
-  const examples = episodes.map(({ episode, iteration }) => `${episode} (iteration ${iteration})`).join(", ");
+function cause(latest, index) {
+  const { error, count: times, episodes } = latest;
+  const link = ({ episode, task, iteration, split, offset, error: title }) => {
+    const place = { view: "episodes", split: split ?? "train", iteration, task, pick: `${iteration}-${-offset - 1}` };
+    return h("a", { href: address({ ...NO_FILTERS, ...place }), title }, `${episode} (iteration ${iteration})`);
+  };
   return h(
     "details.cause",
     { open: index === 0 ? "" : null },
     h("summary", h("span.tag.lost", `${times}×`), h("code", error)),
-    h("p.quiet", times > episodes.length ? "Most recently " : "", examples),
-    h("pre", traceback),
+    h("p.examples", times > episodes.length && h("span.quiet", "Most recently"), episodes.map(link)),
+    failureDetails(latest),
   );
 }

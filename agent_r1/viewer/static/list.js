@@ -2,17 +2,16 @@
 
 import { h, redraw } from "./dom.js";
 import { count } from "./format.js";
-import { get, set } from "./state.js";
+import { get, pin, set } from "./state.js";
 
-/** `pinned()` gives the state that a pick fixes, so that a live run does not move on under the reader. */
-export function pickList({ noun, keyOf, describe, pinned = () => ({}) }) {
-  const rows = h("div.rows", { role: "listbox", "aria-label": `${noun} list` });
+export function pickList({ noun, keyOf, describe }) {
+  const rows = h("div.rows", { role: "listbox", tabindex: 0, "aria-label": `${noun} list` });
   const footer = h("footer");
   let listing = { rows: [], page: 0, pages: 1 };
   let marked = null;
 
-  const pick = (row) => set({ ...pinned(), pick: keyOf(row) }, { replace: true });
-  const turnTo = (page, pick = "") => set({ ...pinned(), page: page || "", pick });
+  const pick = (row) => set({ pick: keyOf(row) }, { replace: true });
+  const turnTo = (page, pick = "") => set({ page: page || "", pick });
   const pickedIndex = () =>
     get("pick") === "last"
       ? listing.rows.length - 1
@@ -54,19 +53,30 @@ export function pickList({ noun, keyOf, describe, pinned = () => ({}) }) {
       element?.scrollIntoView({ block: "nearest" });
       marked = element;
     }
-    return listing.rows[pickedIndex()];
+    const picked = listing.rows[pickedIndex()];
+    if (picked) pin({ pick: keyOf(picked) });
+    return picked;
   }
 
-  return { element: h("div.list", rows, footer), show, keys: { j: () => move(1), k: () => move(-1) } };
+  const [next, previous] = [() => move(1), () => move(-1)];
+  const keys = { j: next, k: previous, ArrowDown: next, ArrowUp: previous };
+  return { element: h("div.list", rows, footer), show, keys };
 }
 
 export const NO_ROWS = { rows: [], total: 0, page: 0, pages: 1 };
 
+/** null stands for an episode that failed. */
 export function verdict(isCorrect) {
-  const label = isCorrect ? "the episode is correct" : "the episode is not correct";
+  const [kind, sign, words] = isCorrect
+    ? [".good", "✓", "is correct"]
+    : isCorrect === null
+      ? [".bad", "!", "failed"]
+      : ["", "✕", "is not correct"];
   return h(
-    isCorrect ? "span.verdict.good" : "span.verdict",
-    { role: "img", "aria-label": label, title: label },
-    isCorrect ? "✓" : "✕",
+    `span.verdict${kind}`,
+    { role: "img", "aria-label": `the episode ${words}`, title: `the episode ${words}` },
+    sign,
   );
 }
+
+export const verdictOf = (row) => verdict(row.ending === "failed" ? null : row.correct);

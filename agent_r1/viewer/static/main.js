@@ -3,18 +3,19 @@
 import { ask } from "./api.js";
 import { comparisonView } from "./comparison.js";
 import { curvesView } from "./curves.js";
-import { fill, h, redraw } from "./dom.js";
+import { emptyState, fill, h, redraw } from "./dom.js";
 import { episodesView } from "./episodes.js";
 import { failuresView } from "./failures.js";
-import { ago } from "./format.js";
+import { ago, count } from "./format.js";
+import { pinTicked, withColours } from "./runs.js";
 import { settingsView } from "./settings.js";
-import { NO_FILTERS, chosenRun, get, set } from "./state.js";
+import { NO_FILTERS, get, set } from "./state.js";
 import { hideTooltip } from "./tooltip.js";
 
 const POLL_MILLISECONDS = 2000;
-const LIVE_SECONDS = 120;
-const RUN_COLOURS = 8;
-// A view has an `element`, and may have `keys`. Its `refresh(runs, wait)` passes each request through `wait`.
+const MOST_RUNS = 100;
+// A view has an `element`, and may have `keys`. Its `refresh(runs, wait, isLive)` passes each request through `wait`.
+// `isLive` says that the runs have changed, and not what the reader asks for.
 const VIEWS = [
   { name: "", title: "Curves", ...curvesView() },
   { name: "episodes", title: "Episodes", ...episodesView() },
@@ -27,25 +28,29 @@ const [tabs, status, problem, main, help] = ["tabs", "status", "problem", "view"
 );
 const shownView = () => VIEWS.find((view) => view.name === get("view")) ?? VIEWS[0];
 const open = (view) => set({ view: view.name, ...NO_FILTERS });
-let runs = [];
+const noRuns = h("section");
+let runs = null;
 let newest = null;
 
-async function refresh() {
-  if (!runs.length) return;
+async function refresh(isLive) {
+  if (!runs) return;
   const view = shownView();
   VIEWS.forEach((each, index) => tabs.children[index].setAttribute("aria-current", each === view));
-  document.title = `${view.title} · ${chosenRun(runs).name} · agent-r1`;
-  if (main.firstChild !== view.element) {
-    fill(main, view.element);
+  document.title = [view.title, view.name && get("run"), "agent-r1"].filter(Boolean).join(" · ");
+  const element = runs.length ? view.element : noRuns;
+  if (main.firstChild !== element) {
+    fill(main, element);
     hideTooltip();
   }
+  pinTicked(runs);
+  if (!runs.length) return emptyState(noRuns, "No runs yet", "A run appears here as soon as it starts.");
   newest?.abort();
   const { signal } = (newest = new AbortController());
   // A slow answer must not be drawn over a later one.
   const wait = (request) => request.finally(() => signal.throwIfAborted());
   main.setAttribute("aria-busy", true);
   try {
-    await view.refresh(runs, wait);
+    await view.refresh(runs, wait, isLive);
     problem.hidden = true;
   } catch (error) {
     if (signal.aborted) return;
@@ -59,17 +64,25 @@ function showStatus(state, text) {
   redraw(status, text, () => text);
 }
 
+function showSummary(latest) {
+  const running = latest.filter((run) => run.state === "running").length;
+  const parts = [
+    latest.filter((run) => !run.inner).length >= MOST_RUNS && `Only the first ${MOST_RUNS} runs are listed`,
+    running ? `${count(running, "run")} running` : "Nothing is running",
+    latest.length && `updated ${ago(Math.min(...latest.map((run) => run.idle_seconds)))}`,
+  ];
+  showStatus(running ? "live" : "", parts.filter(Boolean).join(" · "));
+}
+
 async function poll() {
   const latest = await ask("runs").catch(() => null);
   if (latest) {
-    const idle = Math.min(...latest.map((run) => run.idle_seconds));
-    showStatus(idle < LIVE_SECONDS ? "live" : "", `Updated ${ago(idle)}`);
-    const versions = (some) => some.map((run) => run.name + run.version).join();
+    showSummary(latest);
+    const versions = (some) => some?.map((run) => run.name + run.version).join();
     const mustRefresh = versions(latest) !== versions(runs) || !problem.hidden;
-    // The given runs take the first colours, and keep them when an evaluation appears.
-    const ranked = latest.toSorted((a, b) => a.inner - b.inner);
-    runs = latest.map((run) => ({ ...run, colour: `var(--run-${ranked.indexOf(run) % RUN_COLOURS})` }));
-    if (mustRefresh) await refresh();
+    pinTicked(latest, runs);
+    runs = withColours(latest);
+    if (mustRefresh) await refresh(true);
   } else {
     showStatus("lost", "No answer from agent-r1 view. Trying again.");
   }
@@ -80,7 +93,9 @@ function onKey(event) {
   // Many layouts type brackets with AltGr, which reports both Ctrl and Alt.
   if (event.metaKey || (event.ctrlKey && !event.altKey) || help.open) return;
   if (event.key === "Escape") return event.target.blur();
-  if (event.target.matches("input[type=search], input[type=number]")) return;
+  if (event.target.matches("input[type=search], input[type=number], select")) return;
+  // Up and down still scroll the details once the reader has clicked into them.
+  if (event.key.startsWith("Arrow") && event.target.closest(".detail")) return;
   const keys = {
     ...Object.fromEntries(VIEWS.map((view, index) => [index + 1, () => open(view)])),
     "?": () => help.showModal(),
@@ -99,5 +114,5 @@ fill(
 );
 document.getElementById("show-keys").addEventListener("click", () => help.showModal());
 addEventListener("keydown", onKey);
-addEventListener("hashchange", refresh);
+addEventListener("hashchange", () => refresh(false));
 poll();

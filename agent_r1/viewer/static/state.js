@@ -20,8 +20,14 @@ export function set(changes, { replace = false } = {}) {
   else location.hash = address(changes);
 }
 
-export const NO_SELECTION = { page: "", pick: "" };
-export const NO_FILTERS = { task: "", role: "", ending: "", least: "", most: "", change: "", ...NO_SELECTION };
-export const FRESH_RUN = { iteration: "", split: "", before: "", after: "", ...NO_FILTERS };
+/** Writes down what a default came to, so that neither a live update nor a later visit changes what is shown. */
+export function pin(changes) {
+  if (address(changes) !== address({})) history.replaceState(null, "", address(changes));
+}
 
-export const chosenRun = (runs) => runs.find((run) => run.name === get("run")) ?? runs[0];
+export const NO_SELECTION = { page: "", pick: "" };
+export const NO_FILTERS = {
+  ...Object.fromEntries(["task", "role", "ending", "signal", "least", "most", "change"].map((name) => [name, ""])),
+  ...NO_SELECTION,
+};
+export const FRESH_RUN = { iteration: "", split: "", before: "", after: "", ...NO_FILTERS };

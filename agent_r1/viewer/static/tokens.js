@@ -7,6 +7,10 @@ import { get } from "./state.js";
 import { hideTooltip, showTooltip } from "./tooltip.js";
 
 const HOTTEST_NATS = 5;
+const MOST_DETAILS = 4;
+const GRAPHEMES = new Intl.Segmenter();
+const IS_ASCII = /^[\0-\x7f]*$/;
+const CLOSING_TAG = /^\s*(?:<[^<>]{1,40}>|\[\/THINK\])?\s*/;
 const COLOURINGS = [
   ["", "Log-probability"],
   ["trained", "Trained"],
@@ -36,7 +40,11 @@ export function colourControl(container) {
 const heat = (logprob) => Math.min(1, Math.sqrt(Math.max(0, -(logprob ?? -Infinity)) / HOTTEST_NATS)).toFixed(2);
 
 export function reply(step, isValidation) {
-  if (!step.response_ids.length) return h("div.reply", step.reply || h("span.quiet", "(an empty reply)"));
+  if (!step.response_ids.length) {
+    const isApart = step.reasoning && !step.reply.includes(step.reasoning);
+    const reasoning = isApart && h("div.reasoning", { "data-label": "Reasoning" }, step.reasoning);
+    return h("div.reply", reasoning, step.reply || h("span.quiet", "(an empty reply)"));
+  }
   const tokens = tokenRow(step, isValidation);
   if (step.tokens) return tokens;
   const why = "This run stored no text per token and holds no tokenizer that fits, so each token is a block.";
@@ -45,12 +53,44 @@ export function reply(step, isValidation) {
 
 const isMasked = (step, index) => step.response_mask?.[index] === 0;
 
+/** The tokens' indices, joined where a split would tear a character, a flag or a letter and its marks apart. */
+function clusters(step) {
+  if (!step.tokens) return step.response_ids.map((_, index) => [index]);
+  const text = step.tokens.join("");
+  const starts = IS_ASCII.test(text) ? null : new Set(Array.from(GRAPHEMES.segment(text), (each) => each.index));
+  const joined = [];
+  let at = 0;
+  step.tokens.forEach((token, index) => {
+    const isOpen = index > 0 && (!step.tokens[index - 1] || (starts && at < text.length && !starts.has(at)));
+    if (isOpen) joined.at(-1).push(index);
+    else joined.push([index]);
+    at += token.length;
+  });
+  return joined;
+}
+
+/** How many of the spans are the reasoning, with its closing tag. */
+function reasoningSpans(step, spans) {
+  const text = spans.map((span) => span.textContent).join("");
+  const start = step.reasoning ? text.indexOf(step.reasoning) : -1;
+  if (start < 0) return 0;
+  const end = start + step.reasoning.length;
+  let left = end + text.slice(end).match(CLOSING_TAG)[0].length;
+  return spans.findIndex((span) => (left -= span.textContent.length) <= 0) + 1;
+}
+
 function tokenRow(step, isValidation) {
-  const spans = step.response_ids.map((_, index) => {
-    const text = step.tokens?.[index] ?? "";
-    const kind = isMasked(step, index) ? "masked" : isValidation ? "sampled" : "sampled.trained";
+  const groups = clusters(step);
+  const spans = groups.map((indices) => {
+    const text = indices.map((index) => step.tokens?.[index] ?? "").join("");
+    const kind = indices.every((index) => isMasked(step, index))
+      ? "masked"
+      : isValidation
+        ? "sampled"
+        : "sampled.trained";
     const isNewline = text.trim() === "" && text.includes("\n");
-    return h(`span.token.${kind}${isNewline ? ".newline" : ""}`, { "--heat": heat(step.logprobs[index]) }, text);
+    const logprob = indices.reduce((sum, index) => sum + (step.logprobs[index] ?? -Infinity), 0);
+    return h(`span.token.${kind}${isNewline ? ".newline" : ""}`, { "--heat": heat(logprob) }, text);
   });
   let pointed = -1;
 
@@ -66,15 +106,31 @@ function tokenRow(step, isValidation) {
     pointed = index;
     spans[index].classList.add("pointed");
     const box = spans[index].getClientRects()[0];
-    showTooltip(box.left, box.bottom - 8, details(step, index, isValidation));
+    const shown = groups[index].slice(0, MOST_DETAILS);
+    showTooltip(
+      box.left,
+      box.bottom - 8,
+      shown.map((each) => details(step, each, isValidation)),
+    );
   }
 
   const onkeydown = (event) => {
     const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-    if (move) pointAt(Math.min(spans.length - 1, Math.max(0, pointed + move)));
+    if (!move) return;
+    event.preventDefault();
+    const index = Math.min(spans.length - 1, Math.max(0, pointed + move));
+    spans[index].scrollIntoView({ block: "nearest" });
+    pointAt(index);
   };
-  const onpointerover = (event) => pointAt(spans.indexOf(event.target));
-  return h("div.reply", { tabindex: 0, onkeydown, onpointerover, onpointerleave: leave, onblur: leave }, spans);
+  // Not pointerover, which also comes when the arrow keys scroll another token under a pointer that rests.
+  const onpointermove = (event) => event.target === spans[pointed] || pointAt(spans.indexOf(event.target));
+  const thinking = reasoningSpans(step, spans);
+  return h(
+    "div.reply",
+    { tabindex: 0, onkeydown, onpointermove, onpointerleave: leave, onblur: leave },
+    thinking > 0 && h("div.reasoning", { "data-label": "Reasoning" }, spans.slice(0, thinking)),
+    spans.slice(thinking),
+  );
 }
 
 function details(step, index, isValidation) {

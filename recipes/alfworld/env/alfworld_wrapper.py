@@ -37,9 +37,9 @@ class AlfworldEnv(CommandEnv):
 
     async def step(self, action: Action) -> Transition:
         notice = await self._act(action)
-        won, extra_info = self._tool.game.scene.won, self._row["extra_info"]
-        reward = compute_score(self._row["data_source"], action.text, None, {"won": won})
-        info = self._metrics | {"acc": reward, "inadmissible_commands": self._tool.inadmissible}
+        won, extra_info = self._tool.game.scene.won, self.task_row["extra_info"]
+        reward = compute_score(self.task_row["data_source"], action.text, None, {"won": won})
+        info = self.tool_metrics | {"acc": reward, "inadmissible_commands": self._tool.inadmissible}
         if family := extra_info.get("task_family"):
             info[f"success/{family}"] = reward
         return self._observe(notice), reward, won, info
@@ -48,13 +48,13 @@ class AlfworldEnv(CommandEnv):
         await self._exits.aclose()
 
     async def _start_game(self) -> Playable:
-        file = find_game(Path(self._row["data_dir"]), self._row["extra_info"]["game_relative_path"])
+        file = find_game(Path(self.task_row["data_dir"]), self.task_row["extra_info"]["game_relative_path"])
         return await self._exits.enter_async_context(shared_pool(self._limits).open(file))
 
     async def _act(self, action: Action) -> str:
         """What to tell the model, if its reply did not reach the game."""
         played = len(self._tool.commands)
-        result = await self._run_command(action)
+        result = await self.run_command(action)
         if len(self._tool.commands) == played:
             return result
         self._view = result

@@ -22,7 +22,7 @@ class TranscriptEnv(AlfworldEnv):
         self._messages: list[Message] = []
 
     async def _start_game(self) -> Playable:
-        row = self._row
+        row = self.task_row
         if row.get("is_demonstration") and (
             recording := find_recording(Path(row["data_dir"]), row["extra_info"]["game_relative_path"])
         ):
@@ -34,7 +34,7 @@ class TranscriptEnv(AlfworldEnv):
         reply = read_reply(action.text)
         if reply.calls:
             return await super()._act(action)
-        self._metrics["truncated_replies"] += action.truncated
+        self.tool_metrics["truncated_replies"] += action.truncated
         response, _, _ = await self._tool.execute({"command": reply.content.strip().partition("\n")[0]})
         self._view = response.text
         return ""

@@ -75,6 +75,7 @@ class SearchEnv(ToolEnv):
         tools = [self._search, Search("wiki_search", retriever, self._found)]
         super().__init__(tools, tool_timeout=search_timeout, max_parallel_calls=max_parallel_calls)
         self.tool_schemas = [self._search.schema]
+        self._timeout_seconds = search_timeout
         self._limits = limits
         self._passage_characters = passage_characters
         self._first_search = force_first_search
@@ -86,9 +87,11 @@ class SearchEnv(ToolEnv):
         self._question = str(row["raw_prompt"][-1]["content"])
         if self._first_search:
             try:
-                await asyncio.wait_for(self._search.look_up(self._question), self._timeout)
+                await asyncio.wait_for(self._search.look_up(self._question), self._timeout_seconds)
             except TimeoutError:
-                raise TimeoutError(f"No search result within recipe.search_timeout ({self._timeout:g} s).") from None
+                raise TimeoutError(
+                    f"No search result within recipe.search_timeout ({self._timeout_seconds:g} s)."
+                ) from None
         return self._observe("")
 
     async def step(self, action: Action) -> Transition:
@@ -97,7 +100,7 @@ class SearchEnv(ToolEnv):
         if done:
             return None, reward, True, info
         self._steps += 1
-        return self._observe(self._results_if_malformed), reward, False, info
+        return self._observe(self.results_if_malformed), reward, False, info
 
     def _observe(self, feedback: str) -> Observation:
         def prompt(passages: list[str]) -> list[Message]:

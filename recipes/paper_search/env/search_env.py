@@ -80,7 +80,7 @@ class PaperSearchEnv(ToolEnv):
         info = {**info, **self._counts, **self._figures()}
         if done:
             return None, reward, True, info
-        return self._observe(self._results_if_malformed), reward, False, info
+        return self._observe(self.results_if_malformed), reward, False, info
 
     # Calls start in the order written, so what these two do before they first wait is done in that order.
     async def _search(self, call: Call) -> None:

@@ -54,10 +54,12 @@ class ShopEnv(CommandEnv):
 
     async def step(self, action: Action) -> Transition:
         commands_before = len(self._shop.history)
-        notice = await self._run_command(action)
+        notice = await self.run_command(action)
         penalty = self._penalty if len(self._shop.history) == commands_before else 0.0
-        scores = compute_score(self._row["data_source"], action.text, None, {"task_score": self._shop.task_score})
-        info = self._metrics | scores | {"purchases": int(self._shop.bought), "refused_commands": self._shop.refused}
+        scores = compute_score(self.task_row["data_source"], action.text, None, {"task_score": self._shop.task_score})
+        info = (
+            self.tool_metrics | scores | {"purchases": int(self._shop.bought), "refused_commands": self._shop.refused}
+        )
         return self._observe(notice), self._scale * scores[self._rewarded] - penalty, self._shop.bought, info
 
     def _observe(self, notice: str) -> Observation:

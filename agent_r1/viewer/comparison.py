@@ -1,0 +1,73 @@
+"""The same tasks in two validations."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from agent_r1.viewer.trajectories import PAGE, Row, TrajectoryIndex, paging
+
+CHANGES = ("gained", "lost", "unsolved", "kept")
+
+
+@dataclass(frozen=True)
+class Validation:
+    index: TrajectoryIndex
+    iteration: int
+
+    def tasks(self) -> dict[str, Row]:
+        """Each task's first episode, by its last trajectory, and how each attempt went. One that failed is None."""
+        episodes: dict[str, dict[str, Row]] = defaultdict(dict)
+        for row in self.index.summary("val", self.iteration).to_pylist():
+            episodes[row["task"]][row["episode"]] = row
+        return {
+            task: next(iter(own.values()))
+            | {"accuracy": fmean(row["correct"] for row in own.values())}
+            | {"attempts": [row["correct"] if row["steps"] else None for row in own.values()]}
+            for task, own in episodes.items()
+        }
+
+
+def compare(before: Validation, after: Validation, change: str, task: str, page: int) -> dict[str, Any]:
+    """Those that changed come first."""
+    old, new = before.tasks(), after.tasks()
+    has_keys = all(row["key"] for side in (old, new) for row in side.values())
+    matched = _by_content(old, new) if has_keys else _by_id(old, new, before, after)
+    pairs: list[Row] = [{"task": a["task"], "before": a, "after": b, "change": _change(a, b)} for a, b in matched]
+    counts, unpaired = Counter(pair["change"] for pair in pairs), len(old) + len(new) - 2 * len(pairs)
+    exact = [pair for pair in pairs if task in (pair["task"], pair["after"]["task"])]
+    pairs = exact or [pair for pair in pairs if task.lower() in pair["task"].lower()]
+    pairs = [pair for kind in CHANGES for pair in pairs if pair["change"] == kind and change in ("", kind)]
+    pages = paging(len(pairs), page)
+    rows = pairs[pages["page"] * PAGE :][:PAGE]
+    for validation, side in ((before, "before"), (after, "after")):
+        validation.index.add_previews("val", [pair[side] for pair in rows])
+    return {"rows": rows, **pages, "counts": {kind: counts[kind] for kind in CHANGES}, "unpaired": unpaired}
+
+
+def _by_content(old: dict[str, Row], new: dict[str, Row]) -> Iterator[tuple[Row, Row]]:
+    """An id is only a file's name and a row's place. It decides among tasks that are alike."""
+    unmoved = {task for task in old.keys() & new.keys() if old[task]["key"] == new[task]["key"]}
+    moved: dict[str, list[Row]] = defaultdict(list)
+    for row in reversed(new.values()):
+        if row["task"] not in unmoved:
+            moved[row["key"]].append(row)
+    for task, row in old.items():
+        if task in unmoved or moved[row["key"]]:
+            yield row, new[task] if task in unmoved else moved[row["key"]].pop()
+
+
+def _by_id(old: dict[str, Row], new: dict[str, Row], *sides: Validation) -> list[tuple[Row, Row]]:
+    """For files of the first release. Across runs, the same id counts only with the same first prompt."""
+    pairs = [(row, new[task]) for task, row in old.items() if task in new]
+    if sides[0].index is sides[1].index:
+        return pairs
+    first, second = (side.index.first_prompts("val", side.iteration) for side in sides)
+    return [pair for pair in pairs if first.get(pair[0]["task"], 0) == second.get(pair[0]["task"], 1)]
+
+
+def _change(before: Row, after: Row) -> str:
+    if after["accuracy"] == before["accuracy"]:
+        return "kept" if after["accuracy"] else "unsolved"
+    return "gained" if after["accuracy"] > before["accuracy"] else "lost"

@@ -1,0 +1,68 @@
+// The table of runs: each one's state, progress and latest figures.
+
+import { h } from "./dom.js";
+import { MISSING, ago, count, number, percent, seconds } from "./format.js";
+import { toggle } from "./runs.js";
+import { FRESH_RUN, address } from "./state.js";
+
+export const VALIDATION = /^val-core\/(.*)\/acc\/(mean@\d+)$/;
+const HEADINGS = [
+  "Run",
+  "State",
+  "Iteration",
+  "Reward",
+  "Accuracy",
+  "Validation",
+  "Entropy",
+  "Per iteration",
+  "Failed",
+];
+const UNKNOWN = "This run was made by a release that did not record how it ended.";
+
+export function standingsTable(runs) {
+  const headings = HEADINGS.map((text) => h("th", text));
+  return h("table", h("thead", h("tr", headings)), h("tbody", runs.map(standing)));
+}
+
+function standing(run) {
+  const last = (name) => run.curves[name]?.last;
+  const link = (view, text) => h("a", { href: address({ ...FRESH_RUN, view, run: run.name }) }, text);
+  const sources = Object.keys(run.curves).filter((name) => VALIDATION.test(name));
+  const validation = (name) => {
+    const { first, last, x } = run.curves[name];
+    const source = sources.length > 1 && h("span.quiet", `${name.match(VALIDATION)[1]} `);
+    return h("div", source, x.length > 1 ? link("compare", `${percent(first)} → ${percent(last)}`) : percent(last));
+  };
+  const cells = [
+    progress(run),
+    number(last("reward/mean")),
+    percent(last("reward/acc")),
+    sources.length ? [sources.map(validation), run.report && reportLine(run.report)] : MISSING,
+    number(last("actor/entropy")),
+    seconds(last("timing_s/step")),
+    run.failures ? link("failures", count(run.failures, "episode")) : "0",
+  ];
+  return h(
+    run.inner ? "tr.inner" : "tr",
+    h("th", h("label", h("input", { type: "checkbox", "--run": run.colour, onchange: () => toggle(run) }), run.name)),
+    h("td.state", stateTag(run)),
+    run.error ? h("td.damaged", { colspan: cells.length }, run.error) : cells.map((cell) => h("td", cell)),
+  );
+}
+
+function stateTag({ state, cause, idle_seconds: idle }) {
+  const why = cause ?? (state === "unknown" ? UNKNOWN : "");
+  return h(`span.tag.${state}`, { title: `${why} Last written ${ago(idle)}.`.trim() }, state);
+}
+
+function progress(run) {
+  const total = run.total_steps ?? (run.state === "unknown" && run.curves["timing_s/step"] && run.planned_steps);
+  if (!total) return String(run.iteration ?? MISSING);
+  const done = run.iteration ?? 0;
+  return [`${done} of ${total}`, h("progress", { value: done, max: total })];
+}
+
+function reportLine({ interval, pass_at: passAt }) {
+  const passes = Object.entries(passAt).map(([attempts, share]) => `pass@${attempts} ${percent(share)}`);
+  return h("small.quiet", [`95% interval ${interval.map(percent).join(" to ")}`, ...passes.slice(1)].join(" · "));
+}
