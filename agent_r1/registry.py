@@ -2,45 +2,19 @@
 
 import importlib
 import importlib.util
-import os
 import sys
 import zlib
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from agent_r1.errors import ConfigError, install_advice, suggest
+from agent_r1.recipe_finder import BUILT_IN_RECIPES
 
 T = TypeVar("T")
 SEPARATORS = ("->", ":")
-BUILT_IN_RECIPES = Path(__file__).resolve().parent.parent / "recipes"
-
-
-def recipe_folders() -> list[Path]:
-    """The folders that may hold <name>/base.yaml. Of two recipes with one name, the earlier is used."""
-    named = filter(None, os.environ.get("AGENT_R1_RECIPES", "").split(os.pathsep))
-    folders = [str(BUILT_IN_RECIPES), *named, *(os.path.join(place, "recipes") for place in [*sys.path, ""])]
-    return list(dict.fromkeys(Path(folder).resolve() for folder in folders if os.path.isdir(folder)))
-
-
-class _RecipeFinder:
-    """Imports `recipes.<name>` from the folder that has its base.yaml, whichever package Python took for `recipes`."""
-
-    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        package, _, name = fullname.rpartition(".")
-        for folder in recipe_folders() if package == "recipes" else ():
-            if os.path.isfile(folder / name / "base.yaml"):
-                # A user's recipe may import the rest of their repository.
-                if folder != BUILT_IN_RECIPES and str(folder.parent) not in sys.path:
-                    sys.path.append(str(folder.parent))
-                return PathFinder.find_spec(fullname, [str(folder)])
-        return None
-
-
-sys.meta_path.insert(0, _RecipeFinder())
 
 
 def load_module(name: str) -> ModuleType:

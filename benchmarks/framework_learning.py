@@ -1,4 +1,4 @@
-"""An agent of the OpenAI Agents SDK learns word problems: a warm start on bare sums, then GRPO on the stories.
+"""An agent of the OpenAI Agents SDK learns word problems: a warm start that guesses each sign, then GRPO.
 
 Run it from the checkout, with .venv-frameworks/bin/python. The same command resumes.
 """
@@ -15,9 +15,10 @@ STORIES = "examples/frameworks/stories"
 SHARED = {"profile": "cpu", "data.val_max_samples": 100, "model.custom_chat_template": "compact"}
 WARM_START = {
     "algorithm": "sft",
-    "data": {"default_rows": f"{STORIES}.py:bare_sums", "demonstrator": f"{STORIES}.py:demonstrator"},
+    "data.demonstrator": f"{STORIES}.py:demonstrator",
+    "custom_reward_function.name": "any_number",
     "actor.optim.lr": 3e-4,
-    "trainer": {"total_training_steps": 15, "val_before_train": False, "test_freq": -1},
+    "trainer": {"total_training_steps": 12, "val_before_train": False, "test_freq": -1},
 }
 
 

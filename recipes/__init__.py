@@ -1,9 +1,9 @@
-"""The built-in recipes, and beside them the user's own: `python -m recipes.<name>...` finds either.
+"""The built-in recipes, and beside them the user's own: `python -m recipes.<name>...` finds either."""
 
-agent_r1.registry does the same for a process that has imported agent_r1, which is too slow to do here.
-"""
+import runpy
+import sys
+from pathlib import Path
 
-import os
-
-_own_folders = [*os.environ.get("AGENT_R1_RECIPES", "").split(os.pathsep), "recipes"]
-__path__ += [os.path.abspath(folder) for folder in _own_folders if os.path.isdir(folder)]
+if "agent_r1.recipe_finder" not in sys.modules:
+    # By its path, as importing agent_r1 would slow the start of each of a recipe's worker processes.
+    runpy.run_path(str(Path(__file__).resolve().parent.parent / "agent_r1/recipe_finder.py"))

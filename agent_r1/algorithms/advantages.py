@@ -19,6 +19,8 @@ ROUNDING_NOISE = 1e-12
 
 @dataclass(frozen=True)
 class RewardedStep:
+    """A step as an estimator sees it."""
+
     token_rewards: np.ndarray
     """Per trained token: the step's score on the last one, less any KL penalty on each."""
     values: np.ndarray | None = None
@@ -28,6 +30,8 @@ class RewardedStep:
 
 @dataclass(frozen=True)
 class RewardedTrajectory:
+    """A trajectory as an estimator sees it. Those with an equal `group` are attempts at the same thing."""
+
     id: str
     group: Hashable
     steps: Sequence[RewardedStep]

@@ -16,9 +16,10 @@ from agent_r1.config.fields import as_list
 from agent_r1.config.keys import canonical, flatten
 from agent_r1.config.yaml_files import pop_variants, read_yaml
 from agent_r1.errors import ConfigError, suggest
-from agent_r1.registry import BUILT_IN_RECIPES, recipe_folders
+from agent_r1.recipe_finder import BUILT_IN_RECIPES, recipe_folders
 
 Flat = dict[str, Any]
+FLOW_ARGS = "actor_rollout_ref.rollout.agent.flow_args"
 TASK_FILE_KEYS = ("data.train_files", "data.val_files")
 
 
@@ -112,6 +113,9 @@ def read_recipe(name: str | None) -> RecipeFile:
     if "imports" in settings:
         settings["imports"] = as_list(settings["imports"])
     own_keys = {key for key in settings if key.startswith("recipe.")}
+    if settings.get(FLOW_ARGS) == "${recipe}":
+        del settings[FLOW_ARGS]
+        settings |= {key.replace("recipe", FLOW_ARGS, 1): f"${{{key}}}" for key in sorted(own_keys - {"recipe.name"})}
     for key in [*choices, *resources]:
         if f"recipe.{str(key).removeprefix('recipe.')}" not in own_keys:
             raise ConfigError(f"{path}: '{key}' is not a setting under `recipe`. {suggest(str(key), own_keys)}")

@@ -41,27 +41,24 @@ def compute_score(data_source: str, solution_str: str, ground_truth: Any, extra_
     return float(re.findall(r"-?[0-9]+", solution_str)[-1:] == [str(ground_truth)])
 
 
+def any_number(data_source: str, solution_str: str, ground_truth: Any, extra_info: Any = None) -> float:
+    """For the warm start, which keeps the episodes that earn a reward, and is not to learn which sum is right."""
+    return float(solution_str.strip().isdigit())
+
+
 def word_problems(split: str, recipe: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return _rows(split, lambda sign, rng: rng.choice(STORIES[sign]))
-
-
-def bare_sums(split: str, recipe: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """For the warm start. They show how to call the tool, and not which sum a story asks for."""
-    return _rows(split, lambda sign, rng: f"What is {{a}} {sign} {{b}}?")
-
-
-def _rows(split: str, wording: Callable[[str, random.Random], str]) -> list[dict[str, Any]]:
     rng, rows = random.Random(0), []
     for pair in rng.sample(range(90 * 90), 2200):
         b, other = (number + 10 for number in divmod(pair, 90))
         sign = rng.choice(list(SIGNS))
-        question = wording(sign, rng).format(a=b * other, b=b, things=rng.choice(THINGS))
+        question = rng.choice(STORIES[sign]).format(a=b * other, b=b, things=rng.choice(THINGS))
         rows.append({"question": question, "answer": SIGNS[sign](b * other, b)})
     return rows[:200] if split == "val" else rows[200:]
 
 
 def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[dict[str, Any]]], str]:
-    expression = "".join(re.findall(r"[-+*/0-9]", task.instruction))
+    """It shows how to call the tool, and guesses the sign."""
+    expression = random.Random(task.id).choice(list(SIGNS)).join(re.findall(r"[0-9]+", task.instruction))
     call = f'<tool_call>\n{{"name": "calculate", "arguments": {{"expression": "{expression}"}}}}\n</tool_call>'
     replies = iter([call, calculate(expression)])
     return lambda messages: next(replies)

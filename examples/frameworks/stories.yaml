@@ -10,5 +10,5 @@ agent:
   # What each library raises when the model's reply is at fault.
   policy_errors: [MaxTurnsExceeded, ModelBehaviorError, AdapterParseError, UnexpectedModelBehavior, UsageLimitExceeded]
 model.train_only: [self_attn]
-actor: {use_kl_loss: false, optim.lr: 3.0e-5}
-trainer.total_training_steps: 20
+actor: {use_kl_loss: false, optim.lr: 6.0e-5}
+trainer.total_training_steps: 25

@@ -66,19 +66,26 @@ variants:
     actor_rollout_ref.model.custom_chat_template: compact
 
   - when: {profile: cpu, recipe.prompt_style: compact}
-    recipe.max_open_games: 64
-    data: {train_batch_size: 4, val_max_samples: 48}
-    trainer: {total_training_steps: 80, test_freq: 20, save_freq: 5, best_metric: val-core/alfworld_valid_seen/*}
+    recipe.max_open_games: 80
+    data: {train_batch_size: 12, val_max_samples: 48}
+    trainer: {total_training_steps: 45, test_freq: 15, save_freq: 5, best_metric: val-core/alfworld_valid_seen/*}
     actor_rollout_ref:
-      model.train_only: [layers]
-      actor: {use_kl_loss: false, optim: {lr: 1.0e-5, lr_warmup_steps: 3}}
-      rollout: {cache_gb: 2.0, agent.max_steps: 20}
+      model: {dtype: auto, train_only: [layers]}
+      actor: {use_kl_loss: false, optim: {lr: 2.0e-5, lr_warmup_steps: 3}}
+      rollout: {cache_gb: 3.0, agent.max_steps: 20}
+
+  # A pass of the sampler for many episodes costs little more than one for a few.
+  - when:
+      profile: cpu
+      recipe.prompt_style: compact
+      algorithm.name: [grpo, gspo, gigpo, rloo, reinforce, reinforce_plus_plus]
+    actor_rollout_ref.rollout.n: 6
 
   - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
     trainer.warm_start: true
 
   - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: [ppo, steppo]}
-    data.train_batch_size: 16
+    data.train_batch_size: 72
     trainer.critic_warmup: 5
 
   # Most groups win throughout. Dividing by their spread would make a lucky step count as much as a win.
@@ -86,12 +93,11 @@ variants:
     algorithm.gigpo.mode: mean_norm
 
   - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: sft}
+    data.train_batch_size: 4
     trainer: {total_training_steps: 200, val_before_train: false, test_freq: 200, save_freq: 50}
-    actor_rollout_ref:
-      model.dtype: auto
-      actor:
-        loss_agg_mode: token-mean
-        optim: {lr: 3.0e-4, lr_warmup_steps: 5, lr_scheduler_type: cosine, min_lr_ratio: 0.03, betas: [0.9, 0.95]}
+    actor_rollout_ref.actor:
+      loss_agg_mode: token-mean
+      optim: {lr: 3.0e-4, lr_warmup_steps: 5, lr_scheduler_type: cosine, min_lr_ratio: 0.03, betas: [0.9, 0.95]}
 
   - when: {algorithm.name: sft}
     actor_rollout_ref.rollout.agent.max_steps: 50

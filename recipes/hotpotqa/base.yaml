@@ -31,17 +31,7 @@ actor_rollout_ref:
     default_agent_flow: hotpotqa_agent
     episode_timeout: 7200
     max_steps: 5
-    flow_args:
-      data_dir: ${recipe.data_dir}
-      cross_eval: ${recipe.cross_eval}
-      embedding_model_name: ${recipe.embedding_model_name}
-      embedding_device: ${recipe.embedding_device}
-      top_k: ${recipe.top_k}
-      passage_characters: ${recipe.passage_characters}
-      max_parallel_calls: ${recipe.max_parallel_calls}
-      force_first_search: ${recipe.force_first_search}
-      search_timeout: ${recipe.search_timeout}
-      prompt_style: ${recipe.prompt_style}
+    flow_args: ${recipe}
 
 variants:
   # PPO and REINFORCE++ discount per token, where 0.99 would leave nothing of the reward.

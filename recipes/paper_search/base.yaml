@@ -53,33 +53,7 @@ actor_rollout_ref:
     default_agent_flow: paper_search_agent
     episode_timeout: 7200
     max_steps: 5
-    flow_args:
-      data_dir: ${recipe.data_dir}
-      paper_url: ${recipe.paper_url}
-      paper_requests_per_second: ${recipe.paper_requests_per_second}
-      search_source: ${recipe.search_source}
-      serper_url: ${recipe.serper_url}
-      cutoff_date: ${recipe.cutoff_date}
-      selector_url: ${recipe.selector_url}
-      selector_model: ${recipe.selector_model}
-      selector_device: ${recipe.selector_device}
-      selector_prompt: ${recipe.selector_prompt}
-      selector_last_class: ${recipe.selector_last_class}
-      service_timeout: ${recipe.service_timeout}
-      search_top_k: ${recipe.search_top_k}
-      citations_limit: ${recipe.citations_limit}
-      references_limit: ${recipe.references_limit}
-      max_parallel_calls: ${recipe.max_parallel_calls}
-      reward: ${recipe.reward}
-      reward_top_k: ${recipe.reward_top_k}
-      use_discrete_reward: ${recipe.use_discrete_reward}
-      score_threshold: ${recipe.score_threshold}
-      pool_threshold: ${recipe.pool_threshold}
-      search_cost: ${recipe.search_cost}
-      expand_cost: ${recipe.expand_cost}
-      shown_papers: ${recipe.shown_papers}
-      abstract_words: ${recipe.abstract_words}
-      prompt_style: ${recipe.prompt_style}
+    flow_args: ${recipe}
 
 variants:
   - when: {profile: cpu}

@@ -53,12 +53,20 @@ variants:
   - when: {profile: cpu, recipe.prompt_style: compact}
     data:
       default_rows: recipes.webshop.data_preprocess.rows:rows_split_by_product
-      train_batch_size: 8
+      train_batch_size: 16
       val_max_samples: 128
-    trainer: {total_training_steps: 45, test_freq: 45, save_freq: 10}
+    trainer: {total_training_steps: 40, test_freq: 40, save_freq: 10}
     actor_rollout_ref:
-      rollout.agent.max_steps: 10
-      actor: {ppo_max_token_len_per_gpu: 2048, optim.lr: 2.0e-5}
+      model: {dtype: auto, train_only: [layers]}
+      # The warm start is all but deterministic, so at temperature 1 most groups would hold the same episode.
+      rollout: {temperature: 1.4, cache_gb: 2.0, agent.max_steps: 10}
+      actor: {ppo_max_token_len_per_gpu: 2048, use_kl_loss: false, optim: {lr: 2.0e-5, lr_warmup_steps: 3}}
+
+  - when:
+      profile: cpu
+      recipe.prompt_style: compact
+      algorithm.name: [grpo, gspo, gigpo, rloo, reinforce, reinforce_plus_plus]
+    actor_rollout_ref.rollout.n: 6
 
   - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
     actor_rollout_ref.model.custom_chat_template: compact
@@ -68,7 +76,7 @@ variants:
     data.train_batch_size: 4
     trainer: {total_training_steps: 150, val_before_train: false, test_freq: 150, save_freq: 50}
     actor_rollout_ref:
-      model: {dtype: auto, train_only: []}
+      model.train_only: []
       actor.optim: {lr: 2.0e-4, lr_warmup_steps: 3, lr_scheduler_type: cosine, min_lr_ratio: 0.1}
 
   - when: {profile: gpu}

@@ -54,11 +54,11 @@ def test_extreme_ratios_stay_finite(mode, gap):
 
 @pytest.mark.parametrize(
     ("mode", "expected"),
-    [("token-mean", 3), ("seq-mean-token-mean", 4), ("seq-mean-token-sum", 6), ("seq-mean-token-sum-norm", 3)],
+    [("token-mean", 3), ("seq-mean-token-mean", 4), ("seq-mean-token-sum", 6), ("seq-mean-token-sum-norm", 1.5)],
 )
 def test_aggregation(mode, expected):
     losses, lengths = torch.tensor([1.0, 2, 3, 6]), torch.tensor([3, 3, 3, 1])
-    assert Denominators(tokens=4, rows=2, constant=4).aggregate(losses, lengths, mode) == expected
+    assert Denominators(tokens=4, rows=2, constant=8).aggregate(losses, lengths, mode) == expected
 
 
 @pytest.mark.parametrize(

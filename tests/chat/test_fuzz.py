@@ -13,7 +13,7 @@ from agent_r1.data.task_writer import _task_in
 from agent_r1.gateway.request import Refusal, parse, read_body
 from recipes.countdown import reward_fn as countdown
 from recipes.countdown.env.stepwise import StepwiseCountdown
-from recipes.countdown.expression import OPERATORS, evaluate
+from recipes.countdown.expression import evaluate
 from recipes.gsm8k import reward_fn as gsm8k
 from recipes.hotpotqa import reward_fn as hotpotqa
 
@@ -52,7 +52,7 @@ def expression(rng, depth):
         return str(number), Fraction(number), [number]
     (left, a, first), (right, b, second) = expression(rng, depth - 1), expression(rng, depth - 1)
     symbol = rng.choice("+-*/")
-    value = None if a is None or b is None or (symbol == "/" and b == 0) else OPERATORS[symbol](a, b)
+    value = None if None in (a, b) else {"+": a + b, "-": a - b, "*": a * b, "/": a / b if b else None}[symbol]
     forms = {"*": ["(L*R)", "[L \\times R]"], "/": ["(L ÷ R)", "\\dfrac{L}{R}"], "+": ["(L + R)"], "-": ["{L−R}"]}
     return rng.choice(forms[symbol]).replace("L", left).replace("R", right), value, first + second
 
@@ -93,12 +93,18 @@ def test_hotpotqa_scores_any_reply_and_a_last_answer_wins():
         assert hotpotqa.compute_score("", text + "<answer>X e\u0301</answer>", "x é")["score"] == 1, text
 
 
-def test_any_reply_gives_calls_that_can_be_stored():
+def is_stored_whole(value):
+    return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode()) == value
+
+
+def test_any_reply_gives_calls_that_can_be_stored_and_hides_no_earlier_call():
+    first = CALL + '{"b": 1}}' + hermes.CLOSE
     pieces = [hermes.OPEN, hermes.CLOSE, CALL, CALL + '{"a":', '"\\ud800"', "NaN", "1e999", "}}", "[", '"']
     for text in texts(pieces, 5000):
-        for call in hermes.parse_calls(text):
-            json.dumps(vars(call), ensure_ascii=False, allow_nan=False).encode()
-        hermes.join_reply(*hermes.split_reply(text)).encode()
+        calls = hermes.parse_calls(text)
+        assert bool(calls) == (hermes.OPEN in text) and all(is_stored_whole(vars(call)) for call in calls), text
+        assert hermes.parse_calls(first + text) == [hermes.ToolCall("a", {"b": 1}), *calls], text
+        assert is_stored_whole(hermes.join_reply(*hermes.split_reply(text))), text
 
 
 def test_a_reply_that_was_joined_splits_into_its_parts():
@@ -138,6 +144,7 @@ def test_any_request_is_served_or_refused():
     assert 100 < served < 1900
 
 
-def test_any_reply_gives_a_generated_task_that_can_be_stored():
+def test_any_reply_gives_a_generated_task_that_can_be_stored_and_the_last_one_wins():
     for text in texts(['{"question": "q", "answer":', '"\\ud800"}', '"a"}', "[", '"']):
-        json.dumps(_task_in(text), ensure_ascii=False).encode()
+        assert is_stored_whole(_task_in(text)), text
+        assert _task_in(text + '{"question": " Why? ", "answer": 7}') == {"question": "Why?", "answer": "7"}, text

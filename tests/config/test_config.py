@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +7,7 @@ import yaml
 
 from agent_r1 import AgentR1Error, load_config, train
 from agent_r1.backends.local import learners
-from agent_r1.config.keys import ALIASES, flatten, ignored_keys
+from agent_r1.config.keys import ignored_keys
 from agent_r1.config.schema import Config
 from agent_r1.runs.naming import run_directory
 from agent_r1.trainer.main_agent_ppo import main
@@ -33,30 +32,6 @@ def test_the_keys_that_verl_users_type_load():
     assert (config.data.max_prompt_length, config.trainer.max_actor_ckpt_to_keep) == (300, 3)
     ignored = ignored_keys(config)
     assert len(ignored) == 11 and {"verl.any.thing", "actor_rollout_ref.rollout.name"} <= set(ignored)
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "estimator", "loss", "kl_in_loss", "kl_in_reward", "rollouts"),
-    [
-        ("ppo", "token_gae", "vanilla", True, False, 1),
-        ("steppo", "gae", "gspo", True, False, 1),
-        ("grpo", "grpo", "vanilla", True, False, 8),
-        ("gspo", "grpo", "gspo", True, False, 8),
-        ("gigpo", "gigpo", "vanilla", True, False, 8),
-        ("rloo", "rloo", "vanilla", False, True, 8),
-        ("reinforce", "reinforce", "reinforce", False, True, 8),
-        ("reinforce_plus_plus", "reinforce_plus_plus", "vanilla", False, True, 8),
-    ],
-)
-def test_each_algorithm_is_what_its_name_says(algorithm, estimator, loss, kl_in_loss, kl_in_reward, rollouts):
-    for recipe in ("null", "countdown", "gsm8k"):
-        config = configure(f"algorithm={algorithm}", f"recipe={recipe}")
-        actor = config.actor_rollout_ref.actor
-        assert (config.algorithm.adv_estimator, actor.policy_loss.loss_mode) == (estimator, loss)
-    config = configure(f"algorithm={algorithm}")
-    assert (config.actor_rollout_ref.actor.use_kl_loss, config.algorithm.use_kl_in_reward) == (kl_in_loss, kl_in_reward)
-    assert config.actor_rollout_ref.rollout.n == rollouts
-    assert config.algorithm.gamma == (0.95 if algorithm == "gigpo" else 1)
 
 
 def test_later_layers_win_and_interpolation_resolves():
@@ -180,11 +155,6 @@ def test_importing_and_help_do_not_load_torch():
     )
     output = subprocess.run([sys.executable, "-c", program], check=True, capture_output=True, text=True).stdout
     assert "--dry-run" in output and output.endswith("False\n")
-
-
-def test_every_key_is_in_the_manual():
-    words = set(re.findall(r"\w+", " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))))
-    assert [key for key in [*flatten(Config().model_dump()), *ALIASES] if key.rpartition(".")[2] not in words] == []
 
 
 def test_without_a_recipe_the_error_says_what_is_missing():

@@ -13,7 +13,8 @@ from urllib.request import urlopen
 
 import pytest
 
-from agent_r1 import cli
+import agent_r1
+from agent_r1 import algorithms, cli
 from tests.helpers.support import ROOT, expand, read_metrics
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
@@ -87,12 +88,10 @@ def test_the_other_training_commands_compose(tmp_path, monkeypatch):
         assert cli.main([*arguments, "--dry-run"]) == 0, arguments
 
 
-def test_links_lead_somewhere():
-    for page in READMES + MANUAL:
-        for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            path = page.parent / target if target else page
-            assert path.exists(), (page, target)
-            assert not heading or f"# {heading.replace('-', ' ')}\n" in re.sub("['`]", "", path.read_text().lower()), (
-                page,
-                heading,
-            )
+def test_the_site_builds_with_every_link_sound_and_every_export_described(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    built = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert built.returncode == 0, built.stderr
+    entries = (tmp_path / "docs/api/index.html").read_text().split('<h3 id="')[1:]
+    described = {entry.partition('"')[0] for entry in entries if "<p>" in entry.partition("<h4")[0]}
+    assert described == {f"{module.__name__}.{name}" for module in (agent_r1, algorithms) for name in module.__all__}
