@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,6 +17,10 @@ from agent_r1.config.keys import ignored_keys
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, Notify
 from agent_r1.model.backend import Backend
+
+if TYPE_CHECKING:
+    from agent_r1.backends.local.learners import LocalLearners
+    from agent_r1.backends.verl.ranks import VerlLearners
 
 Opener = Callable[[Config, ChatFormat, bool, Path, Notify], AbstractContextManager[Backend]]
 
@@ -30,11 +35,10 @@ class Setup:
 
 def check_config(config: Config, notify: Notify) -> None:
     """What holds on any machine."""
-    if config.actor_rollout_ref.rollout.server and config.backend != "local":
-        raise ConfigError(
-            f"The {config.backend} back end has samplers of its own. Remove actor_rollout_ref.rollout.server, "
-            "or set backend=local."
-        )
+    if config.actor_rollout_ref.rollout.server:
+        if config.backend == "tinker":
+            raise ConfigError("Tinker has samplers of its own. Remove actor_rollout_ref.rollout.server.")
+        check_sampling(config)
     SETUPS[config.backend].check_config(config, notify)
     if ignored := ignored_keys(config):
         notify(f"The {config.backend} back end ignores: {', '.join(ignored)}.")
@@ -42,6 +46,7 @@ def check_config(config: Config, notify: Notify) -> None:
 
 def check_machine(config: Config, notify: Notify) -> None:
     SETUPS[config.backend].check_machine(config, notify)
+    server_checks.check_machine(config)
 
 
 def opened(
@@ -56,45 +61,64 @@ def _check_local_config(config: Config, notify: Notify) -> None:
             "The local back end uses one device. For several GPUs use profile=cluster, or rehearse that on a CPU with "
             "backend=verl. Otherwise set trainer.n_gpus_per_node=1 and trainer.nnodes=1."
         )
-    if config.actor_rollout_ref.rollout.server:
-        check_sampling(config)
 
 
 def _check_local_machine(config: Config, notify: Notify) -> None:
     if config.trainer.device == "cuda" and not torch.cuda.is_available():
         raise ConfigError("This run asks for a GPU, but torch finds none. Use profile=cpu, or install a CUDA torch.")
-    server_checks.check_machine(config)
 
 
 @contextmanager
 def _open_local(config: Config, chat: ChatFormat, with_critic: bool, folder: Path, notify: Notify) -> Iterator[Backend]:
-    from agent_r1.backends.local.learners import LocalLearners
     from agent_r1.backends.local.sampling import SharedWeights
     from agent_r1.backends.vllm import server
 
+    unopened = _local_learners(config, chat, with_critic, notify)
     if config.actor_rollout_ref.rollout.server:
-        with server.opened(config, chat, with_critic, folder, notify) as backend:
+        with server.opened(config, chat, folder, unopened) as backend:
             yield backend
     else:
-        with closing(LocalLearners(config, chat, with_critic, notify)) as learners:
+        with unopened as learners:
             sync = SharedWeights(learners, config, chat)
             yield Backend(sync.sampler, learners, sync)
 
 
 @contextmanager
+def _local_learners(config: Config, chat: ChatFormat, with_critic: bool, notify: Notify) -> Iterator["LocalLearners"]:
+    from agent_r1.backends.local.learners import LocalLearners
+
+    with closing(LocalLearners(config, chat, with_critic, notify)) as learners:
+        yield learners
+
+
+@contextmanager
 def _open_verl(config: Config, chat: ChatFormat, with_critic: bool, folder: Path, notify: Notify) -> Iterator[Backend]:
+    from agent_r1.backends.vllm import server
+
+    verl.check_model(config, chat.context_length)
+    unopened = _verl_learners(config, chat, with_critic, folder, notify)
+    if config.actor_rollout_ref.rollout.server:
+        with server.opened(config, chat, folder, unopened) as backend:
+            yield backend
+    else:
+        with unopened as learners:
+            from agent_r1.backends.verl.replicas import Replicas
+
+            sync = Replicas(learners.verl_settings, learners.ranks, chat, config.actor_rollout_ref.rollout.timeout)
+            yield Backend(sync.sampler, learners, sync)
+
+
+@contextmanager
+def _verl_learners(
+    config: Config, chat: ChatFormat, with_critic: bool, folder: Path, notify: Notify
+) -> Iterator["VerlLearners"]:
     from agent_r1.backends.verl.cluster import connected
     from agent_r1.backends.verl.settings import verl_settings
 
-    verl.check_model(config, chat.context_length)
     with connected(config):
         from agent_r1.backends.verl.ranks import VerlLearners
-        from agent_r1.backends.verl.replicas import Replicas
 
-        settings = verl_settings(config, chat.context_length)
-        learners = VerlLearners(config, settings, chat, with_critic, folder, notify)
-        sync = Replicas(settings, learners.ranks, chat, config.actor_rollout_ref.rollout.timeout)
-        yield Backend(sync.sampler, learners, sync)
+        yield VerlLearners(config, verl_settings(config, chat.context_length), chat, with_critic, folder, notify)
 
 
 @contextmanager

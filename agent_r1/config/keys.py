@@ -39,7 +39,6 @@ ONLY_ON_VERL = (
     "trainer.ray_address",
 )
 ONLY_ON_OUR_VLLM = ("*.rollout.name", "*.rollout.tensor_model_parallel_size", "*.rollout.gpu_memory_utilization")
-ONLY_ON_LOCAL = ("*.rollout.cache_gb", "*.rollout.server_args")
 ONLY_ON_TINKER = ("tinker.*",)
 NOT_ON_TINKER = (
     "*.dtype",
@@ -66,19 +65,17 @@ VERL_KEYS_OF_ITS_OWN_LOOP = tuple(
         *("rollout.n", "rollout.top_[pk]", "val_kwargs.*", "checkpoint_engine.backend"),
     )
 )
-IGNORED_BY = {
-    "local": (*ONLY_ON_VERL, *ONLY_ON_TINKER, *ONLY_ON_OUR_VLLM, "*.rollout.server_args", "*.rollout.timeout"),
-    "started server": (*ONLY_ON_VERL, *ONLY_ON_TINKER, "*.rollout.cache_gb"),
-    "joined server": (
-        *ONLY_ON_VERL,
-        *ONLY_ON_TINKER,
-        *ONLY_ON_OUR_VLLM,
-        "*.rollout.cache_gb",
-        "*.rollout.server_args",
-        "*.rollout.dtype",
-    ),
-    "verl": (*ONLY_ON_LOCAL, *ONLY_ON_TINKER, *VERL_KEYS_OF_ITS_OWN_LOOP),
-    "tinker": (*ONLY_ON_LOCAL, *ONLY_ON_VERL, *ONLY_ON_OUR_VLLM, *NOT_ON_TINKER, "*.rollout.timeout"),
+IGNORED_BY_LEARNERS = {
+    "local": (*ONLY_ON_VERL, *ONLY_ON_TINKER),
+    "verl": (*ONLY_ON_TINKER, *VERL_KEYS_OF_ITS_OWN_LOOP),
+    "tinker": (*ONLY_ON_VERL, *NOT_ON_TINKER),
+}
+IGNORED_BY_SAMPLER = {
+    "local": (*ONLY_ON_OUR_VLLM, "*.rollout.server_args", "*.rollout.timeout"),
+    "verl": ("*.rollout.cache_gb", "*.rollout.server_args"),
+    "tinker": (*ONLY_ON_OUR_VLLM, "*.rollout.cache_gb", "*.rollout.server_args", "*.rollout.timeout"),
+    "started server": ("*.rollout.cache_gb",),
+    "joined server": (*ONLY_ON_OUR_VLLM, "*.rollout.cache_gb", "*.rollout.server_args", "*.rollout.dtype"),
 }
 IGNORED_BY_ALL = ("*.rollout.trace.*", "*.agent.num_workers", "data.return_raw_chat", "trainer.validation_data_dir")
 
@@ -136,10 +133,11 @@ def _nearest(key: str, known: set[str]) -> str:
 def ignored_keys(config: Config) -> list[str]:
     """The keys that were set, and that the chosen back end has no use for."""
     server = config.actor_rollout_ref.rollout.server
-    setup = config.backend if server is None else "started server" if server == "start" else "joined server"
+    sampler = config.backend if server is None else "started server" if server == "start" else "joined server"
+    patterns = (*IGNORED_BY_LEARNERS[config.backend], *IGNORED_BY_SAMPLER[sampler], *IGNORED_BY_ALL)
     return [
         key
         for key in flatten(config.model_dump(exclude_unset=True))
-        if any(fnmatchcase(key, pattern) for pattern in (*IGNORED_BY[setup], *IGNORED_BY_ALL))
+        if any(fnmatchcase(key, pattern) for pattern in patterns)
         or (key.startswith("verl.") and not key.startswith(VERL_SECTIONS_IN_USE))
     ]

@@ -92,7 +92,9 @@ class OwnModel:
         reply, step = ClientReply(request, parts), self._recorder.verified(sampled)
         self._sampled_as[hermes.join_reply(reply.content, reply.calls)] = parts.visible
         step.model_response, step.chat_completions = parts.without_reasoning(), messages
-        choice = reply.choice(step.truncated) | {"logprobs": self._logprobs(step) if request.logprobs else None}
+        choice: dict[str, Any] = reply.choice(step.truncated) | {
+            "logprobs": self._logprobs(step) if request.logprobs else None
+        }
         self._arguments |= {use["id"]: use["function"]["arguments"] for use in choice["message"].get("tool_calls", [])}
         sizes = {"prompt_tokens": len(packed_prompt(step)), "completion_tokens": len(step.response_ids)}
         parsed = parts.calls if request.takes_calls else []

@@ -90,7 +90,7 @@ class Terminal:
         figures += f"  {errors:.0f} failed" if (errors := metrics.get("rollout/errors")) else ""
         self.say(f"{position}  {figures}  {metrics['timing_s/step']:.1f} s  {left} left")
         if step == self._first_step + 1 or step % SAMPLE_EVERY == 0:
-            self._sample(next(episode for episode in episodes if not episode.error))
+            self._sample(next(episode for episode in episodes if not episode.error), "reward/mean" in metrics)
 
     def findings(self, step: int, findings: Iterable[Finding]) -> None:
         for finding in findings:
@@ -98,10 +98,11 @@ class Terminal:
                 self._warned_at[finding.name] = step
                 self.warn(f"{finding.problem} {finding.advice}")
 
-    def _sample(self, episode: Episode) -> None:
+    def _sample(self, episode: Episode, was_played: bool) -> None:
         replies = " | ".join(step.model_response for step in episode.steps)
         question = _excerpt(episode.task.instruction or episode.task.id)
-        self.say(f"    {question}  ->  {_excerpt(replies)}  (reward {episode.reward:.2g})", "dim")
+        reward = f"  (reward {episode.reward:.2g})" if was_played else ""
+        self.say(f"    {question}  ->  {_excerpt(replies)}{reward}", "dim")
 
     def failures(self, episodes: Sequence[Episode]) -> None:
         for first, *others in by_cause(episodes)[:3]:

@@ -53,9 +53,10 @@ def _check_algorithm(config: Config, notify: Notify) -> None:
         )
     if config.trainer.max_staleness and (config.imitates or config.algorithm.filter_groups.enable):
         raise ConfigError("trainer.max_staleness works with neither algorithm=sft nor filter_groups. Set it to 0.")
-    if config.trainer.max_staleness and config.backend == "verl":
+    if config.trainer.max_staleness and config.backend == "verl" and not config.actor_rollout_ref.rollout.server:
         raise ConfigError(
-            "On verl the samplers share the learners' GPUs, so they cannot work at once. Set trainer.max_staleness=0."
+            "verl's replicas share the learners' GPUs, so they cannot work at once. Give the sampler GPUs of its own "
+            "with actor_rollout_ref.rollout.server=start, or set trainer.max_staleness=0."
         )
     rollout = config.actor_rollout_ref.rollout
     if rollout.dtype == "int8" and (config.backend != "local" or rollout.server or config.trainer.device != "cpu"):

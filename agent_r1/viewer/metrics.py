@@ -26,6 +26,9 @@ Columns = dict[str, np.ndarray]
 
 
 class MetricsLog:
+    _table: pa.Table
+    _diagnosis: Diagnosis
+
     def __init__(self, files: RunFiles) -> None:
         self._files = files
         self._lock = threading.Lock()

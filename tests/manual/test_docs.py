@@ -43,6 +43,12 @@ def as_cli(words):
     return words
 
 
+def settings_that_no_command_runs(page):
+    words = {word for command in commands(page, "bash") for word in command}
+    run = {content for name, content in NAMED_BLOCK.findall(page.read_text()) if name in words}
+    return [block for block in blocks(page, "yaml") if block not in run]
+
+
 def view(arguments):
     command = [sys.executable, "-m", "agent_r1.cli", "view", *arguments, "--port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as viewer:
@@ -69,6 +75,8 @@ def test_the_commands_run(page, tiny_model, tmp_path, monkeypatch):
             view(arguments)
         else:
             extra = small + tiny if [verb, arguments[0]] == ["recipe", "check"] else sized.get(verb, [])
+            if "algorithm=sft" in arguments:
+                extra = [*extra, "data.max_response_length=200"]
             assert cli.main([verb, *arguments, *extra]) == 0
     for run in tmp_path.glob("runs/*/metrics.jsonl"):
         assert read_metrics(run.parent)[1]["rollout/errors"] == 0
@@ -80,7 +88,7 @@ def test_the_other_training_commands_compose(tmp_path, monkeypatch):
     found += [command for page in READMES for command in commands(page, "(?:ba)?sh")]
     training = [command[1:] for command in found if command[:2] == ["agent-r1", "train"]]
     training.remove(["train", "recipe=my_task"])  # It exists only where new-recipe.md's commands have run.
-    for number, settings in enumerate(block for page in MANUAL for block in blocks(page, "yaml")):
+    for number, settings in enumerate(block for page in MANUAL for block in settings_that_no_command_runs(page)):
         (tmp_path / f"{number}.yaml").write_text(settings)
         training.append(["train", "recipe=countdown", "--conf", str(tmp_path / f"{number}.yaml")])
     assert len(training) > 15

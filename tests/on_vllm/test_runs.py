@@ -79,10 +79,9 @@ def test_lora_on_tool_episodes_with_top_p(route, tmp_path):
 
 
 def test_a_model_learns_while_the_server_plays_ahead(route, tmp_path):
-    if route.on_verl:
-        pytest.skip("verl's samplers share the learners' GPUs")
     folder = tmp_path / "run"
     settings = [*doors_task(tmp_path, head_dim=64), *route.overrides(), f"trainer.default_local_dir={folder}"]
+    settings += ["rollout.server=start"]
     settings += ["rollout.n=16", "trainer={total_training_steps:40,test_freq:40,max_staleness:1}"]
     status, shown = run_to_end(script("grpo", "recipe=null", *settings), tmp_path / "log")
     assert status == 0, shown

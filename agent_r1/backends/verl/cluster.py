@@ -89,7 +89,8 @@ def _start(config: Config, scratch: Path, shared: dict[str, str]) -> None:
             address="local",
             # Slots for scheduling, not cores: one for each rank, and one from which the other actors start.
             num_cpus=ranks + 1,
-            num_gpus=ranks * takes_gpu_slots(config) if on_cpu else None,
+            # The first GPUs only, since a server that the run starts takes the last.
+            num_gpus=ranks * takes_gpu_slots(config),
             object_store_memory=2**29 if on_cpu else None,
             include_dashboard=False,
             _node_ip_address="127.0.0.1",

@@ -52,6 +52,13 @@ def check_config(config: Config, notify: Callable[[str], None]) -> None:
     trainer, rollout = config.trainer, config.actor_rollout_ref.rollout
     if not trainer.n_gpus_per_node:
         raise ConfigError("trainer.n_gpus_per_node is the number of ranks on a node, on CPUs too. Set it to 1 or more.")
+    if rollout.server == "start" and ray_address(config):
+        raise ConfigError(
+            f"{ROLLOUT}.server=start would take GPUs that the Ray cluster counts as free. Start `vllm serve` on GPUs "
+            "outside that cluster, as docs/cluster.md shows, and give its URL."
+        )
+    if rollout.server:
+        return
     _check_replica_size(config, rollout.tensor_model_parallel_size)
     if sampler_name(config) not in ("vllm", TRANSFORMERS_SAMPLER):
         raise ConfigError(f"{ROLLOUT}.name cannot be '{rollout.name}'. Choose from: vllm, {TRANSFORMERS_SAMPLER}.")
@@ -90,8 +97,9 @@ def check_model(config: Config, context_length: int | None) -> None:
     settings = verl_settings(config, context_length)
     rollout = settings.actor_rollout_ref.rollout
     width = rollout.tensor_model_parallel_size
-    _check_replica_size(config, width * rollout.data_parallel_size * rollout.pipeline_model_parallel_size)
-    vllm.check_heads(config, width)
+    if not config.actor_rollout_ref.rollout.server:
+        _check_replica_size(config, width * rollout.data_parallel_size * rollout.pipeline_model_parallel_size)
+        vllm.check_heads(config, width)
     _check_policy(config)
     _check_critic(config)
     _check_passed_through(config, settings, config.data.longest_row(context_length))

@@ -21,7 +21,14 @@ from agent_r1.errors import Notify
 from agent_r1.model.fingerprint import write_fingerprint
 from agent_r1.model.learner import POLICY_FOLDER, Row
 
-DOING = {"build": "loading the models", "score": "scoring", "learn": "updating", "save": "saving", "load": "resuming"}
+DOING = {
+    "build": "loading the models",
+    "score": "scoring",
+    "learn": "updating",
+    "save": "saving",
+    "save_policy": "writing the weights for vLLM",
+    "load": "resuming",
+}
 
 
 class VerlLearners:
@@ -36,6 +43,7 @@ class VerlLearners:
         run_folder: Path,
         notify: Notify,
     ) -> None:
+        self.verl_settings = settings
         self._chat = chat
         self._settings = config.actor_rollout_ref
         actor, trainer = config.actor_rollout_ref.actor, config.trainer
@@ -69,6 +77,9 @@ class VerlLearners:
         for role, learner in self._learners.items():
             metrics[f"tokens/{role}"], learner.tokens_computed = learner.tokens_computed, 0
         return metrics
+
+    def save_policy(self, folder: Path) -> None:
+        self._call_all("save_policy", folder)
 
     def save(self, folder: Path) -> None:
         self._call_all("save", folder)

@@ -14,6 +14,7 @@ from agent_r1.config.schema import Config, FSDPConfig, OptimConfig
 from agent_r1.model.pretrained import absolute_path
 
 TRANSFORMERS_SAMPLER = "transformers"
+NO_REPLICAS = "server"
 Flat = dict[str, Any]
 
 
@@ -40,8 +41,10 @@ def verl_settings(config: Config, context_length: int | None = None) -> DictConf
 
 
 def sampler_name(config: Config) -> str:
-    """A CPU takes vLLM only where the run names it and it is installed."""
+    """Of the replicas beside the ranks. A CPU takes vLLM only where the run names it and it is installed."""
     rollout = config.actor_rollout_ref.rollout
+    if rollout.server:
+        return NO_REPLICAS
     asks_for_vllm = rollout.name == "vllm" and "name" in rollout.model_fields_set
     if config.trainer.device == "cuda" or (asks_for_vllm and versions.installed("vllm")):
         return rollout.name

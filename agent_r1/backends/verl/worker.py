@@ -19,6 +19,7 @@ from agent_r1.backends.merging import MergedRow
 from agent_r1.backends.verl import engines, transformers_replica  # noqa: F401  # The second registers with verl.
 from agent_r1.backends.verl.batches import Batch
 from agent_r1.backends.verl.learner import Layout
+from agent_r1.backends.verl.settings import NO_REPLICAS
 from agent_r1.config.schema import ModelConfig
 from agent_r1.errors import RunError
 from agent_r1.model.learner import POLICY_FOLDER, Loss
@@ -28,11 +29,16 @@ SHARDS_FOLDER = "verl"
 
 
 class Worker(ActorRolloutRefWorker):
+    role: str
+
     def __init__(self, settings: DictConfig, with_reference: bool, with_critic: bool, ours: ModelConfig) -> None:
         model = settings.actor_rollout_ref.model
         # Switching the adapter off gives the starting policy only if the adapter was new.
         own_reference = with_reference and bool(model.lora_adapter_path or not model.lora_rank)
         super().__init__(settings.actor_rollout_ref, "actor_rollout_ref" if own_reference else "actor_rollout")
+        if self.config.rollout.name == NO_REPLICAS:
+            # verl builds the parts that the role names, but takes no name for a policy and its reference alone.
+            self.role = self.role.replace("_rollout", "")
         self._critic_settings = settings.critic if with_critic else None
         longest = settings.actor_rollout_ref.rollout.max_model_len
         wishes = engines.Wishes(ours.train_only, ours.use_prefix_tree, longest)
@@ -110,8 +116,11 @@ class Worker(ActorRolloutRefWorker):
     def save(self, folder: Path) -> None:
         for role, worker in self._learners().items():
             worker.save_checkpoint(str(folder / SHARDS_FOLDER / role))
+        self.save_policy(folder / POLICY_FOLDER)
+
+    def save_policy(self, folder: Path) -> None:
         with self.actor.engine.eval_mode():
-            self.actor.engine.export(str(folder / POLICY_FOLDER))
+            self.actor.engine.export(str(folder))
 
     def load(self, folder: Path) -> None:
         for role, worker in self._learners().items():

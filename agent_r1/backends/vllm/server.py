@@ -1,4 +1,4 @@
-"""A vLLM server as the local learners' sampler: ids over HTTP, and weights through a folder that both see."""
+"""A vLLM server as the sampler: ids over HTTP, and weights through a folder that it and the learners see."""
 
 import asyncio
 import os
@@ -6,24 +6,23 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from agent_r1.backends.local.learners import LocalLearners
 from agent_r1.backends.remote_sampler import RemoteSampler, blamed_on_the_sampler
 from agent_r1.backends.vllm import process
 from agent_r1.backends.vllm.server_checks import check_server
 from agent_r1.backends.vllm.settings import ROLLOUT, check_heads, sampling_arguments
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
-from agent_r1.errors import ConfigError, Notify, RunError
+from agent_r1.errors import ConfigError, RunError
 from agent_r1.model.backend import Backend
-from agent_r1.model.learner import Row
+from agent_r1.model.learner import Learners, Row
 from agent_r1.model.sampler import SamplingParams
 from agent_r1.services.http import ServiceClient, ServiceError, allow_many_connections
 
@@ -33,6 +32,11 @@ A_YEAR = 365 * 24 * 3600
 TRIAL_TOKENS = 16
 ANOTHER_MODELS_GAP = 0.25
 """Nats per token: far above what bfloat16 explains."""
+
+
+class ExportingLearners(Learners, Protocol):
+    def save_policy(self, folder: Path) -> None:
+        """For transformers or, with LoRA, for peft."""
 
 
 class ServerSampler(RemoteSampler):
@@ -61,7 +65,7 @@ class FolderSync:
     """A server of the run's own sleeps while the learners work, since it may share their GPU."""
 
     def __init__(
-        self, client: ServiceClient, sampler: ServerSampler, learners: LocalLearners, config: Config, folder: Path
+        self, client: ServiceClient, sampler: ServerSampler, learners: ExportingLearners, config: Config, folder: Path
     ) -> None:
         self._client = client
         self._sampler = sampler
@@ -132,7 +136,10 @@ class FolderSync:
 
 
 @contextmanager
-def opened(config: Config, chat: ChatFormat, with_critic: bool, run_folder: Path, notify: Notify) -> Iterator[Backend]:
+def opened(
+    config: Config, chat: ChatFormat, run_folder: Path, unopened: AbstractContextManager[ExportingLearners]
+) -> Iterator[Backend]:
+    """The learners are opened once the server has proved fit."""
     rollout, longest = config.actor_rollout_ref.rollout, config.data.longest_row(chat.context_length)
     headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
     client = ServiceClient(str(rollout.server), rollout.timeout, headers)
@@ -152,7 +159,7 @@ def opened(config: Config, chat: ChatFormat, with_critic: bool, run_folder: Path
         check_server(settings, config, longest)
         sampler = ServerSampler(client, chat, rollout.timeout)
         sampler.cache_tokens = settings["cache_config"]["num_gpu_blocks"] * settings["cache_config"]["block_size"]
-        learners = stack.enter_context(closing(LocalLearners(config, chat, with_critic, notify)))
+        learners = stack.enter_context(unopened)
         sync = stack.enter_context(closing(FolderSync(client, sampler, learners, config, run_folder / WEIGHTS_FOLDER)))
         sync.release()
         yield Backend(sampler, learners, sync)
