@@ -15,7 +15,6 @@ from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import RunError
 from agent_r1.runs.folder import STATUS_FILE
 from agent_r1.runs.status import Status
-from agent_r1.viewer.failures import FailureLog
 from agent_r1.viewer.files import RunFiles, Stamp
 from agent_r1.viewer.metrics import MetricsLog
 from agent_r1.viewer.trajectories import TrajectoryIndex
@@ -32,8 +31,8 @@ class Run:
     def __init__(self, files: RunFiles) -> None:
         self.files = files
         self.metrics = MetricsLog(files)
-        self.failures = FailureLog(files)
-        self.trajectories = TrajectoryIndex(files, self.failures)
+        self.trajectories = TrajectoryIndex(files)
+        self.failures = self.trajectories.failures
         self._settings: tuple[Stamp, dict[str, Any]] | None = None
 
     def settings(self) -> dict[str, Any]:

@@ -55,18 +55,18 @@ class Query:
 class TrajectoryIndex:
     """Keeps a row per trajectory of each file that was asked for. Texts stay on disk."""
 
-    def __init__(self, files: RunFiles, failures: FailureLog) -> None:
+    def __init__(self, files: RunFiles) -> None:
         self._files = files
-        self._failures = failures
+        self.failures = FailureLog(files)
         self._summaries: dict[str, tuple[object, pa.Table]] = {}
 
     def iterations(self) -> dict[str, list[int]]:
         """An iteration at which a run gave up has only its failures."""
-        stored, failures = self._files.iterations(), self._failures.catch_up()
+        stored, failures = self._files.iterations(), self.failures.catch_up()
         return {split: sorted({*stored[split], *failures.iterations(split)}) for split in SPLITS}
 
     def summary(self, split: str, iteration: int) -> pa.Table:
-        name, failures = rollout_name(split, iteration), self._failures.catch_up()
+        name, failures = rollout_name(split, iteration), self.failures.catch_up()
         stamp, known = self._files.stamp(name), self._summaries.get(name)
         if stamp == ABSENT and failures.among(split, iteration, ()):
             played = SUMMARY.empty_table()
@@ -104,7 +104,7 @@ class TrajectoryIndex:
                     by_last_step[number]["reply"] = (step["response_text"][0].as_py() or "")[:PREVIEW_CHARACTERS]
 
     def failure(self, row: Row) -> Row:
-        return self._failures.details(~row["row"])
+        return self.failures.details(~row["row"])
 
     def first_prompts(self, split: str, iteration: int) -> dict[str, str]:
         rows = {row["task"]: row["row"] for row in reversed(self.summary(split, iteration).to_pylist()) if row["steps"]}

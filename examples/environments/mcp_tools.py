@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from anyio.from_thread import BlockingPortal, start_blocking_portal
-from mcp import Client, StdioServerParameters, Tool
+from mcp import Client, StdioServerParameters, Tool, stdio_client
 
 from agent_r1 import BaseTool, ToolError, ToolResponse, train
 
@@ -31,9 +31,11 @@ class McpTool(BaseTool):
 
 
 @contextmanager
-def tools_of(server: StdioServerParameters | str) -> Iterator[list[McpTool]]:
+def tools_of(server: StdioServerParameters) -> Iterator[list[McpTool]]:
     """The connection has an event loop of its own, which outlasts each of the run's batches."""
-    with start_blocking_portal() as portal, portal.wrap_async_context_manager(Client(server)) as client:
+    # A notebook replaces sys.stderr with an object that the server's process cannot write to.
+    transport = stdio_client(server, errlog=sys.__stderr__)
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(Client(transport)) as client:
         yield [McpTool(tool, client, portal) for tool in portal.call(client.list_tools).tools]
 
 
