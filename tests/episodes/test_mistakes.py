@@ -12,6 +12,7 @@ from agent_r1.runs.report import Report
 from agent_r1.runs.rollouts import write_rollouts
 from agent_r1.services.http import ServiceError
 from agent_r1.trainer.metrics import rollout_metrics, validation_metrics
+from agent_r1.viewer.comparison import Validation
 from agent_r1.viewer.files import RunFiles
 from agent_r1.viewer.trajectories import TrajectoryIndex
 from tests.helpers.support import make_task, play, play_flow
@@ -122,4 +123,5 @@ def test_the_viewer_counts_a_tasks_failed_attempts_too(chat, tmp_path):
     write_rollouts(tmp_path / "rollouts/val_000003.parquet", episodes, chat)
     RunFolder(tmp_path).record_failures(3, episodes, validating=True)
     RunFolder(tmp_path).record_failures(3, episodes, validating=False)
-    assert TrajectoryIndex(RunFiles(tmp_path, tmp_path)).validation_tasks(3)[task.id]["accuracy"] == 0.5
+    (shown,) = Validation(TrajectoryIndex(RunFiles(tmp_path, tmp_path)), 3).tasks().values()
+    assert (shown["accuracy"], shown["attempts"]) == (0.5, [True, None])

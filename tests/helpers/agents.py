@@ -1,5 +1,7 @@
 """Small environments and rewards, as a user would write them."""
 
+import asyncio
+import contextlib
 import os
 import signal
 from itertools import islice
@@ -44,6 +46,17 @@ class Doors(AgentEnv):
             return Observation(text=f"second {self.signs[1]}"), 0.0, False, {}
         wanted = [{"left": "right", "right": "left"}[sign] for sign in self.signs]
         return None, float(self.answers == wanted), True, {}
+
+
+class HeldDoors(Doors):
+    """While the file $HOLD exists, an episode says so in it and waits. The sampler is then awake and idle."""
+
+    async def reset(self, signs, **row):
+        while os.path.exists(hold := os.environ.get("HOLD", "")):
+            with contextlib.suppress(FileNotFoundError), open(hold, "r+") as file:
+                file.write("held")
+            await asyncio.sleep(0.1)
+        return await super().reset(signs, **row)
 
 
 class Chatter(AgentEnv):

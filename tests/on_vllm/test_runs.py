@@ -28,16 +28,20 @@ def assert_agreement(folder, route):
 
 
 def test_a_model_learns_across_the_death_of_its_sampler(route, tmp_path):
-    folder, log = tmp_path / "run", tmp_path / "log"
+    folder, log, hold = tmp_path / "run", tmp_path / "log", tmp_path / "hold"
     settings = [*doors_task(tmp_path, head_dim=64), *route.overrides(), f"trainer.default_local_dir={folder}"]
+    settings.append(f"agent.flow_args.env_type={ROOT}/tests/helpers/agents.py:HeldDoors")
     command = script("grpo", "recipe=null", *settings, "rollout.n=16", "trainer={total_training_steps:40,test_freq:40}")
-    with started(command, log) as run:
+    with started(command, log, HOLD=str(hold)) as run:
         wait_for(lambda: (folder / "rollouts/train_000003.parquet").exists() or run.poll() is not None)
+        hold.touch()
+        wait_for(lambda: hold.read_text() or run.poll() is not None)
         assert run.poll() is None, log.read_text()
         family = run.children(recursive=True)
         if "trainer.device=cuda" not in settings:
             assert listening_addresses(family) == {"127.0.0.1"}
         next(member for member in family if "EngineCor" in member.name()).kill()
+        hold.unlink()
         assert run.wait(PATIENCE_SECONDS) == 1
     assert "Stopped and saved at step" in log.read_text() and "Error: " in log.read_text(), log.read_text()
     wait_for(lambda: not any(map(is_running, family)))

@@ -1,7 +1,8 @@
-"""One engine of two tensor-parallel ranks, against plain transformers. The last two tests break it."""
+"""One engine of two tensor-parallel ranks, against plain transformers. The last three tests break it."""
 
 import asyncio
 import re
+import threading
 from dataclasses import replace
 from urllib.request import urlopen
 
@@ -143,3 +144,13 @@ def test_an_engine_that_falls_silent_is_named(engine, monkeypatch):
         core.resume()
     with pytest.raises(SamplerFailure, match="rollout.timeout"):
         engine.sync.release()
+
+
+def test_an_engine_that_dies_during_a_command_is_named(engine, route):
+    if route.on_verl:
+        pytest.skip("verl sends its commands through Ray")
+    (core,) = [each for each in psutil.Process().children(recursive=True) if "EngineCor" in each.name()]
+    core.suspend()
+    threading.Timer(1, core.kill).start()
+    with pytest.raises(SamplerFailure, match="engine died during /wake_up"):
+        engine.sync.push()

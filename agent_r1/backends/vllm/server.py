@@ -29,6 +29,7 @@ from agent_r1.services.http import ServiceClient, ServiceError, allow_many_conne
 WEIGHTS_FOLDER = ".vllm-weights"
 LOG_FILE = "vllm.log"
 A_YEAR = 365 * 24 * 3600
+HEALTH_SECONDS = 2
 TRIAL_TOKENS = 16
 ANOTHER_MODELS_GAP = 0.25
 """Nats per token: far above what bfloat16 explains."""
@@ -117,7 +118,17 @@ class FolderSync:
 
     def _tell(self, route: str, **body: Any) -> None:
         with blamed_on_the_sampler():
-            asyncio.run(self._client.command(route, body))
+            asyncio.run(self._while_healthy(route, body))
+
+    async def _while_healthy(self, route: str, body: dict[str, Any]) -> None:
+        """If its engine dies during a command, vLLM neither answers nor exits."""
+        command = asyncio.ensure_future(self._client.command(route, body))
+        while not (await asyncio.wait([command], timeout=HEALTH_SECONDS))[0]:
+            try:
+                await self._client.check("health")
+            except ServiceError as error:
+                raise RunError(f"vLLM's engine died during /{route}. See the server's log.") from error
+        command.result()
 
     def _check_agreement(self) -> None:
         """A server that someone else started may hold another base model, or another run's weights."""
