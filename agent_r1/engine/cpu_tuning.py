@@ -19,12 +19,17 @@ M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 
 @cache
-def onednn_is_faster() -> bool:
-    """On AMD's processors with AVX-512, MKL's large products take twice as long as oneDNN's."""
-    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        return False
+def onednn_decodes_faster() -> bool:
+    """On AMD's processors, oneDNN multiplies a few rows by a rearranged copy of the weights faster than MKL does."""
     processors = Path("/proc/cpuinfo")
-    return processors.exists() and "AuthenticAMD" in processors.read_text()
+    is_amd = processors.exists() and "AuthenticAMD" in processors.read_text()
+    return is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """On those with AVX-512, MKL's large products also take twice as long as oneDNN's."""
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and onednn_decodes_faster()
 
 
 class DecodingLinear:
@@ -120,7 +125,7 @@ def speed_up_decoding(
 ) -> Sequence[DecodingLinear | PackedLayers]:
     """Each of the returned layers must be told to forget its weights before they change."""
     layers, is_long = _linear_layers(model), longest_reply >= 2 * PACK_AFTER_CALLS
-    if (is_long and onednn_is_faster()) if dtype == "float32" else can_pack(dtype):
+    if (is_long and onednn_decodes_faster()) if dtype == "float32" else can_pack(dtype):
         return pack_layers(layers, dtype)
     if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkl, "_mkl_linear")):
         return []

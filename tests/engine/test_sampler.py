@@ -70,9 +70,10 @@ def test_bfloat16_stays_close(name, device):
     assert_plain_logprobs(plain, [PROMPT] * 8, samples, 1.0, tolerance=0.05)
 
 
+@pytest.mark.parametrize("on_onednn", [False, hasattr(torch.ops.mkldnn, "_linear_pointwise")])
 @pytest.mark.parametrize("requests", [5, 16])
-def test_long_replies_keep_their_logprobs_on_packed_weights(requests, monkeypatch):
-    monkeypatch.setattr(cpu_tuning, "onednn_is_faster", lambda: False)
+def test_long_replies_keep_their_logprobs_on_packed_weights(requests, on_onednn, monkeypatch):
+    monkeypatch.setattr(cpu_tuning, "onednn_decodes_faster", lambda: on_onednn)
     plain = tiny.make_model("qwen2")
     assert_plain_logprobs(
         plain, [PROMPT] * requests, sample_all(make_sampler(plain), [PROMPT] * requests, max_tokens=30), 1.0
