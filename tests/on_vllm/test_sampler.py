@@ -109,11 +109,14 @@ def test_a_cancelled_request_leaves_the_engine(awake, route):
             assert not all(request.done() for request in requests)
         for request in requests:
             request.cancel()
-        await asyncio.sleep(0.2)
-        # Replies of 3,500 tokens would outlast these few short ones.
-        for _ in range(3):
+        # Ray repeats a cancellation that overtook its request only after two seconds. The wait is counted in short
+        # replies, which replies of 3,500 tokens would outlast on a machine of any speed.
+        for replies in range(1, 61):
             await awake.sampler.sample(PROMPTS[0], PARAMS)
-        return await asyncio.to_thread(running_requests, awake, route)
+            running = await asyncio.to_thread(running_requests, awake, route)
+            if replies >= 3 and not running:
+                break
+        return running
 
     assert asyncio.run(cancel_once_running()) == 0
 
