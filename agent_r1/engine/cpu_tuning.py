@@ -1,6 +1,7 @@
 """Fixes for slow spots of torch on x86 CPUs. In float32, none changes a result beyond rounding."""
 
 import ctypes
+import os
 import platform
 from collections.abc import Sequence
 from functools import cache, partial
@@ -15,6 +16,7 @@ FEW_ROWS = range(4, 49)
 PACKED_ROWS = 16
 PACK_AFTER_CALLS = 12
 MIN_ONEDNN_WEIGHTS = 2**16
+CACHED_KERNELS = 32
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 
@@ -142,3 +144,7 @@ def keep_freed_memory() -> None:
         mallopt(M_ARENA_MAX, 1)
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_TRIM_THRESHOLD, -1)
+        # torch and oneDNN each keep kernels for 1,024 shapes, and nearly every pass has new ones. Scattered over the
+        # heap, they would keep freed blocks from being used again.
+        for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+            os.environ.setdefault(name, str(CACHED_KERNELS))
