@@ -4,6 +4,7 @@ Queries are cut into blocks, and a block attends only to the keys that one of it
 follows the depth of the tree and not its size.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -16,10 +17,13 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from agent_r1.engine.onednn_attention import onednn_attention, suits_onednn
+
 TREE_ATTENTION = "agent_r1_tree"
 GPU_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN's, which plans anew for each shape, and hardly any two blocks have the same."""
 EXPLICIT_QUERIES = 256
+ONEDNN_QUERIES = 384
 
 
 class Scoring(NamedTuple):
@@ -90,6 +94,10 @@ def _attend(
         pieces = zip(grouped.split(EXPLICIT_QUERIES, 2), mask.split(EXPLICIT_QUERIES), strict=True)
         run: Any = partial(checkpoint, _explicit, use_reentrant=False) if torch.is_grad_enabled() else _explicit
         output = torch.cat([run(queries, key, value, rows, scoring) for queries, rows in pieces], 2)
+    elif key.dtype == torch.float32 and suits_onednn(grouped, key):
+        count = math.ceil(len(mask) / ONEDNN_QUERIES)
+        pieces = zip(grouped.chunk(count, 2), mask.chunk(count), strict=True)
+        output = torch.cat([onednn_attention(queries, key, value, rows, scoring.scale) for queries, rows in pieces], 2)
     else:
         key, value = (states[:, None].expand(-1, grouped.shape[1], -1, -1) for states in (key, value))
         output = scaled_dot_product_attention(grouped, key, value, attn_mask=mask, scale=scoring.scale)

@@ -76,20 +76,20 @@ class _OneDnnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return _onednn_product(inputs, weight, bias)
+        return onednn_product(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         rows = grad.reshape(-1, grad.shape[-1])
         return (
-            _onednn_product(grad, weight.T) if ctx.needs_input_grad[0] else None,
-            _onednn_product(rows.T, inputs.reshape(len(rows), -1).T) if ctx.needs_input_grad[1] else None,
+            onednn_product(grad, weight.T) if ctx.needs_input_grad[0] else None,
+            onednn_product(rows.T, inputs.reshape(len(rows), -1).T) if ctx.needs_input_grad[1] else None,
             rows.sum(0) if ctx.needs_input_grad[2] else None,
         )
 
 
-def _onednn_product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def onednn_product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     # oneDNN is fast on a matrix that is stored by rows or by columns, and on no other.
     weight = weight if weight.T.is_contiguous() else weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(inputs.contiguous(), weight, bias, "none", [], "")

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from agent_r1 import AgentR1Error, train
-from agent_r1.engine import cpu_tuning
+from agent_r1.engine import attention, cpu_tuning, onednn_attention
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.packed import can_pack
 from tests.helpers import tiny
@@ -44,6 +44,18 @@ def test_gradients_from_onednn_equal_plain_ones(monkeypatch):
     model = copy.deepcopy(plain)
     assert enable_tree(model, 512) is None
     cpu_tuning.speed_up_training(model)
+    assert_matches_plain(model, plain, True, 1024, 0.7)
+
+
+@pytest.mark.parametrize("queries_per_piece", [7, 384])
+def test_gradients_from_onednns_attention_equal_plain_ones(monkeypatch, queries_per_piece):
+    monkeypatch.setattr(onednn_attention, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(onednn_attention, "MIN_SCORES", 0)
+    monkeypatch.setattr(attention, "ONEDNN_QUERIES", queries_per_piece)
+    monkeypatch.delattr(attention, "scaled_dot_product_attention")
+    plain = tiny.make_model("qwen2")
+    model = copy.deepcopy(plain)
+    assert enable_tree(model, 512) is None
     assert_matches_plain(model, plain, True, 1024, 0.7)
 
 
