@@ -21,6 +21,8 @@ from agent_r1.trainer.metrics import length_metrics, rollout_metrics
 from agent_r1.trajectory import Episode, Task
 
 Play = Callable[[Sequence[Task]], list[Episode]]
+FAILED_DEMONSTRATIONS = 64
+"""So many in a row stop a run."""
 
 
 @dataclass(frozen=True)
@@ -73,17 +75,22 @@ class Demonstrations:
     chat: ChatFormat
 
     def next_batch(self, play: Play) -> Batch:
-        tasks = self.order.take()
-        to_play = [task for task in tasks if not is_demonstration(task)]
-        shown, played = self.shown(tasks), play(to_play) if to_play else []
-        trained = shown + [episode for episode in played if episode.is_correct or episode.reward > 0]
-        if not trained:
-            raise RunError(
-                f"None of the {len(tasks)} demonstrations from task {tasks[0].id} on succeeded and fits the limits on "
-                "lengths. Check data.demonstrator and data.max_prompt_length, or raise data.train_batch_size."
-            )
+        tasks: list[Task] = []
+        played: list[Episode] = []
+        trained: list[Episode] = []
+        # A small batch may fail throughout by chance, and a resume would meet the same one again.
+        while not trained:
+            if len(tasks) >= FAILED_DEMONSTRATIONS:
+                raise RunError(
+                    f"None of the {len(tasks)} demonstrations from task {tasks[0].id} on succeeded and fits the limits "
+                    "on lengths. Check data.demonstrator, data.max_prompt_length and data.max_response_length."
+                )
+            tasks += (batch := self.order.take())
+            if to_play := [task for task in batch if not is_demonstration(task)]:
+                played += play(to_play)
+            trained = self.shown(batch) + [episode for episode in played if episode.is_correct or episode.reward > 0]
         metrics = {
-            "demonstrations/kept": len(trained) / (len(tasks) - len(to_play) + len(played)),
+            "demonstrations/kept": len(trained) / (sum(map(is_demonstration, tasks)) + len(played)),
             "rollout/errors": sum(bool(episode.error) for episode in played),
             "rollout/steps_per_episode": fmean(len(episode.steps) for episode in trained),
         }

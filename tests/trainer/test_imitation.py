@@ -107,6 +107,16 @@ def test_every_kind_of_demonstration_has_the_flows_prompts(sft, chat, tmp_path, 
     assert ids_of(sft(source, *TOOLS, *more)) == ids_when_played(chat, [HERMES, "#### 5"])
 
 
+def test_a_batch_of_failed_demonstrations_gives_way_to_the_next(sft, chat, tmp_path):
+    rows = [{"question": question, "answer": answer} for question, answer in [("a", "6"), ("b", "7"), ("hello", "5")]]
+    settings = [*TOOLS, f"data.demonstrator={__name__}:sum_player", "data.train_batch_size=1", "data.shuffle=false"]
+    folder = sft(write_jsonl(tmp_path / "some.jsonl", rows), *settings)
+    assert ids_of(folder) == ids_when_played(chat, [HERMES, "#### 5"])
+    assert read_metrics(folder)[1]["demonstrations/kept"] == pytest.approx(1 / 3)
+    with pytest.raises(AgentR1Error, match="None of the 64 demonstrations"):
+        sft(write_jsonl(tmp_path / "none.jsonl", rows[:2]), *settings, name="none")
+
+
 @pytest.mark.parametrize("family", ["Qwen2.5", "Qwen3.5", "Llama 3.1", "Mistral", "Gemma 4", "gpt-oss", "GLM-4.5"])
 def test_a_demonstration_takes_the_models_own_format(sft, stock_template, tmp_path, family):
     model = tiny.save_model(tmp_path / "model", tokenizer=family_format(stock_template, family).tokenizer)
