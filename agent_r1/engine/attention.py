@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from agent_r1.engine.cpu_tuning import onednn_is_faster
 from agent_r1.engine.onednn_attention import onednn_attention, suits_onednn
 
 TREE_ATTENTION = "agent_r1_tree"
@@ -71,8 +72,14 @@ def softmax_with_sinks(scores: torch.Tensor, sinks: torch.Tensor | None) -> torc
     return torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1).softmax(-1)[..., :-1]
 
 
+def stays_in_float32(device: torch.device) -> bool:
+    """On these processors, SDPA takes up to twice as long in bfloat16."""
+    return device.type == "cpu" and onednn_is_faster()
+
+
 def arithmetic_dtype(device: torch.device) -> torch.dtype:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
+    is_cast = torch.is_autocast_enabled(device.type) and not stays_in_float32(device)
+    return torch.get_autocast_dtype(device.type) if is_cast else torch.float32
 
 
 def additive_mask(visible: torch.Tensor) -> torch.Tensor:
@@ -127,7 +134,9 @@ def tree_attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window or None, softcap, s_aux)
-    return visibility.attend(module.layer_idx, query.squeeze(0), key.squeeze(0), value.squeeze(0), scoring)[None], None
+    with torch.autocast("cpu", enabled=False) if stays_in_float32(query.device) else nullcontext():
+        output = visibility.attend(module.layer_idx, query.squeeze(0), key.squeeze(0), value.squeeze(0), scoring)
+    return output[None], None
 
 
 def hidden_states(

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from agent_r1.engine.attention import Scoring, additive_mask, attend_blocks, hidden_states
+from agent_r1.engine.attention import Scoring, additive_mask, attend_blocks, hidden_states, stays_in_float32
 from agent_r1.engine.network import Network
 from agent_r1.engine.sparse_attention import COST_PER_KEY, SparsePaths
 
@@ -33,7 +33,7 @@ class KVPool:
 
     def __init__(self, capacity: int, dtype: torch.dtype) -> None:
         self.capacity = capacity
-        self._dtype = dtype
+        self.dtype = dtype
         self._buffers: dict[str, torch.Tensor] = {}
 
     @property
@@ -50,8 +50,8 @@ class KVPool:
         """Store `states`, whose second last dimension runs over the slots, and return the whole buffer."""
         if name not in self._buffers:
             shape = (*states.shape[:-2], self.capacity, states.shape[-1])
-            self._buffers[name] = states.new_empty(shape, dtype=self._dtype)
-        return self._buffers[name].index_copy_(-2, slots, states.to(self._dtype))
+            self._buffers[name] = states.new_empty(shape, dtype=self.dtype)
+        return self._buffers[name].index_copy_(-2, slots, states.to(self.dtype))
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._buffers[name]
@@ -66,7 +66,7 @@ class MaskedPasses:
         self.clear()
 
     def clear(self) -> None:
-        self.pool = KVPool(0, self._network.dtype)
+        self.pool = KVPool(0, torch.float32 if stays_in_float32(self._network.device) else self._network.dtype)
 
     def run(self, entries: list[Entry], tokens: list[int], positions: list[int]) -> None:
         visibility = PoolVisibility(self.pool, entries, self._network)
@@ -86,7 +86,7 @@ class PoolVisibility:
         self._entries = entries
         self._depth = max(len(path) for path, _ in entries)
         self.slots = torch.from_numpy(np.concatenate([path[-new:] for path, new in entries])).to(self.device)
-        self._may_be_sparse = self.device.type == "cpu" and network.dtype == torch.float32
+        self._may_be_sparse = self.device.type == "cpu" and pool.dtype == torch.float32
         self._readers: dict[int, list[tuple[SparsePaths | MaskedPaths, int]]] = {}
 
     def attend(
@@ -98,7 +98,7 @@ class PoolVisibility:
         keys = self._pool.write(f"key{layer}", self.slots, key)
         values = self._pool.write(f"value{layer}", self.slots, value)
         readers, sizes = zip(*self._readers[window], strict=True)
-        parts = zip(readers, query.split(list(sizes), dim=1), strict=True)
+        parts = zip(readers, query.to(keys.dtype).split(list(sizes), dim=1), strict=True)
         outputs = [reader.attend(own, keys, values, scoring) for reader, own in parts]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 

@@ -1,7 +1,6 @@
 """Packing rows into prefix trees."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -10,7 +9,6 @@ import torch
 
 from agent_r1.engine.attention import Scoring, additive_mask, arithmetic_dtype, attend_blocks
 from agent_r1.engine.chains import chains, shared_length
-from agent_r1.engine.cpu_tuning import onednn_is_faster
 
 MIN_BLOCK_QUERIES = {"cpu": 128, "cuda": 2048}
 BLOCKS_PER_DEPTH = 4
@@ -89,11 +87,6 @@ class TreeVisibility:
     def attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
-        # On these processors, SDPA's backward pass takes up to twice as long in bfloat16 as in float32.
-        with torch.autocast("cpu", enabled=False) if query.is_cpu and onednn_is_faster() else nullcontext():
-            return self._attend(query, key, value, scoring)
-
-    def _attend(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring) -> torch.Tensor:
         window = min(scoring.window or self._depth, self._depth)
         if window not in self._blocks:
             self._blocks[window] = self._plan(window)
