@@ -1,11 +1,11 @@
 """ALFWorld from the warm start on: train each row of the table, and play the unseen games once per row.
 
-Run the same command again to resume. Nothing that is finished is repeated.
+Each row has the recipe's defaults, and further imitation gets as long as GiGPO took. Run the same command again
+to resume. Nothing that is finished is repeated.
 """
 
 import argparse
 import json
-import math
 import os
 import resource
 import shutil
@@ -35,7 +35,6 @@ ROWS = {
 }
 """Each row's algorithm and seed."""
 STEP_LIMITS = (50, 20)
-FIRST_ITERATIONS = 5
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,6 @@ class Table:
     output: Path
     data_dir: Path
     split: str
-    minutes: float
     overrides: list[str]
 
     def row(self, name: str) -> list[object]:
@@ -58,18 +56,11 @@ class Table:
             return self._train(name)
         self.train(WARM_START)
         start = f"actor_rollout_ref.model.path={quoted(str(self.output / WARM_START))}"
-        if name == MORE_IMITATION:
-            # Its schedule needs the number of iterations beforehand.
-            count = max(1, round(60 * self.minutes / fmean(self.iteration_seconds(WARM_START))))
-            return self._train(name, start, f"trainer.total_training_steps={count}")
-        while True:
-            seconds = self.iteration_seconds(name)
-            fitting = (60 * self.minutes - sum(seconds)) / fmean(seconds) if seconds else math.inf
-            if fitting < 1:
-                return None
-            # At most doubling, since the first iterations say little about the pace of later ones.
-            count = len(seconds) + int(min(fitting, max(FIRST_ITERATIONS, len(seconds))))
-            self._train(name, start, f"trainer.total_training_steps={count}")
+        if name != MORE_IMITATION:
+            return self._train(name, start)
+        self.train("gigpo")
+        count = max(1, round(sum(self.iteration_seconds("gigpo")) / fmean(self.iteration_seconds(WARM_START))))
+        return self._train(name, start, f"trainer.total_training_steps={count}")
 
     def _train(self, name: str, *settings: str) -> None:
         algorithm, seed = ROWS[name]
@@ -144,12 +135,11 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for every training run")
     parser.add_argument("--data-dir", type=Path, default=Path("data/alfworld"), help="where the games were pulled")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--minutes", type=float, default=90, help="of training, for each row after the warm start")
     parser.add_argument("--split", choices=["valid_seen", "valid_unseen"], default="valid_unseen")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/alfworld"))
     args = parser.parse_intermixed_args()
     args.output.mkdir(parents=True, exist_ok=True)
-    table = Table(args.output.resolve(), args.data_dir.resolve(), args.split, args.minutes, args.overrides)
+    table = Table(args.output.resolve(), args.data_dir.resolve(), args.split, args.overrides)
     header = ["Row", "Iterations", "Training, min", "CPU min", *(f"Within {limit} steps" for limit in STEP_LIMITS)]
     rows = []
     for name in args.rows:
