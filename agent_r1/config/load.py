@@ -71,7 +71,10 @@ def resolve_config(
         values.setdefault("algorithm.rollout_correction.rollout_is", "token")
     if dtype_is_auto := values.get(DTYPE) == "auto":
         values[DTYPE] = _fastest_dtype(values["trainer.device"])
-    if values.get("actor_rollout_ref.rollout.dtype") and values.get("algorithm.adv_estimator") != "imitation":
+    if values.get("algorithm.adv_estimator") == "imitation":
+        # Log-probs are taken at this temperature. The model would learn to undo any other, for later runs too.
+        values["actor_rollout_ref.rollout.temperature"] = 1.0
+    elif values.get("actor_rollout_ref.rollout.dtype"):
         # Such a sampler is another policy than the one that is trained.
         values.setdefault("algorithm.rollout_correction.rollout_is", "token")
     config = _validate(values, dict.fromkeys(from_file.keys() - given.keys(), f" (in {file.source})"))

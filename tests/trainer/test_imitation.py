@@ -75,7 +75,7 @@ def ids_when_played(chat, replies):
 
 def test_only_replies_are_trained_as_plain_transformers_would(sft, tiny_model, tmp_path):
     source = write_jsonl(tmp_path / "shown.jsonl", [{"messages": MESSAGES}, {"messages": [MESSAGES[0], MESSAGES[3]]}])
-    folder = sft(source, *TOOLS, "actor.optim={lr:1e-3,clip_grad:1e9,weight_decay:0}")
+    folder = sft(source, *TOOLS, "actor.optim={lr:1e-3,clip_grad:1e9,weight_decay:0}", "rollout.temperature=1.5")
     plain = AutoModelForCausalLM.from_pretrained(tiny_model)
     loss = -torch.cat([tiny.plain_logprobs(plain, *pair) for pair in ids_of(folder)]).mean()
     loss.backward()
