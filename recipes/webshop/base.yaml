@@ -59,7 +59,7 @@ variants:
     actor_rollout_ref:
       model: {dtype: auto, train_only: [layers]}
       # The warm start is all but deterministic, so at temperature 1 most groups would hold the same episode.
-      rollout: {temperature: 1.4, cache_gb: 2.0, agent.max_steps: 10}
+      rollout: {temperature: 1.2, cache_gb: 2.0, agent.max_steps: 10}
       actor: {ppo_max_token_len_per_gpu: 2048, use_kl_loss: false, optim: {lr: 2.0e-5, lr_warmup_steps: 3}}
 
   - when:
