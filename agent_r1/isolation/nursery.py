@@ -23,17 +23,20 @@ from agent_r1.isolation.worker import Worker
 from agent_r1.registry import load_module
 
 NUMBER = struct.Struct("q")
+IMPORT_SECONDS = 600.0
 FORK = 0
 """Any other request is the id of a worker to end."""
 START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from agent_r1.isolation.nursery import main; main()"
 
 
 class Nursery:
-    """The run's handle on it. Both methods block."""
+    """The run's handle on it. `fork` and `end` block."""
 
-    def __init__(self, modules: Sequence[str], seconds_to_start: float) -> None:
+    weighing_seconds = 0.1
+
+    def __init__(self, modules: Sequence[str]) -> None:
         self._control, theirs = socket.socketpair()
-        self._control.settimeout(seconds_to_start)
+        self._control.settimeout(IMPORT_SECONDS)
         self._lock = threading.Lock()
         arguments = [json.dumps([str(place) for place in sys.path]), str(theirs.fileno()), json.dumps(modules), "early"]
         with theirs:
@@ -54,6 +57,18 @@ class Nursery:
     def end(self, worker: int) -> int:
         """Kill it with all that it started, and give its exit code."""
         return self._request(worker, [])
+
+    async def sizes(self) -> dict[int, int]:
+        """For each worker, its resident bytes, and those that its descendants do not share with it."""
+        workers: dict[int, int] = {}
+        sizes: dict[int, int] = {}
+        with contextlib.suppress(psutil.Error):
+            for process in psutil.Process(self.process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    worker = workers[process.pid] = workers.get(process.ppid(), process.pid)
+                    size = process.memory_info().rss if worker == process.pid else process.memory_full_info().uss
+                    sizes[worker] = sizes.get(worker, 0) + size
+        return sizes
 
     def _request(self, number: int, descriptors: list[int]) -> int:
         with self._lock:

@@ -13,18 +13,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-import psutil
-
 from agent_r1.concurrency import in_thread
 from agent_r1.config.schema import EpisodeConfig
 from agent_r1.errors import RunError
+from agent_r1.isolation.nodes import nurseries_on_nodes
 from agent_r1.isolation.nursery import Nursery
 from agent_r1.isolation.wire import LENGTH, SETTINGS, Limit, Outcome, OutOfMemory, OutOfTime, Question, frame
 
 PATIENCE_SECONDS = 0.05
 """A call waits this long for a busy worker before another is started, so quick calls share a few."""
-MEMORY_CHECK_SECONDS = 0.1
-IMPORT_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -53,8 +50,10 @@ class Pool:
     def __init__(self, config: EpisodeConfig, modules: Sequence[str]) -> None:
         self._config = config
         self._cap = config.process_memory_gb * 1e9
-        self._nursery = Nursery(modules, IMPORT_SECONDS)
-        weakref.finalize(self, self._nursery.close)
+        on_nodes = nurseries_on_nodes(modules) if config.isolation == "cluster" else None
+        self._nursery = on_nodes or Nursery(modules)
+        if not on_nodes:
+            weakref.finalize(self, self._nursery.close)
         # Apart, or environments that hold every place would wait for ever for their tools.
         self._places = {for_episode: asyncio.Semaphore(config.max_processes) for for_episode in (False, True)}
         self._idle: asyncio.LifoQueue[Process] = asyncio.LifoQueue()
@@ -151,9 +150,9 @@ class Pool:
         """A limit on the address space would instead break whatever reserves much of it, such as torch or Java."""
         cost = 0.0
         while self._busy:
-            await asyncio.sleep(max(MEMORY_CHECK_SECONDS, 20 * cost))
+            await asyncio.sleep(max(self._nursery.weighing_seconds, 20 * cost))
             started = time.thread_time()
-            sizes = _tree_sizes(self._nursery.process.pid) if self._busy else {}
+            sizes = await self._nursery.sizes() if self._busy else {}
             for process in self._busy:
                 if sizes.get(process.id, 0) > self._cap:
                     process.peak_bytes = sizes[process.id]
@@ -167,16 +166,3 @@ async def _answer(question: Question, request: Request) -> Outcome:
         return Outcome(await value if inspect.isawaitable(value) else value)
     except Exception as error:
         return Outcome.failed(error)
-
-
-def _tree_sizes(nursery: int) -> dict[int, int]:
-    """For each worker, its resident bytes, and those that its descendants do not share with it."""
-    workers: dict[int, int] = {}
-    sizes: dict[int, int] = {}
-    with contextlib.suppress(psutil.Error):
-        for process in psutil.Process(nursery).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                worker = workers[process.pid] = workers.get(process.ppid(), process.pid)
-                size = process.memory_info().rss if worker == process.pid else process.memory_full_info().uss
-                sizes[worker] = sizes.get(worker, 0) + size
-    return sizes

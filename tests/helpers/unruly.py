@@ -87,6 +87,15 @@ class Ledger(AgentEnv):
         return Observation(text="more"), float(count), count == 2, {"pid": os.getpid()}
 
 
+class Locator(AgentEnv):
+    def reset(self, ballast, **row):
+        self.ballast = ballast
+        return Observation(text="go")
+
+    def step(self, action):
+        return Observation(text="done"), float(len(self.ballast)), True, {"pid": os.getpid()}
+
+
 class Workshop(ToolEnv):
     def __init__(self, **args):
         super().__init__([act, self.note], **args)

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -9,12 +10,24 @@ import pytest
 import torch
 
 from agent_r1.algorithms.advantages import ESTIMATORS
-from agent_r1.backends.verl.cluster import verl_environment
+from agent_r1.backends.verl.cluster import LOOPBACK, NO_TELEMETRY, verl_environment
 from agent_r1.backends.verl.learner import make_learners
 from agent_r1.backends.verl.settings import verl_settings
 from agent_r1.chat.loading import load_chat_format
 from tests.helpers import tiny
+from tests.helpers.processes import started, wait_for
 from tests.helpers.support import configure
+
+TWO_NODES = """
+import pathlib, signal, sys
+from ray.cluster_utils import Cluster
+
+cluster = Cluster()
+for _ in range(2):
+    cluster.add_node(num_cpus=2, num_gpus=0, node_ip_address="127.0.0.1", include_dashboard=False)
+pathlib.Path(sys.argv[1]).write_text(cluster.address)
+signal.pause()
+"""
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,18 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture(scope="package")
 def chat(tiny_model):
     return load_chat_format(str(tiny_model))
+
+
+@pytest.fixture
+def two_nodes(tmp_path):
+    """A Ray cluster of two nodes on loopback, in a home that keeps Ray from asking which cloud it is in."""
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    variables = LOOPBACK | NO_TELEMETRY | {"HOME": str(tmp_path), "RAY_AUTH_TOKEN": "a" * 64, "RAY_AUTH_MODE": "token"}
+    address, log = tmp_path / "address", tmp_path / "nodes.log"
+    with started([sys.executable, "-c", TWO_NODES, address], log, **variables) as nodes:
+        wait_for(lambda: (address.exists() and address.read_text()) or nodes.poll() is not None)
+        assert nodes.poll() is None, log.read_text()
+        yield address.read_text(), variables
 
 
 @pytest.fixture(scope="module")

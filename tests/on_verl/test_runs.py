@@ -3,14 +3,13 @@
 import asyncio
 import importlib.util
 import os
-import sys
 from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 from agent_r1 import cli
-from agent_r1.backends.verl.cluster import LOOPBACK, NO_TELEMETRY, SOCKET_OFFSET
+from agent_r1.backends.verl.cluster import SOCKET_OFFSET
 from agent_r1.registry import load_module
 from agent_r1.trainer.main_agent_ppo import main
 from tests.helpers.processes import (
@@ -25,17 +24,6 @@ from tests.helpers.processes import (
 from tests.helpers.support import expand, read_metrics, read_rollouts
 from tests.helpers.tiny import assert_sampled_by
 from tests.helpers.viewer import assert_opens
-
-TWO_NODES = """
-import pathlib, signal, sys
-from ray.cluster_utils import Cluster
-
-cluster = Cluster()
-for _ in range(2):
-    cluster.add_node(num_cpus=2, num_gpus=0, node_ip_address="127.0.0.1", include_dashboard=False)
-pathlib.Path(sys.argv[1]).write_text(cluster.address)
-signal.pause()
-"""
 
 
 def assert_agreement(folder, policy, step, machine):
@@ -78,24 +66,13 @@ def test_a_run_survives_the_death_of_a_worker_by_resuming(machine, tiny_run, tmp
         assert "trainer.n_gpus_per_node=2, not 1" in capsys.readouterr().err
 
 
-@pytest.fixture
-def two_nodes(tmp_path):
-    """A Ray cluster of two nodes on loopback, in a home that keeps Ray from asking which cloud it is in."""
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    variables = LOOPBACK | NO_TELEMETRY | {"HOME": str(tmp_path), "RAY_AUTH_TOKEN": "a" * 64, "RAY_AUTH_MODE": "token"}
-    address, log = tmp_path / "address", tmp_path / "nodes.log"
-    with started([sys.executable, "-c", TWO_NODES, address], log, **variables) as nodes:
-        wait_for(lambda: (address.exists() and address.read_text()) or nodes.poll() is not None)
-        assert nodes.poll() is None, log.read_text()
-        yield address.read_text(), variables
-
-
 @pytest.mark.skipif("AGENT_R1_TEST_SAMPLER" in os.environ, reason="these nodes have no GPU")
 def test_lora_on_a_running_cluster_of_two_nodes(machine, tiny_run, two_nodes, tmp_path):
     address, variables = two_nodes
     folder, log = tmp_path / "run", tmp_path / "log"
     common = [*tiny_run, *machine.overrides, f"trainer.ray_address='{address}'", "model.lora_rank=4"]
     common += ["rollout={temperature:0.7,tensor_model_parallel_size:2,stop:e}", "trainer.save_freq=1"]
+    common += ["agent.isolation=cluster"]
     status, shown = run_to_end(script("grpo", *common, "trainer.nnodes=4"), log, **variables)
     assert status == 1 and "needs 4 nodes" in shown, shown
     status, shown = run_to_end(script("grpo", *common, "trainer.nnodes=2"), log, **variables)

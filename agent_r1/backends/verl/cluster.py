@@ -17,6 +17,7 @@ from agent_r1.backends.verl.settings import takes_gpu_slots
 from agent_r1.backends.vllm import settings as vllm
 from agent_r1.config.schema import Config
 from agent_r1.errors import AgentR1Error, ConfigError, RunError
+from agent_r1.isolation.nodes import nodes_offered
 
 NO_TELEMETRY = vllm.NO_TELEMETRY | {"RAY_USAGE_STATS_ENABLED": "0"}
 LOOPBACK = vllm.LOOPBACK | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -55,6 +56,7 @@ def connected(config: Config) -> Iterator[None]:
             _join(config, address, shared)
         else:
             _start(config, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agent_r1-"))), shared)
+        stack.enter_context(nodes_offered())
         # verl warns of each of its other engines that is not installed.
         with warnings.catch_warnings(action="ignore"):
             import verl.workers.engine  # noqa: F401
