@@ -7,7 +7,6 @@ to resume. Nothing that is finished is repeated.
 import argparse
 import json
 import os
-import resource
 import shutil
 import subprocess
 import sys
@@ -22,7 +21,7 @@ from agent_r1 import Episode, Task
 from agent_r1.config.load import quoted
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.report import Report
-from benchmarks.common import ROOT, print_table
+from benchmarks.common import ROOT, peak_gb, print_table
 
 WARM_START, MORE_IMITATION = "sft", "more-sft"
 ROWS = {
@@ -48,8 +47,8 @@ class Table:
         self.train(name)
         seconds = self.iteration_seconds(name)
         played = self.play(name, len(seconds))
-        costs = [self.minutes_used(name), self.minutes_used(played.name)]
-        return [name, len(seconds), f"{sum(seconds) / 60:.0f}", costs[0][1], *successes(played), *costs[1]]
+        training, playing = self.costs(name), self.costs(played.name)
+        return [name, len(seconds), f"{sum(seconds) / 60:.0f}", *training[1:], *successes(played), *playing[:2]]
 
     def train(self, name: str) -> None:
         if name == WARM_START:
@@ -91,10 +90,10 @@ class Table:
         saved = max(run.checkpoint_steps(), default=0)
         return [line["timing_s/step"] for line in run.metrics() if 0 < line["step"] <= saved]
 
-    def minutes_used(self, name: str) -> list[str]:
-        """On the clock, and of the CPU in the trainer's process."""
+    def costs(self, name: str) -> list[str]:
+        """Minutes on the clock, and the minutes of the CPU and the peak memory of the trainer's process."""
         costs = pd.read_json(self._costs(name), lines=True)
-        return [f"{costs[column].sum() / 60:.1f}" for column in ("seconds", "cpu_seconds")]
+        return [f"{each:.1f}" for each in (costs.seconds.sum() / 60, costs.cpu_seconds.sum() / 60, costs.gb.max())]
 
     def _costs(self, name: str) -> Path:
         return self.output / f"{name}.costs.jsonl"
@@ -102,19 +101,16 @@ class Table:
     def _run(self, name: str, *arguments: str) -> None:
         log_path = self.output / f"{name}.log"
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))}
-        started, cpu_before = time.monotonic(), _cpu_seconds_of_children()
+        started = time.monotonic()
         with log_path.open("a") as log:
             command = [sys.executable, "-P", "-m", "agent_r1.cli", *arguments]
-            status = subprocess.call(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+            process = subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+            _, status, usage = os.wait4(process.pid, 0)
         with self._costs(name).open("a") as costs:
-            spent = {"seconds": time.monotonic() - started, "cpu_seconds": _cpu_seconds_of_children() - cpu_before}
+            spent = {"seconds": time.monotonic() - started, "cpu_seconds": sum(usage[:2]), "gb": peak_gb(usage)}
             print(json.dumps(spent), file=costs)
         if status:
             raise SystemExit(f"{name} failed:\n{log_path.read_text()[-2000:]}")
-
-
-def _cpu_seconds_of_children() -> float:
-    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
 def successes(evaluation: Path) -> list[str]:
@@ -140,7 +136,8 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     args.output.mkdir(parents=True, exist_ok=True)
     table = Table(args.output.resolve(), args.data_dir.resolve(), args.split, args.overrides)
-    header = ["Row", "Iterations", "Training, min", "CPU min", *(f"Within {limit} steps" for limit in STEP_LIMITS)]
+    header = ["Row", "Iterations", "Training, min", "CPU min", "Peak GB"]
+    header += [f"Within {limit} steps" for limit in STEP_LIMITS]
     rows = []
     for name in args.rows:
         rows.append(table.row(name))

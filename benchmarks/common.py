@@ -1,6 +1,7 @@
 """What the benchmarks share: running the trainer as a user would, and reading what it left."""
 
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -65,8 +66,11 @@ def run_script(
         _, status, usage = ending
     if os.waitstatus_to_exitcode(status) not in (0, 128 + signal.SIGTERM if stopping else 0):
         raise SystemExit(f"{script} failed:\n{log_path.read_text()[-2000:]}")
-    bytes_per_unit = 1 if os.uname().sysname == "Darwin" else 1024
-    return Run(folder, time.monotonic() - started, usage.ru_maxrss * bytes_per_unit / 1e9, RunFolder(folder).metrics())
+    return Run(folder, time.monotonic() - started, peak_gb(usage), RunFolder(folder).metrics())
+
+
+def peak_gb(usage: resource.struct_rusage) -> float:
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
