@@ -57,12 +57,12 @@ def training_steps(episodes: Sequence[Episode]) -> list[TrainingStep]:
 
 
 def assign_credit(
-    items: list[TrainingStep], learners: Learners, config: Config, several_updates: bool, teacher: Learner | None = None
+    items: list[TrainingStep], learners: Learners, config: Config, score_first: bool, teacher: Learner | None = None
 ) -> dict[str, float]:
-    """Fill in each row's fields, and return metrics."""
+    """Fill in each row's fields, with `score_first` its old_logprobs too, and return metrics."""
     rows = [item.row for item in items]
     metrics: dict[str, float] = {}
-    if (several_updates and not config.imitates) or config.algorithm.use_kl_in_reward:
+    if (score_first and not config.imitates) or config.algorithm.use_kl_in_reward:
         _set_field(rows, "old_logprobs", learners.policy.score(rows))
     sampler_is_separate = config.backend != "local" or config.actor_rollout_ref.rollout.server is not None
     # Otherwise the update's own pass measures the gap, at no cost.
@@ -123,6 +123,13 @@ def has_signal(group: Sequence[Episode], config: AlgorithmConfig) -> bool:
 def _set_field(rows: list[Row], name: str, values: Sequence[np.ndarray]) -> None:
     for row, value in zip(rows, values, strict=True):
         row.fields[name] = value
+
+
+def policy_entropy(items: list[TrainingStep]) -> float:
+    """The scored policy's nats per token, estimated from tokens that other weights drew."""
+    logprobs = np.concatenate([item.row.fields["old_logprobs"] for item in items])
+    weights = np.exp(logprobs - np.concatenate([item.sampler_logprobs for item in items]))
+    return -float(np.mean(weights * logprobs))
 
 
 def _logprob_gap(items: list[TrainingStep], learners: Learners) -> dict[str, float]:

@@ -38,6 +38,7 @@ class ActorObjective:
         per_token, token_metrics = self.policy_loss.per_token(tokens, self.config)
         token_metrics = {**token_metrics, "ppo_kl": old_logprobs - logprobs}
         metrics = {name: values.sum() / self.totals.tokens for name, values in token_metrics.items()}
+        weights: torch.Tensor | float = 1.0
         if self.correction.rollout_is:
             weights = importance_weights(tokens, batch.fields["sampler_logprobs"], self.correction)
             per_token = per_token * weights
@@ -54,7 +55,8 @@ class ActorObjective:
             loss = loss - self.entropy_coeff * self.totals.aggregate(batch.outputs["entropy"], lengths, mode)
         if self.config.use_kl_loss:
             kl = kl_estimate(logprobs, batch.fields["ref_logprobs"], self.config.kl_loss_type)
-            metrics["kl_loss"] = self.totals.aggregate(kl, lengths, mode)
+            # It is estimated from the sampled token, as the policy's loss is. The entropy is over all tokens.
+            metrics["kl_loss"] = self.totals.aggregate(kl * weights, lengths, mode)
             loss = loss + self.config.kl_loss_coef * metrics["kl_loss"]
         return loss, metrics
 

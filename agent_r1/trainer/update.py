@@ -12,7 +12,7 @@ from agent_r1.algorithms.schedules import entropy_coefficient, learning_rate
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
 from agent_r1.model.learner import Learner, Learners, Loss, Row, UpdateResult
-from agent_r1.trainer.credit import TrainingStep, assign_credit, training_steps
+from agent_r1.trainer.credit import TrainingStep, assign_credit, policy_entropy, training_steps
 from agent_r1.trainer.metrics import sampled_entropy
 from agent_r1.trainer.objectives import ActorObjective, CriticObjective, denominators
 from agent_r1.trajectory import Episode
@@ -36,6 +36,9 @@ class Updater:
         self._total_steps = total_steps
         self._warn = warn
         self._skipped_in_a_row = {"actor": 0, "critic": 0}
+        # Steered by the log-probs of earlier weights, the policy would swing around its entropy target or its teacher.
+        is_steered = (self._actor.entropy_coeff and self._actor.entropy_target) or teacher is not None
+        self._must_rescore = bool(is_steered and config.trainer.max_staleness)
         self.is_half_done = False
         """Some of an iteration's steps may have been taken, and not all."""
 
@@ -61,12 +64,14 @@ class Updater:
                 "response_mask, agent.roles, and a workflow's trainable_targets."
             )
         mini_batches = self._mini_batches(items, step)
-        metrics = assign_credit(items, self._learners, self._config, len(mini_batches) > 1, self._teacher)
+        score_first = len(mini_batches) > 1 or self._must_rescore
+        metrics = assign_credit(items, self._learners, self._config, score_first, self._teacher)
         if self._learners.critic is not None:
             metrics |= self._update_critic(mini_batches, step)
             if step <= self._config.trainer.critic_warmup:
                 return metrics
-        metrics |= self._update_actor(mini_batches, step, sampled_entropy(episodes))
+        entropy = policy_entropy(items) if self._must_rescore else sampled_entropy(episodes)
+        metrics |= self._update_actor(mini_batches, step, entropy)
         if (gap := metrics.pop("actor/logprob_gap", None)) is not None:
             metrics.setdefault("rollout/logprob_gap", gap)
         return metrics

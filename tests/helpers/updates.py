@@ -30,7 +30,7 @@ def batch():
 
 class Harness:
     def __init__(self, tiny_model, chat, *overrides):
-        config = configure(
+        self.config = config = configure(
             f"model.path={tiny_model}", "actor.optim.clip_grad=1e9", "data.max_response_length=64", *overrides
         )
         self.warnings, self.gradients = [], []

@@ -1,6 +1,7 @@
 """Whole updates, from recorded episodes to gradients, against the mathematics written out on plain transformers."""
 
 import copy
+import math
 import random
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from agent_r1.errors import RunError
+from agent_r1.trainer.update import Updater
 from tests.helpers import tiny
 from tests.helpers.support import ALGORITHMS, make_row
 from tests.helpers.updates import Harness, assert_close, batch, episode, gradient
@@ -129,6 +131,37 @@ def test_kl_in_the_reward_charges_the_sum_over_tokens(tiny_model, chat):
     charges = [0.3 * (total_logprob(plain, each) - total_logprob(reference, each)) for each in episodes]
     harness.updater.update(episodes, 1)
     assert episodes[0].steps[0].advantage == pytest.approx(charges[1] - charges[0], abs=1e-4)
+
+
+@pytest.mark.parametrize("term", ["kl", "entropy", "teacher"])
+def test_a_stale_batch_gives_the_gradient_that_the_policys_own_samples_would(tiny_model, chat, term):
+    """The earlier weights were uniform and drew each token once, so the corrected mean is the exact expectation."""
+    settings = ["trainer.max_staleness=1", "algorithm.rollout_correction.rollout_is_threshold=1e9"]
+    settings += ["rollout.temperature=0.7", f"actor.kl_loss_coef={int(term == 'kl')}", "actor.entropy_target=6"]
+    harness = Harness(tiny_model, chat, *settings, f"actor.entropy_coeff={int(term == 'entropy')}").drift()
+    if term == "teacher":
+        teacher = Harness(tiny_model, chat, *settings).backend.policy
+        harness.updater = Updater(harness.config, harness.backend, 10, print, teacher)
+    reference = AutoModelForCausalLM.from_pretrained(tiny_model)
+    plain, size = copy.deepcopy(reference), reference.config.vocab_size
+    plain.load_state_dict(harness.model.state_dict())
+    episodes = [episode("a", token, [1], 0.0) for token in range(size)]
+    for token, each in enumerate(episodes):
+        each.steps[0].response_ids, each.steps[0].logprobs = [token], [-math.log(size)]
+
+    log_p, log_ref = (
+        tiny.plain_log_softmax(model, episodes[0].steps[0].prompt_ids, [0], 0.7) for model in (plain, reference)
+    )
+    entropy = -(log_p.exp() * log_p).sum()
+    # On the policy's own samples, the gradient of k3 is that of the KL divergence in the other direction.
+    losses = {
+        "kl": (log_ref.exp() * (log_ref - log_p)).sum(),
+        "entropy": -(1 - entropy.item() / 6) * entropy,
+        "teacher": (log_p.exp() * (log_p - log_ref)).sum(),
+    }
+    losses[term].backward()
+    harness.updater.update(episodes, 1)
+    assert_close(harness.gradients[0], gradient(plain))
 
 
 def test_groups_are_by_task_and_trajectory_name(tiny_model, chat):
