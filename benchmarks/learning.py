@@ -28,17 +28,19 @@ def plot(runs: dict[int, Run], fixed_pattern: float, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="in place of the defaults")
     parser.add_argument("--source", type=Path, help="Countdown rows (default: download)")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--jobs", type=int, default=1, help="seeds run side by side; above 1, each gets one thread")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/learning"))
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     output = args.output.resolve()
     files, held_out = prepare_three_number_rows(args.source, output / "data")
 
     def train(seed: int) -> Run:
         threads = 1 if args.jobs > 1 else None
-        return run_script("countdown/run_grpo.sh", [*files, f"trainer.seed={seed}"], output / f"seed{seed}", threads)
+        overrides = [*files, *args.overrides, f"trainer.seed={seed}"]
+        return run_script("countdown/run_grpo.sh", overrides, output / f"seed{seed}", threads)
 
     with ThreadPoolExecutor(args.jobs) as pool:
         runs = dict(zip(args.seeds, pool.map(train, args.seeds), strict=True))

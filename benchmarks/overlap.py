@@ -1,4 +1,4 @@
-"""Episodes per minute with and without trainer.max_staleness=1, when tools wait as long as the update takes."""
+"""Episodes per minute for each trainer.max_staleness up to 2, when tools wait as long as the update takes."""
 
 import argparse
 import asyncio
@@ -11,6 +11,7 @@ from agent_r1 import AgentFlowBase, AgentFlowOutput, load_config, train
 from benchmarks.common import print_table
 
 TASKS, ROLLOUTS = 2, 8
+MOST_STALE = 2
 
 
 class Waits(AgentFlowBase):
@@ -27,7 +28,7 @@ class Waits(AgentFlowBase):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--iterations", type=int, default=8)
+    parser.add_argument("--iterations", type=int, default=24)
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/overlap"))
     args = parser.parse_args()
     args.output.mkdir(parents=True, exist_ok=True)
@@ -42,20 +43,22 @@ def main() -> None:
         settings += ["trainer={val_before_train:false,test_freq:-1,save_freq:-1,resume_mode:disable}"]
         settings += [f"trainer.total_training_steps={iterations}", f"trainer.default_local_dir={args.output / 'run'}"]
         run = train(load_config([*settings, *args.overrides]))
-        # The first iteration has nothing to overlap with, and the last has no batch to play meanwhile.
-        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()][2:-1]
+        # The first iteration has nothing to overlap with, and the last ones have no batch to play meanwhile.
+        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+        lines = lines[MOST_STALE + 1 : -MOST_STALE]
         return {part: fmean(line[f"timing_s/{part}"] for line in lines) for part in ("gen", "update", "step")}
 
-    wait = means(0, 0, 5)["update"]
-    results = {staleness: means(staleness, wait, args.iterations) for staleness in (0, 1)}
-    print_table(
-        ["max_staleness", "Waiting for episodes, s", "Update, s", "Episodes per minute"],
+    wait = means(0, 0, 10)["update"]
+    results = {staleness: means(staleness, wait, args.iterations) for staleness in range(MOST_STALE + 1)}
+    rows = [
         [
-            [staleness, f"{each['gen']:.1f}", f"{each['update']:.1f}", f"{60 * TASKS * ROLLOUTS / each['step']:.0f}"]
-            for staleness, each in results.items()
-        ],
-    )
-    print(f"Tools wait {wait:.1f} s. Overlap gives {results[0]['step'] / results[1]['step']:.2f} times the episodes.")
+            *(staleness, f"{each['gen']:.1f}", f"{each['update']:.1f}"),
+            *(f"{60 * TASKS * ROLLOUTS / each['step']:.0f}", f"{results[0]['step'] / each['step']:.2f}"),
+        ]
+        for staleness, each in results.items()
+    ]
+    print(f"Tools wait {wait:.1f} s.")
+    print_table(["max_staleness", "Waiting for episodes, s", "Update, s", "Episodes per minute", "Times as many"], rows)
 
 
 if __name__ == "__main__":
