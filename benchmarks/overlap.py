@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from agent_r1 import AgentFlowBase, AgentFlowOutput, load_config, train
+from agent_r1.runs.folder import RunFolder
 from benchmarks.common import print_table
 
 TASKS, ROLLOUTS = 2, 8
@@ -44,8 +45,7 @@ def main() -> None:
         settings += [f"trainer.total_training_steps={iterations}", f"trainer.default_local_dir={args.output / 'run'}"]
         run = train(load_config([*settings, *args.overrides]))
         # The first iteration has nothing to overlap with, and the last ones have no batch to play meanwhile.
-        lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-        lines = lines[MOST_STALE + 1 : -MOST_STALE]
+        lines = RunFolder(run).metrics()[MOST_STALE + 1 : -MOST_STALE]
         return {part: fmean(line[f"timing_s/{part}"] for line in lines) for part in ("gen", "update", "step")}
 
     wait = means(0, 0, 10)["update"]
