@@ -26,7 +26,7 @@ class TokenBatch:
     """The targets of some whole rows, end to end. `row_index` says which row each belongs to."""
 
     outputs: dict[str, torch.Tensor]
-    """From the model, with gradient: `logprobs` and `entropy`, or `values`."""
+    """From the model, with gradient: `logprobs` with `entropy` or an `entropy_estimate`, or `values`."""
     fields: dict[str, torch.Tensor]
     row_index: torch.Tensor
     row_lengths: torch.Tensor

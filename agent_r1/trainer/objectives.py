@@ -38,6 +38,7 @@ class ActorObjective:
         per_token, token_metrics = self.policy_loss.per_token(tokens, self.config)
         token_metrics = {**token_metrics, "ppo_kl": old_logprobs - logprobs}
         metrics = {name: values.sum() / self.totals.tokens for name, values in token_metrics.items()}
+        # For every term that is estimated from the sampled token. An exact entropy is a sum over all tokens.
         weights: torch.Tensor | float = 1.0
         if self.correction.rollout_is:
             weights = importance_weights(tokens, batch.fields["sampler_logprobs"], self.correction)
@@ -52,10 +53,11 @@ class ActorObjective:
 
         loss = metrics["pg_loss"] = self.totals.aggregate(per_token, lengths, self.policy_loss.agg_mode or mode)
         if self.entropy_coeff:
-            loss = loss - self.entropy_coeff * self.totals.aggregate(batch.outputs["entropy"], lengths, mode)
+            outputs = batch.outputs
+            entropy = outputs["entropy_estimate"] * weights if "entropy_estimate" in outputs else outputs["entropy"]
+            loss = loss - self.entropy_coeff * self.totals.aggregate(entropy, lengths, mode)
         if self.config.use_kl_loss:
             kl = kl_estimate(logprobs, batch.fields["ref_logprobs"], self.config.kl_loss_type)
-            # It is estimated from the sampled token, as the policy's loss is. The entropy is over all tokens.
             metrics["kl_loss"] = self.totals.aggregate(kl * weights, lengths, mode)
             loss = loss + self.config.kl_loss_coef * metrics["kl_loss"]
         return loss, metrics

@@ -130,6 +130,23 @@ def test_the_entropy_estimate_is_unbiased_in_value_and_gradient():
     assert_close(torch.autograd.grad(expected, logits)[0], torch.autograd.grad(exact, logits)[0])
 
 
+def test_the_entropy_bonus_of_a_stale_batch_is_the_exact_one(opened, service, tiny_model, chat):
+    """The earlier weights were uniform and drew each token once, so the corrected mean is the exact expectation."""
+    settings = ["trainer.max_staleness=1", "algorithm.rollout_correction.rollout_is_threshold=1e9"]
+    settings += ["actor={use_kl_loss:false,entropy_coeff:1,entropy_target:null}", "actor.optim.clip_grad=1e9"]
+    local = Harness(tiny_model, chat, "model.lora_rank=4", *settings).drift()
+    size = local.model.config.vocab_size
+    episodes = [episode("a", token, [1], 0.0) for token in range(size)]
+    for token, each in enumerate(episodes):
+        each.steps[0].response_ids, each.steps[0].logprobs = [token], [-math.log(size)]
+    with opened(*settings) as (backend, updater, _):
+        remote = service.adapters[backend.learners.policy.client.model_id]
+        torch.nn.utils.vector_to_parameters(trained_weights(local.model), remote.optimizer.param_groups[0]["params"])
+        updater.update(episodes, 1)
+    local.updater.update(episodes, 1)
+    assert_close(service.gradients[0], local.gradients[0])
+
+
 def test_a_batch_without_signal_still_takes_its_step(opened, service):
     with opened("actor.use_kl_loss=false") as (_, updater, _):
         assert updater.update(batch()[3:], 1)["actor/grad_norm"] == 0

@@ -53,7 +53,7 @@ class TinkerLearner:
         merged = merge(rows, with_last_target=True)
         logprobs = torch.from_numpy(self._forward(merged)).requires_grad_()
         chosen = logprobs[torch.from_numpy(np.concatenate(target_places(merged)))]
-        total, shares = loss(TokenBatch.of(rows, {"logprobs": chosen, "entropy": entropy_estimate(chosen)}))
+        total, shares = loss(TokenBatch.of(rows, {"logprobs": chosen, "entropy_estimate": entropy_estimate(chosen)}))
         (slopes,) = torch.autograd.grad(total, logprobs)
         metrics = {name: value.item() for name, value in shares.items()}
         if not slopes.isfinite().all():
