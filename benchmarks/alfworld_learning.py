@@ -23,7 +23,7 @@ from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.report import Report
 from benchmarks.common import ROOT, peak_gb, print_table
 
-WARM_START, MORE_IMITATION = "sft", "more-sft"
+UNTRAINED, WARM_START, MORE_IMITATION = "untrained", "sft", "more-sft"
 ROWS = {
     WARM_START: ("sft", 0),
     "gigpo": ("gigpo", 0),
@@ -34,6 +34,8 @@ ROWS = {
 }
 """Each row's algorithm and seed."""
 STEP_LIMITS = (50, 20)
+UNTRAINED_GAMES = 32
+"""Its replies ramble and its games run to the last step, so each takes several times as long as a trained model's."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,24 @@ class Table:
     overrides: list[str]
 
     def row(self, name: str) -> list[object]:
+        if name == UNTRAINED:
+            return self.untrained_row()
         self.train(name)
         seconds = self.iteration_seconds(name)
-        played = self.play(name, len(seconds))
+        played = self.play(f"{name}-{len(seconds)}", str(self.output / name), "data.val_max_samples=-1")
         training, playing = self.costs(name), self.costs(played.name)
         return [name, len(seconds), f"{sum(seconds) / 60:.0f}", *training[1:], *successes(played), *playing[:2]]
+
+    def untrained_row(self) -> list[object]:
+        """In the model's own chat template, as it has not yet learned the compact one."""
+        played = self.play(
+            UNTRAINED,
+            *("alfworld", "profile=cpu", f"recipe.data_dir={quoted(str(self.data_dir))}", "trainer.warm_start=false"),
+            *("actor_rollout_ref.model.custom_chat_template=null", "data.max_prompt_length=4096"),
+            f"data.val_max_samples={UNTRAINED_GAMES}",
+        )
+        label = f"{UNTRAINED}, {UNTRAINED_GAMES} games"
+        return [label, 0, "", "", "", *successes(played), *self.costs(played.name)[:2]]
 
     def train(self, name: str) -> None:
         if name == WARM_START:
@@ -70,14 +85,14 @@ class Table:
             *(f"trainer.default_local_dir={quoted(str(self.output / name))}", *self.overrides, *settings),
         )
 
-    def play(self, name: str, iterations: int) -> Path:
-        folder = self.output / f"{name}-{iterations}-{self.split}"
+    def play(self, name: str, player: str, *settings: str) -> Path:
+        folder = self.output / f"{name}-{self.split}"
         if not (folder / "report.json").exists():
             shutil.rmtree(folder, ignore_errors=True)
             self._costs(folder.name).unlink(missing_ok=True)
             self._run(
                 folder.name,
-                *("eval", str(self.output / name), "--output", str(folder), "data.val_max_samples=-1"),
+                *("eval", player, "--output", str(folder), *settings),
                 f"data.val_files={quoted(str(self.data_dir / f'{self.split}.parquet'))}",
                 f"actor_rollout_ref.rollout.agent.max_steps={max(STEP_LIMITS)}",
                 "actor_rollout_ref.model.dtype=float32",
@@ -130,7 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for every training run")
     parser.add_argument("--data-dir", type=Path, default=Path("data/alfworld"), help="where the games were pulled")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rows", nargs="+", choices=[UNTRAINED, *ROWS], default=[UNTRAINED, *ROWS])
     parser.add_argument("--split", choices=["valid_seen", "valid_unseen"], default="valid_unseen")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/alfworld"))
     args = parser.parse_intermixed_args()
