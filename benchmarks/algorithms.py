@@ -5,7 +5,6 @@ The same command continues where it was stopped.
 
 import argparse
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -17,16 +16,17 @@ ALGORITHMS = ["ppo", "grpo", "steppo", "gigpo", "rloo", "reinforce", "gspo"]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="for every run")
     parser.add_argument("--source", type=Path, help="Countdown rows (default: download)")
     parser.add_argument("--algorithms", nargs="+", default=ALGORITHMS, choices=ALGORITHMS)
-    parser.add_argument("--iterations", type=int, default=100)
+    parser.add_argument("--iterations", type=int, default=50)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--jobs", type=int, default=1, help="runs side by side; above 1, each gets one thread")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/algorithms"))
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     output, last = args.output.resolve(), args.iterations
     files, held_out = prepare_three_number_rows(args.source, output / "data")
-    common = [*files, "recipe.mode=stepwise"]
+    common = [*files, "recipe.mode=stepwise", *args.overrides]
     length = f"trainer={{total_training_steps:{last},test_freq:{last},val_before_train:false}}"
     threads = 1 if args.jobs > 1 else None
 
@@ -34,10 +34,10 @@ def main() -> None:
         algorithm, seed = job
         overrides, folder = [*common, length, f"trainer.seed={seed}"], output / f"{algorithm}-{last}-seed{seed}"
         run = run_script(f"countdown/run_{algorithm}.sh", overrides, folder, threads, resume=True)
-        print(f"{algorithm}, seed {seed}: {run.accuracy()[last]:.1%}", flush=True)
+        print(f"{algorithm}, seed {seed}: {run.accuracy()[last]:.1%}, peak {run.peak_gb:.1f} GB", flush=True)
         return run
 
-    jobs = list(product(args.algorithms, args.seeds))
+    jobs = [(algorithm, seed) for seed in args.seeds for algorithm in args.algorithms]
     with ThreadPoolExecutor(args.jobs) as pool:
         runs = dict(zip(jobs, pool.map(train, jobs), strict=True))
     rows = []
