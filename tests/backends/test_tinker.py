@@ -28,7 +28,7 @@ from agent_r1.trainer.update import Updater
 from tests.helpers import tiny
 from tests.helpers.support import ROOT, configure, expand, make_row, read_metrics, read_rollouts
 from tests.helpers.tinker_server import API_KEY, serving
-from tests.helpers.updates import Harness, assert_close, batch, episode
+from tests.helpers.updates import Harness, assert_close, batch, each_token_once, episode
 from tests.helpers.viewer import assert_opens
 
 pytestmark = pytest.mark.filterwarnings("error::FutureWarning")
@@ -131,14 +131,10 @@ def test_the_entropy_estimate_is_unbiased_in_value_and_gradient():
 
 
 def test_the_entropy_bonus_of_a_stale_batch_is_the_exact_one(opened, service, tiny_model, chat):
-    """The earlier weights were uniform and drew each token once, so the corrected mean is the exact expectation."""
     settings = ["trainer.max_staleness=1", "algorithm.rollout_correction.rollout_is_threshold=1e9"]
     settings += ["actor={use_kl_loss:false,entropy_coeff:1,entropy_target:null}", "actor.optim.clip_grad=1e9"]
     local = Harness(tiny_model, chat, "model.lora_rank=4", *settings).drift()
-    size = local.model.config.vocab_size
-    episodes = [episode("a", token, [1], 0.0) for token in range(size)]
-    for token, each in enumerate(episodes):
-        each.steps[0].response_ids, each.steps[0].logprobs = [token], [-math.log(size)]
+    episodes = each_token_once(local.model.config.vocab_size)
     with opened(*settings) as (backend, updater, _):
         remote = service.adapters[backend.learners.policy.client.model_id]
         torch.nn.utils.vector_to_parameters(trained_weights(local.model), remote.optimizer.param_groups[0]["params"])

@@ -1,5 +1,6 @@
 """Recorded episodes, and a local back end whose gradients can be read."""
 
+import math
 import random
 
 import torch
@@ -26,6 +27,14 @@ def batch():
     """Replies of 2, 5 and 50 tokens; episodes of 1, 2 and 4 steps; and a group without signal."""
     mixed = [episode("a", 0, [2], 1.0), episode("a", 1, [5, 50], 0.0), episode("a", 2, [3, 1, 4, 2], 0.1)]
     return [*mixed, episode("b", 0, [4], 0.35), episode("b", 1, [6, 2], 0.35)]
+
+
+def each_token_once(size):
+    """The earlier weights were uniform and drew each token once, so the corrected mean is the exact expectation."""
+    episodes = [episode("a", token, [1], 0.0) for token in range(size)]
+    for token, each in enumerate(episodes):
+        each.steps[0].response_ids, each.steps[0].logprobs = [token], [-math.log(size)]
+    return episodes
 
 
 class Harness:

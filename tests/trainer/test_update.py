@@ -1,7 +1,6 @@
 """Whole updates, from recorded episodes to gradients, against the mathematics written out on plain transformers."""
 
 import copy
-import math
 import random
 
 import pytest
@@ -12,7 +11,7 @@ from agent_r1.errors import RunError
 from agent_r1.trainer.update import Updater
 from tests.helpers import tiny
 from tests.helpers.support import ALGORITHMS, make_row
-from tests.helpers.updates import Harness, assert_close, batch, episode, gradient
+from tests.helpers.updates import Harness, assert_close, batch, each_token_once, episode, gradient
 
 MODES = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 
@@ -135,7 +134,6 @@ def test_kl_in_the_reward_charges_the_sum_over_tokens(tiny_model, chat):
 
 @pytest.mark.parametrize("term", ["kl", "entropy", "teacher"])
 def test_a_stale_batch_gives_the_gradient_that_the_policys_own_samples_would(tiny_model, chat, term):
-    """The earlier weights were uniform and drew each token once, so the corrected mean is the exact expectation."""
     settings = ["trainer.max_staleness=1", "algorithm.rollout_correction.rollout_is_threshold=1e9"]
     settings += ["rollout.temperature=0.7", f"actor.kl_loss_coef={int(term == 'kl')}", "actor.entropy_target=6"]
     harness = Harness(tiny_model, chat, *settings, f"actor.entropy_coeff={int(term == 'entropy')}").drift()
@@ -143,11 +141,9 @@ def test_a_stale_batch_gives_the_gradient_that_the_policys_own_samples_would(tin
         teacher = Harness(tiny_model, chat, *settings).backend.policy
         harness.updater = Updater(harness.config, harness.backend, 10, print, teacher)
     reference = AutoModelForCausalLM.from_pretrained(tiny_model)
-    plain, size = copy.deepcopy(reference), reference.config.vocab_size
+    plain = copy.deepcopy(reference)
     plain.load_state_dict(harness.model.state_dict())
-    episodes = [episode("a", token, [1], 0.0) for token in range(size)]
-    for token, each in enumerate(episodes):
-        each.steps[0].response_ids, each.steps[0].logprobs = [token], [-math.log(size)]
+    episodes = each_token_once(reference.config.vocab_size)
 
     log_p, log_ref = (
         tiny.plain_log_softmax(model, episodes[0].steps[0].prompt_ids, [0], 0.7) for model in (plain, reference)
