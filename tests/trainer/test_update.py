@@ -182,8 +182,9 @@ def test_the_critic_fits_the_returns_while_the_policy_waits_out_the_warm_up(tiny
     first = harness.updater.update(episodes, 1)
     assert first["critic/loss"] == pytest.approx(0.5 * (2 * positions + 0.25 * positions) / (3 * positions))
     for step in range(2, 41):
-        harness.updater.update(episodes, step)
+        last = harness.updater.update(episodes, step)
     assert [step.value for each in episodes for step in each.steps] == pytest.approx([1, 1, -0.5], abs=0.15)
+    assert first["critic/explained_variance"] == 0 and 0.95 < last["critic/explained_variance"] <= 1
     assert not harness.gradients
     harness.updater.update(episodes, 41)
     assert len(harness.gradients) == 1
