@@ -44,6 +44,7 @@ class Table:
     data_dir: Path
     split: str
     overrides: list[str]
+    rl_iterations: int | None
 
     def row(self, name: str) -> list[object]:
         if name == UNTRAINED:
@@ -71,7 +72,8 @@ class Table:
         self.train(WARM_START)
         start = f"actor_rollout_ref.model.path={quoted(str(self.output / WARM_START))}"
         if name != MORE_IMITATION:
-            return self._train(name, start)
+            length = [f"trainer.total_training_steps={self.rl_iterations}"] if self.rl_iterations else []
+            return self._train(name, start, *length)
         self.train("gigpo")
         count = max(1, round(sum(self.iteration_seconds("gigpo")) / fmean(self.iteration_seconds(WARM_START))))
         return self._train(name, start, f"trainer.total_training_steps={count}")
@@ -101,13 +103,16 @@ class Table:
 
     def iteration_seconds(self, name: str) -> list[float]:
         """Of the iterations that a checkpoint holds."""
-        run = RunFolder(self.output / name)
-        saved = max(run.checkpoint_steps(), default=0)
-        return [line["timing_s/step"] for line in run.metrics() if 0 < line["step"] <= saved]
+        saved = self._saved_step(name)
+        return [line["timing_s/step"] for line in RunFolder(self.output / name).metrics() if 0 < line["step"] <= saved]
+
+    def _saved_step(self, name: str) -> int:
+        return max(RunFolder(self.output / name).checkpoint_steps(), default=0)
 
     def costs(self, name: str) -> list[str]:
         """Minutes on the clock, and the minutes of the CPU and the peak memory of the trainer's process."""
-        costs = pd.read_json(self._costs(name), lines=True)
+        # A finished warm start is started again for every row, and finds nothing to do.
+        costs = pd.read_json(self._costs(name), lines=True).drop_duplicates("saved_step")
         return [f"{each:.1f}" for each in (costs.seconds.sum() / 60, costs.cpu_seconds.sum() / 60, costs.gb.max())]
 
     def _costs(self, name: str) -> Path:
@@ -123,7 +128,7 @@ class Table:
             _, status, usage = os.wait4(process.pid, 0)
         with self._costs(name).open("a") as costs:
             spent = {"seconds": time.monotonic() - started, "cpu_seconds": sum(usage[:2]), "gb": peak_gb(usage)}
-            print(json.dumps(spent), file=costs)
+            print(json.dumps(spent | {"saved_step": self._saved_step(name)}), file=costs)
         if status:
             raise SystemExit(f"{name} failed:\n{log_path.read_text()[-2000:]}")
 
@@ -146,11 +151,12 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="for every training run")
     parser.add_argument("--data-dir", type=Path, default=Path("data/alfworld"), help="where the games were pulled")
     parser.add_argument("--rows", nargs="+", choices=[UNTRAINED, *ROWS], default=[UNTRAINED, *ROWS])
+    parser.add_argument("--rl-iterations", type=int, help="in place of the recipe's, for the rows of RL")
     parser.add_argument("--split", choices=["valid_seen", "valid_unseen"], default="valid_unseen")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/alfworld"))
     args = parser.parse_intermixed_args()
     args.output.mkdir(parents=True, exist_ok=True)
-    table = Table(args.output.resolve(), args.data_dir.resolve(), args.split, args.overrides)
+    table = Table(args.output.resolve(), args.data_dir.resolve(), args.split, args.overrides, args.rl_iterations)
     header = ["Row", "Iterations", "Training, min", "CPU min", "Peak GB"]
     header += [f"Within {limit} steps" for limit in STEP_LIMITS]
     rows = []
