@@ -4,12 +4,13 @@ Run it from the checkout, with .venv-frameworks/bin/python. The same command res
 """
 
 import argparse
+import resource
 from pathlib import Path
 from typing import Any
 
 from agent_r1 import load_config, train
 from agent_r1.runs.folder import RunFolder
-from benchmarks.common import print_table
+from benchmarks.common import peak_gb, print_table
 
 STORIES = "examples/frameworks/stories"
 SHARED = {"profile": "cpu", "data.val_max_samples": 100, "model.custom_chat_template": "compact"}
@@ -45,6 +46,7 @@ def main() -> None:
             for name, line, lines in rows
         ],
     )
+    print(f"Peak memory: {peak_gb(resource.getrusage(resource.RUSAGE_SELF)):.1f} GB")
 
 
 if __name__ == "__main__":
