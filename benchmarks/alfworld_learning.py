@@ -17,7 +17,7 @@ from statistics import fmean
 
 import pandas as pd
 
-from agent_r1 import Episode, Task
+from agent_r1 import Episode, Task, load_config
 from agent_r1.config.load import quoted
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.report import Report
@@ -80,12 +80,14 @@ class Table:
 
     def _train(self, name: str, *settings: str) -> None:
         algorithm, seed = ROWS[name]
-        self._run(
-            name,
-            *("train", "recipe=alfworld", "profile=cpu", f"algorithm={algorithm}", f"trainer.seed={seed}"),
+        overrides = [
+            *("recipe=alfworld", "profile=cpu", f"algorithm={algorithm}", f"trainer.seed={seed}"),
             *(f"recipe.data_dir={quoted(str(self.data_dir))}", "trainer={val_before_train:false,test_freq:-1}"),
             *(f"trainer.default_local_dir={quoted(str(self.output / name))}", *self.overrides, *settings),
-        )
+        ]
+        steps = load_config(overrides).trainer.total_training_steps
+        if not steps or self._saved_step(name) < steps:
+            self._run(name, "train", *overrides)
 
     def play(self, name: str, player: str, *settings: str) -> Path:
         folder = self.output / f"{name}-{self.split}"
@@ -111,8 +113,7 @@ class Table:
 
     def costs(self, name: str) -> list[str]:
         """Minutes on the clock, and the minutes of the CPU and the peak memory of the trainer's process."""
-        # A finished warm start is started again for every row, and finds nothing to do.
-        costs = pd.read_json(self._costs(name), lines=True).drop_duplicates("saved_step")
+        costs = pd.read_json(self._costs(name), lines=True)
         return [f"{each:.1f}" for each in (costs.seconds.sum() / 60, costs.cpu_seconds.sum() / 60, costs.gb.max())]
 
     def _costs(self, name: str) -> Path:
@@ -128,7 +129,7 @@ class Table:
             _, status, usage = os.wait4(process.pid, 0)
         with self._costs(name).open("a") as costs:
             spent = {"seconds": time.monotonic() - started, "cpu_seconds": sum(usage[:2]), "gb": peak_gb(usage)}
-            print(json.dumps(spent | {"saved_step": self._saved_step(name)}), file=costs)
+            print(json.dumps(spent), file=costs)
         if status:
             raise SystemExit(f"{name} failed:\n{log_path.read_text()[-2000:]}")
 

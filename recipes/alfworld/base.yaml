@@ -84,7 +84,7 @@ variants:
   - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
     trainer.warm_start: true
 
-  # Different games share no tokens, and two models compute each. The value head starts at zero and gets few updates.
+  # Different games share few tokens, and two models compute each. The value head starts at zero and gets few updates.
   - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: [ppo, steppo]}
     data.train_batch_size: 16
     critic.optim.lr: 1.0e-4
