@@ -69,7 +69,7 @@ def settings(machine, tiny_model):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *(f"algorithm={algorithm}" for algorithm in ALGORITHMS),
+        *(f"algorithm={algorithm}" for algorithm in [*ALGORITHMS, "sft"]),
         "algorithm=ppo actor.ppo_epochs=2 actor.ppo_mini_batch_size=1 model.train_only=[self_attn]",
         "algorithm=gspo actor.entropy_coeff=0.1 model.enable_gradient_checkpointing=true",
         "algorithm=steppo actor.ppo_micro_batch_size_per_gpu=3 critic.ppo_micro_batch_size_per_gpu=2 "
