@@ -35,10 +35,15 @@ def opened_teacher(path: str | None, chat: ChatFormat, config: Config, notify: N
     if path is None:
         yield None
         return
+    import torch
+
     from agent_r1.backends.local.learners import LocalLearners
 
     own = config.model_copy(deep=True)
-    plain = {"path": path, "lora_rank": 0, "lora_adapter_path": None, "train_only": []}
+    plain: dict[str, object] = {"path": path, "lora_rank": 0, "lora_adapter_path": None, "train_only": []}
+    if config.trainer.device == "cuda" and not torch.cuda.is_available():
+        notify("This machine has no GPU, so the teacher runs on its CPU. Start the run on one that has, for speed.")
+        own.trainer.device, plain["dtype"] = "cpu", "float32"
     own.actor_rollout_ref.model = own.actor_rollout_ref.model.model_copy(update=plain)
     own.actor_rollout_ref.actor.use_kl_loss = own.algorithm.use_kl_in_reward = False
     with closing(LocalLearners(own, chat, False, notify)) as learners:

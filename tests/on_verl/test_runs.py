@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from agent_r1 import cli
@@ -22,7 +23,7 @@ from tests.helpers.processes import (
     wait_for,
 )
 from tests.helpers.support import expand, read_metrics, read_rollouts
-from tests.helpers.tiny import assert_sampled_by
+from tests.helpers.tiny import assert_sampled_by, plain_logprobs, save_model
 from tests.helpers.viewer import assert_opens
 
 
@@ -67,12 +68,13 @@ def test_a_run_survives_the_death_of_a_worker_by_resuming(machine, tiny_run, tmp
 
 
 @pytest.mark.skipif("AGENT_R1_TEST_SAMPLER" in os.environ, reason="these nodes have no GPU")
-def test_lora_on_a_running_cluster_of_two_nodes(machine, tiny_run, two_nodes, tmp_path):
+def test_lora_with_a_teacher_on_a_running_cluster_of_two_nodes(machine, tiny_run, two_nodes, tmp_path):
     address, variables = two_nodes
+    teacher = save_model(tmp_path / "teacher", seed=5)
     folder, log = tmp_path / "run", tmp_path / "log"
     common = [*tiny_run, *machine.overrides, f"trainer.ray_address='{address}'", "model.lora_rank=4"]
     common += ["rollout={temperature:0.7,tensor_model_parallel_size:2,stop:e}", "trainer.save_freq=1"]
-    common += ["agent.isolation=cluster"]
+    common += ["agent.isolation=cluster", f"teacher.model.path={teacher}"]
     status, shown = run_to_end(script("grpo", *common, "trainer.nnodes=4"), log, **variables)
     assert status == 1 and "needs 4 nodes" in shown, shown
     status, shown = run_to_end(script("grpo", *common, "trainer.nnodes=2"), log, **variables)
@@ -80,6 +82,12 @@ def test_lora_on_a_running_cluster_of_two_nodes(machine, tiny_run, two_nodes, tm
     assert cli.main(["export", str(folder / "checkpoints/step_1"), str(tmp_path / "merged")]) == 0
     assert_agreement(folder, tmp_path / "merged", 2, machine)
     assert read_metrics(folder)[2]["actor/kl_loss"] > 0
+    master = AutoModelForCausalLM.from_pretrained(teacher)
+    gaps = [
+        torch.tensor(row["logprobs"]) - plain_logprobs(master, row["prompt_ids"], row["response_ids"], 0.7)
+        for row in read_rollouts(folder, "train_000002")
+    ]
+    assert read_metrics(folder)[2]["teacher/kl"] == pytest.approx(torch.cat(gaps).mean().item(), abs=1e-3)
     assert_opens(folder, 2)
 
 

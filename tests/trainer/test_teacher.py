@@ -5,8 +5,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from agent_r1 import AgentR1Error, train
+from agent_r1.chat.loading import load_chat_format
+from agent_r1.trainer.teacher import opened_teacher
 from tests.helpers import tiny
-from tests.helpers.support import configure, read_metrics, read_rollouts, write_jsonl
+from tests.helpers.support import configure, make_row, read_metrics, read_rollouts, write_jsonl
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +63,16 @@ def test_another_tokenizer_is_refused_before_any_model_loads(tiny_run, tmp_path,
     monkeypatch.setattr("agent_r1.backends.choice.opened", None)
     with pytest.raises(AgentR1Error, match="has another tokenizer"):
         train(configure(*tiny_run, "algorithm=distill", f"teacher.model.path={other}"))
+
+
+def test_the_teacher_of_a_remote_policy_takes_the_cpu_where_there_is_no_gpu(tiny_run, teacher, monkeypatch):
+    config, notices = configure(*tiny_run, "backend=verl", "trainer.device=cuda", "model.dtype=bfloat16"), []
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with opened_teacher(str(teacher), load_chat_format(str(teacher)), config, notices.append) as opened:
+        (scores,) = opened.score([make_row([5, 6], [7, 8])])
+    expected = tiny.plain_logprobs(AutoModelForCausalLM.from_pretrained(teacher), [5, 6], [7, 8])
+    assert scores == pytest.approx(expected.tolist(), abs=1e-5)
+    assert "the teacher runs on its CPU" in notices[0] and config.trainer.device == "cuda"
 
 
 def varies_on_odd_tasks(data_source, solution_str, ground_truth, extra_info=None):
