@@ -12,10 +12,9 @@ from agent_r1 import AgentR1Error, train
 from agent_r1.engine import attention, cpu_tuning, onednn_attention
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.packed import can_pack
-from benchmarks.common import ROOT
 from tests.helpers import tiny
 from tests.helpers.engine import assert_matches_plain
-from tests.helpers.support import configure, read_metrics, read_rollouts
+from tests.helpers.support import ROOT, configure, read_metrics, read_rollouts
 
 HAS_INSTRUCTIONS = can_pack("int8") and can_pack("bfloat16")
 needs_instructions = pytest.mark.skipif(
