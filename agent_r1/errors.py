@@ -28,6 +28,10 @@ class RunError(AgentR1Error):
     """A run cannot start or go on."""
 
 
+class FatalError(RunError):
+    """Raised within an episode, it stops the whole run, since the other episodes' results cannot be trusted either."""
+
+
 class SamplerFailure(RunError):
     """The sampler has died, fallen silent or answered wrongly. The learners are intact, so the run can be saved."""
 

@@ -156,7 +156,7 @@ class EpisodeConfig(Section):
     max_steps: Count = 10
     max_concurrency: Count = 512
     episode_timeout: PositiveFloat | None = None
-    isolation: Literal["thread", "process", "cluster"] = "thread"
+    isolation: Literal["auto", "thread", "process", "cluster"] = "thread"
     max_processes: Count = 128
     process_timeout: PositiveFloat = 300.0
     process_memory_gb: PositiveFloat = 4.0

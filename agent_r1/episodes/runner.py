@@ -24,11 +24,11 @@ from agent_r1.episodes.history_budget import HistoryBudget
 from agent_r1.episodes.recorder import Recorder, ScriptedRecorder
 from agent_r1.episodes.scoring import Scorer, Scorers
 from agent_r1.episodes.stragglers import Stragglers
+from agent_r1.errors import FatalError
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, PromptTooLongError
 from agent_r1.flow.reward import finite_reward, numbers_in
 from agent_r1.gateway.responders import OtherModel, OwnModel
-from agent_r1.isolation.calls import isolated_in, start_pool
-from agent_r1.isolation.watchdog import watching
+from agent_r1.isolation.calls import isolated_in, start_pool, supervising
 from agent_r1.model.sampler import Sampler, SamplingParams
 from agent_r1.services.endpoint import Endpoint
 from agent_r1.trajectory import Episode, Step, Task, Termination, Trajectory
@@ -82,7 +82,7 @@ class EpisodeRunner:
             )
             for name, own in by_source(config).items()
         }
-        self._pool = start_pool(config)
+        self._pool = start_pool(config, self._notify_once)
         self._unseen_roles = set(self._rollout.agent.roles)
 
     async def run(
@@ -116,16 +116,19 @@ class EpisodeRunner:
                     on_group(groups[number])
 
         async with AsyncExitStack() as stack:
-            stack.enter_context(watching())
+            await stack.enter_async_context(supervising(self._pool))
             stack.callback(asyncio.create_task(stragglers.watch()).cancel)
             unlimited = isinstance(self._policy, Endpoint) or self._demonstrator
             budget = HistoryBudget(0 if unlimited else self._policy.cache_tokens)  # type: ignore[union-attr]
             batch = _Batch(is_validation, budget, ClientPlayer(self._config, stack, self._notify_once))
             if isinstance(self._policy, Endpoint):
                 stack.push_async_callback(self._policy.close)
-            async with asyncio.TaskGroup() as group:
-                for _ in episodes[: self._rollout.agent.max_concurrency]:
-                    group.create_task(work())
+            try:
+                async with asyncio.TaskGroup() as group:
+                    for _ in episodes[: self._rollout.agent.max_concurrency]:
+                        group.create_task(work())
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0] from None
         self._unseen_roles -= {trajectory.name for episode in episodes for trajectory in episode.trajectories}
         for role in self._unseen_roles:
             self._notify_once(f"agent.roles names '{role}', but no trajectory so far has that name.")
@@ -146,6 +149,8 @@ class EpisodeRunner:
         try:
             async with deadline(self._rollout.agent.episode_timeout) as time_allowed:
                 await watched(self._play(episode, seed, batch), f"the flow {flow}")
+        except FatalError:
+            raise
         except (Exception, asyncio.CancelledError) as error:
             # A CancelledError that nobody aimed at this task leaked out of the flow, and is the flow's fault.
             if isinstance(error, asyncio.CancelledError) and being_cancelled():
@@ -161,6 +166,8 @@ class EpisodeRunner:
             with isolated_in(self._pool, f"{seed}/{task.id}"):
                 async with deadline(self._rollout.agent.episode_timeout) as time_allowed:
                     await watched(reward.add_to(finished), "the group reward")
+        except FatalError:
+            raise
         except Exception as error:
             for episode in finished:
                 self._fail(episode, error, time_allowed.has_passed)

@@ -2,8 +2,8 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -11,7 +11,9 @@ from typing import Any
 from agent_r1.concurrency import call, call_on, name_of, own_loop, waiting_for
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
+from agent_r1.errors import Notify
 from agent_r1.isolation.pool import Pool, Process, Request
+from agent_r1.isolation.watchdog import watching
 from agent_r1.isolation.wire import dumps
 from agent_r1.isolation.worker import this_worker
 
@@ -19,7 +21,7 @@ WORKERS: ContextVar["Workers | None"] = ContextVar("workers", default=None)
 """Those of the current episode, or None under threads."""
 
 
-def start_pool(config: Config) -> Pool | None:
+def start_pool(config: Config, notify: Notify) -> Pool | None:
     agent = config.actor_rollout_ref.rollout.agent
     if agent.isolation == "thread":
         return None
@@ -31,6 +33,13 @@ def _modules(config: Config) -> list[str]:
     references = [agent.default_agent_flow, agent.evaluator, agent.group_reward, agent.flow_args.get("env_type")]
     named = [each.rpartition(":")[0] for each in references if isinstance(each, str)]
     return [module for module in (*config.imports, config.custom_reward_function.path, *named) if module]
+
+
+@asynccontextmanager
+async def supervising(pool: Pool | None) -> AsyncIterator[None]:
+    """For the length of one batch."""
+    with watching():
+        yield
 
 
 @contextmanager
