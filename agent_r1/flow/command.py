@@ -5,22 +5,31 @@ import json
 import os
 import shlex
 import shutil
-import signal
 import tempfile
 import weakref
-from contextlib import suppress
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
-
 from agent_r1.errors import ConfigError
 from agent_r1.flow.functions import AgentConfig, rollout
+from agent_r1.processes.supervisor import start
 from agent_r1.trajectory import Episode, Task
 
 OUTPUT_BYTES = 2**20
 """Of a longer output, the end is kept."""
-HIDDEN_COLUMNS = ("reward_model", "answer", "ground_truth", "solution", "extra_info")
+INHERITED = (
+    *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "LC_*", "TMPDIR", "TEMP", "TMP"),
+    *("XDG_*_HOME", "XDG_*_DIRS", "XDG_RUNTIME_DIR", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "DYLD_FALLBACK_*_PATH"),
+    *("VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "PYENV_ROOT", "PYENV_VERSION", "PYTHONPATH", "PYTHONHOME"),
+    *("PYTHONUSERBASE", "PYTHONNOUSERSITE", "PYTHONUNBUFFERED", "PYTHONUTF8", "PYTHONIOENCODING", "PYTHONHASHSEED"),
+    *("PYTHONDONTWRITEBYTECODE", "NODE_PATH", "NVM_DIR", "JAVA_HOME", "CLASSPATH", "GOPATH", "GOROOT", "CARGO_HOME"),
+    *("RUSTUP_HOME", "GEM_HOME", "GEM_PATH", "DOTNET_ROOT", "SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE"),
+    *("CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "NO_PROXY", "no_proxy", "CUDA_VISIBLE_DEVICES", "*_NUM_THREADS"),
+    *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"),
+)
+"""The variables that say where and how programs run. None holds a credential, as a proxy's URL may."""
 
 
 class CommandFailed(Exception):
@@ -32,13 +41,21 @@ class _Folder(str):
 
 
 @rollout(register="command")
-async def run_command(task: Task, config: AgentConfig, command: str | list[str], timeout: float = 600) -> Episode:
+async def run_command(
+    task: Task,
+    config: AgentConfig,
+    command: str | list[str],
+    timeout: float = 600,
+    pass_env: str | Sequence[str] = (),
+    pass_columns: str | Sequence[str] = (),
+) -> Episode:
     folder = _Folder(tempfile.mkdtemp(prefix="agent_r1-episode-"))
     weakref.finalize(folder, shutil.rmtree, str(folder), ignore_errors=True)
-    row = {name: value for name, value in task.metadata.items() if name.lower() not in HIDDEN_COLUMNS}
     task_file = Path(folder, "task.json")
-    task_file.write_text(json.dumps(row | {"id": task.id, "messages": task.messages}, default=str), encoding="utf-8")
+    task_file.write_text(json.dumps(_shown(task, _names(pass_columns)), default=str), encoding="utf-8")
+    patterns = [*INHERITED, *_names(pass_env)]
     variables = {
+        **{name: value for name, value in os.environ.items() if any(fnmatchcase(name, each) for each in patterns)},
         **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), config.base_url),
         **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), config.api_key),
         "ANTHROPIC_BASE_URL": config.base_url.removesuffix("/v1"),
@@ -51,19 +68,18 @@ async def run_command(task: Task, config: AgentConfig, command: str | list[str],
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
         given.write(task.instruction.encode())
         given.seek(0)
-        streams: dict[str, Any] = {"stdin": given, "stdout": output, "stderr": errors}
         try:
-            process = await asyncio.create_subprocess_exec(
-                *_arguments(command), **streams, cwd=folder, env=os.environ | variables, start_new_session=True
+            process = start(
+                _arguments(command), env=variables, cwd=str(folder), stdin=given, stdout=output, stderr=errors
             )
         except OSError as error:
             raise ConfigError(f"Cannot start {command!r}: {error}. Check agent.flow_args.command.") from None
         try:
-            status = await asyncio.wait_for(process.wait(), timeout)
+            status = await asyncio.wait_for(process.ended(), timeout)
         except TimeoutError:
             raise TimeoutError(f"The command did not end within agent.flow_args.timeout ({timeout} s).") from None
         finally:
-            _end_tree(process.pid)
+            process.kill()
         if status:
             raise CommandFailed(f"The command ended with status {status}: {_end_of(errors)[-500:]}")
         return Episode(artifacts={"answer": _end_of(output), "folder": folder})
@@ -75,13 +91,14 @@ def _arguments(command: str | list[str]) -> list[str]:
     return [os.path.abspath(word) if os.path.isfile(word) else word for word in words]
 
 
-def _end_tree(leader: int) -> None:
-    with suppress(psutil.Error):
-        for child in psutil.Process(leader).children(recursive=True):
-            with suppress(psutil.Error):
-                child.kill()
-    with suppress(ProcessLookupError):
-        os.killpg(leader, signal.SIGKILL)
+def _names(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _shown(task: Task, columns: list[str]) -> dict[str, Any]:
+    """Any column may give the answer away, so the program sees only those that the user names."""
+    named = {name: task[name] for name in columns if name in task.metadata}
+    return {"id": task.id, "messages": task.messages, "prompt": task.messages} | named
 
 
 def _end_of(file: IO[bytes]) -> str:

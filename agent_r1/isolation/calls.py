@@ -13,9 +13,9 @@ from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
 from agent_r1.errors import Notify
 from agent_r1.isolation.pool import Pool, Process, Request
-from agent_r1.isolation.watchdog import watching
 from agent_r1.isolation.wire import dumps
 from agent_r1.isolation.worker import this_worker
+from agent_r1.processes.watchdog import watching
 
 WORKERS: ContextVar["Workers | None"] = ContextVar("workers", default=None)
 """Those of the current episode, or None under threads."""

@@ -1,4 +1,4 @@
-"""Workers on the nodes of a Ray cluster. An actor on each holds a nursery, and relays its workers' bytes."""
+"""Workers on the nodes of a Ray cluster. An actor on each holds a fork server, and relays its workers' bytes."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from agent_r1.concurrency import own_loop
 from agent_r1.errors import RunError
-from agent_r1.isolation.nursery import Nursery
+from agent_r1.isolation.worker_server import WorkerServer
 
 T = TypeVar("T")
 CHUNK_BYTES = 2**20
@@ -30,25 +30,26 @@ def nodes_offered() -> Iterator[None]:
         yield
 
 
-def nurseries_on_nodes(modules: Sequence[str]) -> "NodeNurseries | None":
+def servers_on_nodes(modules: Sequence[str]) -> "NodeServers | None":
     if not _connections:
         return None
-    nurseries = NodeNurseries(modules)
-    _connections[-1].callback(nurseries.close)
-    return nurseries
+    servers = NodeServers(modules)
+    _connections[-1].callback(servers.close)
+    return servers
 
 
-class Outpost:
-    """The actor. When it ends, its nursery kills the workers."""
+class NodeAgent:
+    """The actor. When it ends, its supervisor kills the workers."""
 
     def __init__(self, modules: Sequence[str], path: list[str], folder: str) -> None:
         os.chdir(folder)
         sys.path[:] = path
-        self._nursery = Nursery(modules)
+        self._server = WorkerServer(modules)
+        self._server.start()
         self._streams: dict[int, tuple[asyncio.StreamReader, asyncio.StreamWriter]] = {}
 
     async def fork(self) -> int:
-        worker, connection = await asyncio.to_thread(self._nursery.fork)
+        worker, connection = await asyncio.to_thread(self._server.fork)
         self._streams[worker] = await asyncio.open_unix_connection(sock=connection, limit=CHUNK_BYTES)
         return worker
 
@@ -59,12 +60,12 @@ class Outpost:
         return await self._streams[worker][0].read(CHUNK_BYTES)
 
     async def end(self, worker: int) -> int:
-        code = await asyncio.to_thread(self._nursery.end, worker)
+        code = await asyncio.to_thread(self._server.end, worker)
         self._streams.pop(worker)[1].transport.abort()
         return code
 
     async def sizes(self) -> dict[int, int]:
-        return await self._nursery.sizes()
+        return await self._server.sizes()
 
 
 @dataclass(eq=False)
@@ -76,8 +77,8 @@ class _Node:
     is_lost: bool = False
 
 
-class NodeNurseries:
-    """As one Nursery. Once it is built, it calls Ray only on an event loop of its own."""
+class NodeServers:
+    """As one WorkerServer. Once it is built, it calls Ray only on an event loop of its own."""
 
     weighing_seconds = 1.0
 
@@ -86,17 +87,20 @@ class NodeNurseries:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         # It reserves no CPU, since verl's ranks need their slots, and leave most cores idle during sampling.
-        outpost = ray.remote(num_cpus=0, max_concurrency=CALLS_AT_ONCE)(Outpost)
+        agent = ray.remote(num_cpus=0, max_concurrency=CALLS_AT_ONCE)(NodeAgent)
         arguments = list(modules), [str(place) for place in sys.path], os.getcwd()
         self._nodes = []
         for node in ray.nodes():
             if node["Alive"] and (cpus := node["Resources"].get("CPU")):
-                placed = outpost.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False))
+                placed = agent.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False))
                 self._nodes.append(_Node(node["NodeManagerAddress"], cpus, placed.remote(*arguments)))
         self._workers: dict[int, tuple[_Node, int]] = {}
         self._numbers = itertools.count(1)
         self._relays: set[asyncio.Task[None]] = set()
         self._loop = own_loop("nodes")
+
+    def start(self) -> None:
+        """Each node's has been started with its actor."""
 
     def fork(self) -> tuple[int, socket.socket]:
         return self._wait_for(self._fork())

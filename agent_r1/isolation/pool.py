@@ -7,7 +7,6 @@ import pickle
 import signal
 import sys
 import time
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -16,9 +15,9 @@ from typing import Any
 from agent_r1.concurrency import in_thread
 from agent_r1.config.schema import EpisodeConfig
 from agent_r1.errors import RunError
-from agent_r1.isolation.nodes import nurseries_on_nodes
-from agent_r1.isolation.nursery import Nursery
+from agent_r1.isolation.nodes import servers_on_nodes
 from agent_r1.isolation.wire import LENGTH, SETTINGS, Limit, Outcome, OutOfMemory, OutOfTime, Question, frame
+from agent_r1.isolation.worker_server import WorkerServer
 
 PATIENCE_SECONDS = 0.05
 """A call waits this long for a busy worker before another is started, so quick calls share a few."""
@@ -50,10 +49,8 @@ class Pool:
     def __init__(self, config: EpisodeConfig, modules: Sequence[str]) -> None:
         self._config = config
         self._cap = config.process_memory_gb * 1e9
-        on_nodes = nurseries_on_nodes(modules) if config.isolation == "cluster" else None
-        self._nursery = on_nodes or Nursery(modules)
-        if not on_nodes:
-            weakref.finalize(self, self._nursery.close)
+        on_nodes = servers_on_nodes(modules) if config.isolation == "cluster" else None
+        self._server = on_nodes or WorkerServer(modules)
         # Apart, or environments that hold every place would wait for ever for their tools.
         self._places = {for_episode: asyncio.Semaphore(config.max_processes) for for_episode in (False, True)}
         self._idle: asyncio.LifoQueue[Process] = asyncio.LifoQueue()
@@ -83,7 +80,7 @@ class Pool:
                     while (process := await self._idle.get()).reader.at_eof():
                         self._end(process)
                     return process
-            number, connection = await asyncio.wrap_future(in_thread(self._nursery.fork))
+            number, connection = await asyncio.wrap_future(in_thread(self._server.fork))
             return Process(number, *await asyncio.open_unix_connection(sock=connection))
 
     def give_back(self, process: Process, for_episode: bool) -> None:
@@ -139,7 +136,7 @@ class Pool:
         def end() -> int:
             # Killed first: a worker that saw its connection close would leave, and orphan its children.
             try:
-                return self._nursery.end(process.id)
+                return self._server.end(process.id)
             finally:
                 loop.call_soon_threadsafe(process.writer.transport.abort)
 
@@ -150,9 +147,9 @@ class Pool:
         """A limit on the address space would instead break whatever reserves much of it, such as torch or Java."""
         cost = 0.0
         while self._busy:
-            await asyncio.sleep(max(self._nursery.weighing_seconds, 20 * cost))
+            await asyncio.sleep(max(self._server.weighing_seconds, 20 * cost))
             started = time.thread_time()
-            sizes = await self._nursery.sizes() if self._busy else {}
+            sizes = await self._server.sizes() if self._busy else {}
             for process in self._busy:
                 if sizes.get(process.id, 0) > self._cap:
                     process.peak_bytes = sizes[process.id]

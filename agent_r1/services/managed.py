@@ -3,14 +3,10 @@
 import asyncio
 import atexit
 import json
-import os
-import signal
-import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +14,7 @@ from urllib.parse import urlsplit
 
 from agent_r1.concurrency import in_thread
 from agent_r1.errors import ConfigError
+from agent_r1.processes.supervisor import python_command, start, supervised
 from agent_r1.services.http import ATTEMPTS, ServiceClient, ServiceError
 
 LOG_LINES_SHOWN = 12
@@ -98,28 +95,17 @@ class _Child:
         self._ending: str | None = None
         with tempfile.NamedTemporaryFile(prefix="agent_r1-service-", suffix=".log", delete=False) as log:
             self._log = Path(log.name)
-            with listen() as listener:
+            # Not on the command line, which every user of the machine can read.
+            with listen() as listener, tempfile.TemporaryFile("w+") as order:
                 self.url = url_of(listener)
-                app = {"factory": service.factory, "arguments": dict(service.arguments)}
-                order = json.dumps({**app, "path": sys.path, "listener": listener.fileno()})
-                # In a session of its own: Ctrl-C is for the run, which may want to finish its step first.
-                self.process = subprocess.Popen(
-                    [sys.executable, "-P", "-u", "-m", "agent_r1.services.child"],
-                    stdin=subprocess.PIPE,
-                    stdout=log,
-                    stderr=log,
-                    bufsize=0,
-                    pass_fds=[listener.fileno()],
-                    start_new_session=True,
-                )
-        assert self.process.stdin
-        self.process.stdin.write(order.encode() + b"\n")
+                json.dump({"factory": service.factory, "arguments": dict(service.arguments)}, order)
+                order.seek(0)
+                command = python_command("agent_r1.services.child:main")
+                self.process = start(command, stdin=order, stdout=log, stderr=log, pass_fds=[listener])
 
     def check_alive(self) -> None:
-        with suppress(subprocess.TimeoutExpired):
-            self._ending = self._ending or self._describe_end(
-                self.process.wait(0 if self.was_healthy else EXIT_SECONDS)
-            )
+        if not self._ending and (status := self.process.wait(0 if self.was_healthy else EXIT_SECONDS)) is not None:
+            self._ending = self._describe_end(status)
         if self._ending:
             raise ServiceError(self._ending)
 
@@ -133,9 +119,8 @@ class _Child:
 
     def stop(self) -> None:
         self._ending = self._ending or f"The {self.name} service was stopped, as its run ended."
-        with self.process:
-            if self.process.poll() is None:
-                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.wait()
         self._log.unlink(missing_ok=True)
 
 
@@ -158,10 +143,12 @@ def stop_services() -> None:
 
 @contextmanager
 def services_stopped_afterwards() -> Iterator[None]:
-    try:
-        yield
-    finally:
-        stop_services()
+    """For the length of a run, with which all its other child processes end too."""
+    with supervised():
+        try:
+            yield
+        finally:
+            stop_services()
 
 
 def _wait_for(client: ServiceClient, route: str) -> None:

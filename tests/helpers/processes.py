@@ -24,9 +24,10 @@ def wait_for(condition):
 
 @contextlib.contextmanager
 def started(command, log, **variables):
-    """Kills what is left of the process and its descendants at the end."""
+    """In a process group of its own. Kills what is left of the process and its descendants at the end."""
     with log.open("w") as file:
-        process = psutil.Popen(command, env=os.environ | ENVIRONMENT | variables, stdout=file, stderr=subprocess.STDOUT)
+        environment = os.environ | ENVIRONMENT | variables
+        process = psutil.Popen(command, env=environment, stdout=file, stderr=subprocess.STDOUT, process_group=0)
     try:
         yield process
     finally:

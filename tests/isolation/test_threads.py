@@ -18,8 +18,9 @@ IN_ENVS += [f"custom_reward_function.path={unruly.__file__}"]
 FROZEN_RUN = """
 import asyncio, sys
 from agent_r1.concurrency import call
-from agent_r1.isolation.watchdog import watching
-from agent_r1.trainer.stopping import RunInterrupted, StopRequest
+from agent_r1.processes.watchdog import watching
+from agent_r1.processes.signals import RunInterrupted
+from agent_r1.trainer.stopping import StopRequest
 from tests.helpers import unruly
 
 async def play():
@@ -100,6 +101,6 @@ def test_the_watchdog_names_a_frozen_call_and_a_signal_ends_the_run(tmp_path, ca
     log = tmp_path / "log"
     with started([sys.executable, "-c", FROZEN_RUN, call], log, PYTHONPATH=str(ROOT)) as run:
         wait_for(lambda: f"s in {call}. " in log.read_text() or run.poll() is not None)
-        assert "agent.isolation=process" in log.read_text()
+        assert "agent.isolation=auto" in log.read_text()
         run.send_signal(number)
         assert run.wait(60) == code

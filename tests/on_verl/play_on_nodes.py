@@ -44,7 +44,7 @@ def main(address, model):
         episodes = locate(ballast="x" * 3_000_000)
         assert [(episode.error, episode.reward) for episode in episodes] == [(None, 3_000_000)] * 4
         workers = [psutil.Process(int(episode.metrics["pid"])) for episode in episodes]
-        actors = {worker.parents()[1] for worker in workers}
+        actors = {worker.parents()[2] for worker in workers}
         nodes = {actor.parent() for actor in actors}
         assert [node.name() for node in nodes] == ["raylet"] * 2 and os.getpid() not in {node.ppid() for node in nodes}
 
@@ -60,7 +60,7 @@ def main(address, model):
         assert all("node 127.0.0.1 are lost" in episode.error for episode in locate(ballast="") if episode.error)
         episodes = locate(ballast="")
         assert [episode.error for episode in episodes] == [None] * 4
-        assert {psutil.Process(int(episode.metrics["pid"])).parents()[1] for episode in episodes} == {kept}
+        assert {psutil.Process(int(episode.metrics["pid"])).parents()[2] for episode in episodes} == {kept}
         family = [kept, *kept.children(recursive=True)]
     wait_for(lambda: not any(map(is_running, family)))
     assert all("left its Ray cluster" in episode.error for episode in locate(ballast=""))

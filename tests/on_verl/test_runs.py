@@ -2,7 +2,9 @@
 
 import asyncio
 import importlib.util
+import json
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -35,7 +37,7 @@ def assert_agreement(folder, policy, step, machine):
     assert_sampled_by(AutoModelForCausalLM.from_pretrained(policy), rows, 0.7, 10 * machine.sampler_tolerance)
 
 
-def test_a_run_survives_the_death_of_a_worker_by_resuming(machine, tiny_run, tmp_path, capsys):
+def test_a_run_resumes_after_a_worker_dies_and_saves_on_a_signal_to_its_group(machine, tiny_run, tmp_path, capsys):
     folder, log = tmp_path / "run", tmp_path / "log"
     common = [*tiny_run, *machine.overrides, f"trainer.n_gpus_per_node={machine.ranks}"]
     common += ["rollout.temperature=0.7", "trainer={save_freq:1,test_freq:2,max_actor_ckpt_to_keep:-1}"]
@@ -54,9 +56,20 @@ def test_a_run_survives_the_death_of_a_worker_by_resuming(machine, tiny_run, tmp
     wait_for(lambda: not any(map(is_running, family)))
 
     saved = max(int(path.name.removeprefix("step_")) for path in folder.glob("checkpoints/step_*"))
-    status, shown = run_to_end(script("steppo", *common, f"trainer.total_training_steps={saved + 2}"), log)
-    assert status == 0 and f"Resuming from step {saved}" in shown, shown
-    assert [line["step"] for line in read_metrics(folder)] == list(range(saved + 3))
+    unsaved = "trainer={total_training_steps:1000,save_freq:1000}", "agent.isolation=auto"
+    with started(script("steppo", *common, *unsaved), log) as run:
+        wait_for(lambda: f"Resuming from step {saved}" in log.read_text() or run.poll() is not None)
+        wait_for(lambda: (folder / "metrics.jsonl").read_text().count("\n") > saved + 2 or run.poll() is not None)
+        family = run.children(recursive=True)
+        # As `timeout` does.
+        run.terminate()
+        os.killpg(run.pid, signal.SIGTERM)
+        assert run.wait(PATIENCE_SECONDS) == 128 + signal.SIGTERM, log.read_text()
+    assert not any(map(is_running, family)) and json.loads((folder / "status.json").read_text())["state"] == "stopped"
+    steps = [line["step"] for line in read_metrics(folder)]
+    assert steps == list(range(len(steps))) and steps[-1] >= saved + 2
+    assert f"Stopped and saved at step {steps[-1]}" in log.read_text() and "Traceback" not in log.read_text()
+    assert (folder / f"checkpoints/step_{steps[-1]}/huggingface").is_dir()
     assert all(line["actor/grad_norm"] > 0 for line in read_metrics(folder)[1:])
     assert_agreement(folder, folder / f"checkpoints/step_{saved}/huggingface", saved + 1, machine)
 

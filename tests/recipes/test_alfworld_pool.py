@@ -15,6 +15,7 @@ from recipes.alfworld.env.games import GameFile
 from recipes.alfworld.env.pool import GamePool, Limits
 from recipes.alfworld.env.processes import EngineError, launcher
 from tests.helpers.alfworld_games import LAMP, MUG, game_path, needs_engine
+from tests.helpers.processes import wait_for
 from tests.helpers.support import ROOT
 
 pytestmark = needs_engine
@@ -86,7 +87,8 @@ def test_a_worker_that_dies_or_hangs_costs_only_its_own_episode(lamp):
     async def scenario():
         pool = GamePool(LIMITS)
         async with pool.open(lamp) as dying, pool.open(lamp) as hanging, pool.open(lamp) as healthy:
-            stuck, holder = psutil.Process(hanging.worker.pid), psutil.Process(healthy.worker.pid).parent()
+            stuck, player = psutil.Process(hanging.worker.pid), psutil.Process(healthy.worker.pid)
+            holder, holding, first = player.parent(), pool._originals[lamp].loaded[0], launcher()
             os.kill(dying.worker.pid, signal.SIGKILL)
             with pytest.raises(EngineError, match="game.tw-pddl died"):
                 await dying.step("look")
@@ -94,12 +96,14 @@ def test_a_worker_that_dies_or_hangs_costs_only_its_own_episode(lamp):
             with pytest.raises(TimeoutError, match="recipe.engine_timeout"):
                 await hanging.worker.ask("look", 0.1)
             assert_end([stuck])
+            scene = await healthy.step("go to desk 1")
             parents = [holder, psutil.Process(launcher().pid)]
             for process in parents:
                 process.kill()
-            assert_end(parents)
+            assert_end([*parents, player])
+            wait_for(lambda: not holding.is_alive and not first.is_alive)
             async with pool.open(lamp) as later:
-                assert await later.step("go to desk 1") == await healthy.step("go to desk 1")
+                assert await later.step("go to desk 1") == scene
                 assert later.scene.text.startswith("You arrive")
 
     asyncio.run(scenario())
@@ -141,5 +145,5 @@ def test_no_worker_outlives_the_trainer_not_even_a_stuck_one(lamp, ending):
         family = psutil.Process(trainer.pid).children(recursive=True)
         if ending == "kill":
             trainer.kill()
-    assert len(family) == 3
+    assert len(family) == 4
     assert_end(family)

@@ -12,12 +12,14 @@ from typing import Any
 
 from rich.text import Text
 
+from agent_r1.backends.verl import head
 from agent_r1.backends.verl.cluster_checks import ray_address
 from agent_r1.backends.verl.settings import takes_gpu_slots
 from agent_r1.backends.vllm import settings as vllm
 from agent_r1.config.schema import Config
 from agent_r1.errors import AgentR1Error, ConfigError, RunError
 from agent_r1.isolation.nodes import nodes_offered
+from agent_r1.processes.signals import handlers_restored
 
 NO_TELEMETRY = vllm.NO_TELEMETRY | {"RAY_USAGE_STATS_ENABLED": "0"}
 LOOPBACK = vllm.LOOPBACK | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -30,6 +32,11 @@ Ray reads it only once."""
 ENGINE_VENDOR = "agent_r1"
 SOCKET_OFFSET = "VERL_ZMQ_BASE_TRAINER_RANK"
 SECONDS_FOR_OTHER_FAILURES = 3
+DRIVER_OPTIONS = (
+    *("runtime_env", "namespace", "job_config", "ignore_reinit_error", "log_to_driver"),
+    *("configure_logging", "logging_level", "logging_format", "logging_config"),
+)
+"""Those of `ray.init` that are about the process that calls it. The others describe the node that it starts."""
 
 
 def verl_environment(config: Config) -> dict[str, str]:
@@ -51,11 +58,12 @@ def connected(config: Config) -> Iterator[None]:
 
         if ray.is_initialized():
             raise RunError("This process is already connected to Ray. Call ray.shutdown() before train().")
-        stack.callback(ray.shutdown)
+        options = config.verl.get("ray_kwargs", {}).get("ray_init", {})
         if address:
-            _join(config, address, shared)
+            stack.callback(_disconnect)
+            _join(config, address, shared, options)
         else:
-            _start(config, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agent_r1-"))), shared)
+            _start(config, shared, options, stack)
         stack.enter_context(nodes_offered())
         # verl warns of each of its other engines that is not installed.
         with warnings.catch_warnings(action="ignore"):
@@ -63,18 +71,25 @@ def connected(config: Config) -> Iterator[None]:
         yield
 
 
-def _init(config: Config, variables: Mapping[str, str], **ours: Any) -> None:
+def _connect(variables: Mapping[str, str], options: Mapping[str, Any]) -> None:
     import ray
 
-    options = {"log_to_driver": False, "logging_level": logging.ERROR, **ours}
-    options |= config.verl.get("ray_kwargs", {}).get("ray_init", {})
     runtime = dict(options.get("runtime_env") or {})
     runtime["env_vars"] = {**variables, **{name: str(value) for name, value in runtime.get("env_vars", {}).items()}}
-    ray.init(**options | {"runtime_env": runtime})
+    with handlers_restored():
+        ray.init(**{"log_to_driver": False, "logging_level": logging.ERROR, **options, "runtime_env": runtime})
 
 
-def _start(config: Config, scratch: Path, shared: dict[str, str]) -> None:
+def _disconnect() -> None:
+    import ray
+
+    with handlers_restored():
+        ray.shutdown()
+
+
+def _start(config: Config, shared: dict[str, str], options: Mapping[str, Any], stack: ExitStack) -> None:
     ranks, on_cpu = config.trainer.ranks, config.trainer.device == "cpu"
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agent_r1-")))
     for_workers = shared | {
         "HOME": str(Path.home()),
         # Through a file: torch's TCP rendezvous would listen on every interface.
@@ -84,26 +99,29 @@ def _start(config: Config, scratch: Path, shared: dict[str, str]) -> None:
     # Without this file in its home, Ray asks cloud metadata addresses where it runs, even with usage stats off.
     (scratch / "ray_bootstrap_config.yaml").write_text("{}")
     user_packages = {"PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))}
+    node = {
+        "address": "local",
+        # Slots for scheduling, not cores: one for each rank, and one from which the other actors start.
+        "num_cpus": ranks + 1,
+        # The first GPUs only, since a server that the run starts takes the last.
+        "num_gpus": ranks * takes_gpu_slots(config),
+        "object_store_memory": 2**29 if on_cpu else None,
+        "include_dashboard": False,
+        "_node_ip_address": "127.0.0.1",
+        **{name: value for name, value in options.items() if name not in DRIVER_OPTIONS},
+    }
+    driver = {name: value for name, value in options.items() if name in DRIVER_OPTIONS}
     with _environment({"HOME": str(scratch)} | user_packages):
-        _init(
-            config,
-            for_workers,
-            address="local",
-            # Slots for scheduling, not cores: one for each rank, and one from which the other actors start.
-            num_cpus=ranks + 1,
-            # The first GPUs only, since a server that the run starts takes the last.
-            num_gpus=ranks * takes_gpu_slots(config),
-            object_store_memory=2**29 if on_cpu else None,
-            include_dashboard=False,
-            _node_ip_address="127.0.0.1",
-        )
+        address = stack.enter_context(head.started(node))
+        stack.callback(_disconnect)
+        _connect(for_workers, {**driver, "address": address, "_node_ip_address": node["_node_ip_address"]})
 
 
-def _join(config: Config, address: str, shared: dict[str, str]) -> None:
+def _join(config: Config, address: str, shared: dict[str, str], options: Mapping[str, Any]) -> None:
     import ray
 
     try:
-        _init(config, shared, address=address)
+        _connect(shared, {"address": address, **options})
     except (ConnectionError, ValueError) as error:
         raise ConfigError(f"Cannot join a Ray cluster at {address}: {error} Check it with `ray status`.") from error
     kind, per_node = "GPU" if takes_gpu_slots(config) else "CPU", config.trainer.n_gpus_per_node

@@ -1,9 +1,7 @@
 """Starting and stopping `vllm serve` on loopback."""
 
 import os
-import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -16,6 +14,7 @@ from agent_r1.backends.vllm import settings
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
 from agent_r1.model.pretrained import absolute_path
+from agent_r1.processes.supervisor import start
 
 HOST = "127.0.0.1"
 ROUTES_FOR_TRAINING = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
@@ -30,16 +29,14 @@ class ServerProcess:
         with socket.create_server((HOST, 0)) as free:
             self._port = free.getsockname()[1]
         self.url = f"http://{HOST}:{self._port}"
-        command = [sys.executable, "-P", "-u", "-m", "agent_r1.backends.vllm.child", *_arguments(config, longest)]
+        command = [sys.executable, "-P", "-u", "-m", "vllm.entrypoints.cli.main", *_arguments(config, longest)]
         with log.open("wb") as output:
-            # In a session of its own: Ctrl-C is for the run, which wants to finish its step first.
-            self._process = subprocess.Popen(
+            self._process = start(
                 [*command, "--host", HOST, "--port", str(self._port)],
                 env=os.environ | _variables(config),
-                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,
+                grace=STOP_SECONDS,
             )
 
     def wait_until_listening(self) -> None:
@@ -60,12 +57,8 @@ class ServerProcess:
             raise RunError(f"The vLLM server ended with status {status}. From {self._log}:\n{shown}")
 
     def stop(self) -> None:
-        with self._process:
-            self._process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(STOP_SECONDS)
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.end()
+        self._process.wait()
 
 
 @contextmanager

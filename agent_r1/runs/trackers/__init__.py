@@ -4,7 +4,7 @@ Each tracker has a process of its own, which follows metrics.jsonl. So one that 
 nothing, and its library's signal handlers, output capture and random draws stay out of the trainer.
 """
 
-import subprocess
+import os
 import sys
 from collections.abc import Iterator
 from concurrent.futures import wait
@@ -15,10 +15,13 @@ from pathlib import Path
 from agent_r1.concurrency import in_thread
 from agent_r1.config.schema import Config
 from agent_r1.errors import Notify, install_advice
+from agent_r1.processes.supervisor import start
 from agent_r1.runs.folder import TRACKERS
 from agent_r1.runs.terminal import Terminal
 
 FINISH_SECONDS = 60
+GRACE_SECONDS = 10
+"""For the last metrics of a run that was killed."""
 
 
 def installed_trackers(config: Config, warn: Notify = lambda message: None) -> list[str]:
@@ -46,32 +49,30 @@ def _follower(name: str, run: Path, step: int, terminal: Terminal) -> Iterator[N
     log = run / TRACKERS / f"{name}.log"
     log.parent.mkdir(exist_ok=True)
     command = [sys.executable, "-P", "-m", "agent_r1.runs.trackers.follower", name, str(run), str(step)]
-    with log.open("wb") as errors:
-        # In a session of its own: it sends the last metrics after a Ctrl-C, and cannot ask for a login on the terminal.
-        process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, text=True, start_new_session=True
-        )
+    (their_input, running), (announced, their_output) = os.pipe(), os.pipe()
     given_up = False
 
     def watch() -> None:
-        assert process.stdout
-        if place := process.stdout.readline().strip():
-            terminal.say(f"{name}: {place}")
-        if process.wait() and not given_up:
+        with open(announced, encoding="utf-8", errors="replace") as output:
+            if place := output.readline().strip():
+                terminal.say(f"{name}: {place}")
+        if (status := process.wait()) and not given_up:
             said = log.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
-            cause = said if process.returncode > 0 else f"signal {-process.returncode}"
+            cause = said if status > 0 else f"signal {-status}"
             terminal.warn(f"The tracker {name} failed, and the run goes on without it: {cause:.300} (see {log})")
 
-    watching = in_thread(watch)
-    with process:
+    with open(running, "wb") as while_running:
+        with open(their_input, "rb") as stdin, open(their_output, "wb") as stdout, log.open("wb") as stderr:
+            process = start(command, stdin=stdin, stdout=stdout, stderr=stderr, grace=GRACE_SECONDS)
+        watching = in_thread(watch)
         try:
             yield
         finally:
-            assert process.stdin
-            process.stdin.close()
+            while_running.close()
             try:
                 if not wait([watching], FINISH_SECONDS).done:
                     terminal.warn(f"The tracker {name} did not finish within {FINISH_SECONDS} s (see {log}).")
             finally:
                 given_up = True
                 process.kill()
+                process.wait()

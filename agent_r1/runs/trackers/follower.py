@@ -4,6 +4,7 @@ import json
 import math
 import os
 import select
+import signal
 import sys
 import traceback
 from collections.abc import Iterator
@@ -77,6 +78,8 @@ def main(name: str, run: Path, resumed_from: int) -> None:
 
 
 if __name__ == "__main__":
+    # Its input closes at the same moment, and it has the last metrics to send.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     try:
         main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
     except Exception as error:

@@ -1,17 +1,16 @@
 """The trainer's end of a worker process. The trainer itself is never forked: it has threads, and torch."""
 
 import asyncio
-import atexit
 import os
-import signal
-import subprocess
-import sys
+import socket
 from contextlib import suppress
+from functools import cached_property
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import send_handle
 from typing import Any
 
+from agent_r1.processes.child import Child, ForkServer
+from agent_r1.processes.supervisor import python_command, start
 from recipes.alfworld.env.scene import Failure, Scene
 
 START_SECONDS = 300
@@ -23,29 +22,27 @@ class EngineError(Exception):
 
 
 class Worker:
-    def __init__(self, connection: Connection, name: str, pid: int | None = None) -> None:
+    def __init__(self, connection: Connection, name: str, process: Child) -> None:
         self._connection = connection
         self._name = name
-        self.pid = pid
+        self._process = process
+        self.pid = process.pid
 
     @property
     def is_alive(self) -> bool:
-        """Between requests a worker says nothing, so all that there can be to read is its end."""
-        return not self._connection.closed and not self._connection.poll()
+        return not self._connection.closed and self._process.poll() is None
+
+    @cached_property
+    def _server(self) -> ForkServer:
+        """Once a worker has nothing more to load, it serves forks on its connection."""
+        return ForkServer(socket.socket(fileno=os.dup(self._connection.fileno())), START_SECONDS)
 
     async def fork(self, name: str) -> "Worker":
-        ours, theirs = Pipe()
-        child = Worker(ours, name)
         try:
-            with theirs, suppress(ConnectionError):  # The child's closed socket reports it below.
-                send_handle(self._connection, theirs.fileno(), self.pid)
-            child.pid = await child._receive(START_SECONDS)
-        except BaseException as error:
-            child.close()
-            if isinstance(error, TimeoutError):
-                self.kill()
-            raise
-        return child
+            return await asyncio.to_thread(_fork, self._server, name)
+        except (ConnectionError, TimeoutError) as error:
+            self.close()
+            raise error if isinstance(error, TimeoutError) else _death_of(name) from None
 
     async def ask(self, request: str, seconds: float) -> Scene:
         try:
@@ -53,19 +50,13 @@ class Worker:
                 self._connection.send(request)
             return await self._receive(seconds)
         except BaseException:
-            self.kill()
+            self.close()
             raise
 
     def close(self) -> None:
-        """An idle worker ends when its socket does."""
+        """Kill it, with its forks."""
+        self._process.kill()
         self._connection.close()
-
-    def kill(self) -> None:
-        # The id of a worker that has ended may be another process's by now.
-        if self.pid and self.is_alive:
-            with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
-        self.close()
 
     async def _receive(self, seconds: float) -> Any:
         loop, descriptor, readable = asyncio.get_running_loop(), self._connection.fileno(), asyncio.Event()
@@ -84,20 +75,29 @@ class Worker:
         try:
             answer = self._connection.recv()
         except (EOFError, OSError):
-            raise EngineError(
-                f"The worker for {self._name} died. If it printed no cause and memory is short, "
-                "lower recipe.max_open_games."
-            ) from None
+            raise _death_of(self._name) from None
         if isinstance(answer, Failure):
             raise EngineError(f"The engine failed on {self._name}. Mend that game, or remove its row.\n{answer.cause}")
         return answer
+
+
+def _fork(server: ForkServer, name: str) -> Worker:
+    ours, theirs = Pipe()
+    with theirs:
+        return Worker(ours, name, server.fork([theirs.fileno()]))
+
+
+def _death_of(name: str) -> EngineError:
+    return EngineError(
+        f"The worker for {name} died. If it printed no cause and memory is short, lower recipe.max_open_games."
+    )
 
 
 _launcher: Worker | None = None
 
 
 def launcher() -> Worker:
-    """One for the process. It is started on first use, and again if it has died."""
+    """The fork server that has imported the engine. It is started on first use, and again if it has ended."""
     global _launcher
     if _launcher is None or not _launcher.is_alive:
         _launcher = _start_launcher()
@@ -107,21 +107,6 @@ def launcher() -> Worker:
 def _start_launcher() -> Worker:
     ours, theirs = Pipe()
     with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "recipes.alfworld.env.worker", str(theirs.fileno())],
-            env=os.environ | WORKER_ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(sys.path)},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
-            # Ctrl-C is the trainer's to handle, and one signal to this group ends all workers.
-            start_new_session=True,
-        )
-    atexit.register(_end_group, process)
-    return Worker(ours, "ALFWorld", process.pid)
-
-
-def _end_group(process: subprocess.Popen[bytes]) -> None:
-    # Until it is waited for, the launcher keeps its id, and so does its group.
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+        command = python_command("recipes.alfworld.env.worker:main", light=True)
+        process = start(command, env=os.environ | WORKER_ENVIRONMENT, stdout=None, pass_fds=[theirs.fileno()])
+    return Worker(ours, "ALFWorld", process)

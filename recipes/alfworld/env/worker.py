@@ -4,67 +4,40 @@ Each has a single thread, so forking it is safe, and talks to the trainer over a
 engine leaks goes when the fork ends.
 """
 
-import gc
-import os
-import signal
-import sys
+import socket
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle
-from typing import NoReturn
 
+from agent_r1.processes.fork_server import serve_forks
+from agent_r1.processes.supervisor import FIRST_PASSED
 from recipes.alfworld.env.engine import Engine, spare_repeated_work
 from recipes.alfworld.env.scene import Failure
 
-Job = Callable[[Connection], None]
+Job = Callable[[Engine, Connection], None]
 
 
 def main() -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Forks leave no zombies.
-    trainer = Connection(int(sys.argv[1]))
     spare_repeated_work()
-    _fork_on_request(trainer, partial(_hold_game, Engine()))
-    # The trainer is gone, perhaps killed. The process group holds only workers, stuck ones among them.
-    os.killpg(os.getpid(), signal.SIGKILL)
+    serve_forks(socket.socket(fileno=FIRST_PASSED), partial(_run, _hold_game, Engine()))
 
 
-def _fork_on_request(trainer: Connection, job: Job) -> None:
-    """Until the trainer hangs up. A request is the socket on which the fork is to work."""
-    gc.freeze()  # Else the collector writes to every object, and each fork ends up with a copy of them all.
-    with suppress(EOFError, ConnectionError):
-        while True:
-            with Connection(recv_handle(trainer)) as connection:
-                if os.fork() == 0:
-                    trainer.close()
-                    _run_and_exit(job, connection)
-
-
-def _run_and_exit(job: Job, trainer: Connection) -> NoReturn:
+def _run(job: Job, engine: Engine, descriptors: list[int]) -> None:
+    trainer = Connection(descriptors[0])
     try:
-        trainer.send(os.getpid())
-        job(trainer)
+        job(engine, trainer)
     except (EOFError, ConnectionError):
         pass
     except BaseException as error:  # The planner calls sys.exit on a game that it cannot read.
         trainer.send(Failure("".join(traceback.format_exception(error, limit=-1)).strip()))
-    finally:
-        os._exit(0)
 
 
 def _hold_game(engine: Engine, trainer: Connection) -> None:
     trainer.send(engine.load(trainer.recv()))
-    _fork_on_request(trainer, partial(_play, engine))
-    with suppress(ChildProcessError):
-        os.wait()  # For all its forks: in a container there may be no init to clear away orphans.
+    serve_forks(socket.socket(fileno=trainer.fileno()), partial(_run, _play, engine))
 
 
 def _play(engine: Engine, trainer: Connection) -> None:
     while True:
         trainer.send(engine.step(trainer.recv()))
-
-
-if __name__ == "__main__":
-    main()

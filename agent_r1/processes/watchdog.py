@@ -1,36 +1,33 @@
 """A separate process, free of our GIL, that names the call which has frozen the run and lets signals end it."""
 
 import asyncio
-import atexit
 import contextlib
 import os
 import select
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
+from typing import IO
 
 import psutil
 
 from agent_r1.noticeboard import BOARD, SIZE, Notice
+from agent_r1.processes.child import Child
+from agent_r1.processes.signals import SIGNALS
+from agent_r1.processes.supervisor import FIRST_PASSED, python_command, start
 
 PULSE_SECONDS = 0.25
 FROZEN_SECONDS = 5.0
 NUDGE_SECONDS = 2.0
 ADVICE = (
-    "No time-out can stop it in a thread. With actor_rollout_ref.rollout.agent.isolation=process, tools, "
+    "No time-out can stop it in a thread. With actor_rollout_ref.rollout.agent.isolation=auto, tools, "
     "environments and rewards run in processes that can be killed."
 )
-# With a bare package in agent_r1's place, whose own imports take a second.
-START = (
-    "import sys, types; package = sys.modules['agent_r1'] = types.ModuleType('agent_r1'); "
-    "package.__path__ = sys.argv[1:2]; from agent_r1.isolation.watchdog import main; main(*map(int, sys.argv[2:]))"
-)
+_watchdog: Child | None = None
 
 
 @contextlib.contextmanager
@@ -59,35 +56,39 @@ def watching() -> Iterator[None]:
             signal.set_wakeup_fd(other)
 
 
-@cache
 def _start() -> int:
-    theirs, ours = os.pipe()
-    os.set_blocking(ours, False)
-    with tempfile.TemporaryFile() as memory:
-        memory.truncate(SIZE)
-        BOARD.share(memory.fileno())
-        numbers = os.getpid(), theirs, memory.fileno()
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-c", START, str(Path(__file__).parents[1]), *map(str, numbers)],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            pass_fds=numbers[1:],
-            start_new_session=True,
-        )
-    os.close(theirs)
-    atexit.register(process.wait)
-    atexit.register(process.kill)
+    """Gives the descriptor to which signals are to be written."""
+    global _watchdog
+    theirs, ours, memory = _channels(os.getpid())
+    if _watchdog is None or _watchdog.poll() is not None:
+        # What an earlier run's watchdog left unread.
+        with contextlib.suppress(BlockingIOError):
+            os.read(theirs, 2**16)
+        command = python_command(f"{__name__}:main", os.getpid(), light=True)
+        _watchdog = start(command, stdout=None, pass_fds=[theirs, memory])
     return ours
 
 
-def main(run: int, signals: int, memory: int) -> None:
+@cache
+def _channels(process: int) -> tuple[int, int, IO[bytes]]:
+    theirs, ours = os.pipe()
+    os.set_blocking(theirs, False)
+    os.set_blocking(ours, False)
+    memory = tempfile.TemporaryFile()  # noqa: SIM115
+    memory.truncate(SIZE)
+    BOARD.share(memory.fileno())
+    return theirs, ours, memory
+
+
+def main(run: int) -> None:
+    signals, memory = FIRST_PASSED, FIRST_PASSED + 1
     BOARD.share(memory)
     asked_to_stop, named, nudged = 0.0, set[str](), False
-    while os.getppid() == run:
+    while True:
         if select.select([signals], [], [], 2 * PULSE_SECONDS)[0]:
             if not (numbers := os.read(signals, 4096)):
                 return
-            if {signal.SIGINT, signal.SIGTERM} & set(numbers):
+            if set(SIGNALS) & set(numbers):
                 asked_to_stop = asked_to_stop or time.monotonic()
         if not (pulse := BOARD.pulse):
             asked_to_stop, nudged = 0.0, False

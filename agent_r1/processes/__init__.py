@@ -1,0 +1,1 @@
+"""The supervisor, through which every child process is started, limited and ended."""

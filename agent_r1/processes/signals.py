@@ -1,0 +1,126 @@
+"""The signals that ask a run to stop."""
+
+import asyncio
+import os
+import select
+import signal
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from agent_r1.noticeboard import BOARD
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STUCK_SECONDS = 1.0
+ECHO_SECONDS = 1.0
+"""A SIGINT so soon after the first signal is the same request: `timeout` signals the process, and then its group."""
+READER_SECONDS = 0.25
+
+_listeners: list[Callable[[int], object]] = []
+_asked_at: float | None = None
+_handling = threading.Lock()
+
+
+class RunInterrupted(KeyboardInterrupt):
+    def __init__(self, signal_number: int) -> None:
+        super().__init__()
+        self.signal_number = signal_number
+
+
+@contextmanager
+def on_stop_signal(listener: Callable[[int], object]) -> Iterator[None]:
+    """The innermost listener is told of the first signal. Later ones leave the run to save, but for another Ctrl-C."""
+    global _asked_at
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    # nohup asks for SIGHUP to be ignored.
+    numbers = [each for each in SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+    with handlers_restored():
+        _listeners.append(listener)
+        try:
+            for number in numbers:
+                signal.signal(number, _handle)
+            yield
+        finally:
+            _listeners.pop()
+            if not _listeners:
+                _asked_at = None
+
+
+@contextmanager
+def interrupted_by_signals() -> Iterator[None]:
+    """Where nothing has to be finished first, a signal raises RunInterrupted."""
+    received: list[int] = []
+
+    def interrupt() -> None:
+        raise RunInterrupted(received[0])
+
+    def listen(number: int) -> None:
+        received.append(number)
+        if loop := asyncio._get_running_loop():
+            # Between two tasks' turns, since within one it would pass for the failure of an episode.
+            loop.call_soon_threadsafe(interrupt)
+        else:
+            interrupt()
+
+    with on_stop_signal(listen):
+        try:
+            yield
+        except BaseException as error:
+            # A library may have turned it into an error of its own.
+            if not received or isinstance(error, RunInterrupted):
+                raise
+        if received:
+            interrupt()
+
+
+@contextmanager
+def handlers_restored() -> Iterator[None]:
+    """Around a library that sets handlers of its own."""
+    is_main = threading.current_thread() is threading.main_thread()
+    before = {number: signal.getsignal(number) for number in SIGNALS if is_main}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _handle(number: int, frame: object) -> None:
+    # Python would run one handler within the other, for as many signals as come.
+    if _handling.acquire(blocking=False):
+        try:
+            _respond(number)
+        finally:
+            _handling.release()
+
+
+def _respond(number: int) -> None:
+    global _asked_at
+    if _asked_at is None and _listeners:
+        _asked_at = time.monotonic()
+        _discard_unread_output()
+        _listeners[-1](number)
+    elif number == signal.SIGINT and time.monotonic() - (_asked_at or 0) > ECHO_SECONDS:
+        # The run folder survives this as it does any crash, and the supervisor ends the children.
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+    thread, long_ago = threading.get_native_id(), time.monotonic() - STUCK_SECONDS
+    if any(notice.thread == thread and notice.since < long_ago for notice in BOARD.notices()):
+        # Users' async code is blocking the loop, which would never get to the cancellation.
+        raise asyncio.CancelledError
+
+
+def _discard_unread_output() -> None:
+    """The terminal may have closed, or the same signal may have ended `tee`, and printing would then raise."""
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            poll = select.poll()
+            poll.register(descriptor, 0)
+            events = poll.poll(1000 * READER_SECONDS * stat.S_ISFIFO(os.fstat(descriptor).st_mode))
+            if any(event & (select.POLLERR | select.POLLHUP) for _, event in events):
+                with open(os.devnull, "wb") as null:
+                    os.dup2(null.fileno(), descriptor)

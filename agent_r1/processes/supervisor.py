@@ -1,0 +1,144 @@
+"""Starting child processes, and ending them with the run.
+
+They are children of a small process of their own, the supervisor, which outlives a kill -9 of the run for long enough
+to end them.
+"""
+
+import atexit
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from agent_r1.processes.child import Child, ForkServer
+from agent_r1.processes.signals import interrupted_by_signals
+
+ANSWER_SECONDS = 120.0
+END_SECONDS = 60.0
+FIRST_PASSED = 3
+"""The number that the first of `pass_fds` has in the child."""
+CALL = """
+import importlib, json, sys, types
+target, (sys.path[:], package, arguments) = sys.argv.pop(1), json.loads(sys.argv.pop(1))
+if package:
+    sys.modules["agent_r1"] = types.ModuleType("agent_r1")
+    sys.modules["agent_r1"].__path__ = [package]
+module, name = target.split(":")
+getattr(importlib.import_module(module), name)(*arguments)
+"""
+File = int | IO[Any] | socket.socket
+
+
+def python_command(target: str, *arguments: Any, light: bool = False) -> list[str]:
+    """The command that calls `module:function` with JSON values, on our `sys.path`.
+
+    `light` leaves out agent_r1/__init__.py, whose imports take a second.
+    """
+    package = str(Path(__file__).parents[1]) if light else None
+    order = json.dumps([[os.path.abspath(place) for place in sys.path], package, arguments])
+    return [sys.executable, "-P", "-u", "-c", CALL, target, order]
+
+
+def start(
+    command: Sequence[str],
+    *,
+    env: Mapping[str, str] | None = None,
+    cwd: str | None = None,
+    stdin: File | None = None,
+    stdout: File | None = 1,
+    stderr: File | None = 2,
+    pass_fds: Sequence[File] = (),
+    grace: float = 0.0,
+) -> Child:
+    """Start a program. A stream that is None is the null device.
+
+    `grace` is the seconds that it gets between SIGTERM and SIGKILL. Without any, it is killed at once.
+    """
+    order = pickle.dumps((list(command), dict(os.environ if env is None else env), os.path.abspath(cwd or ".")))
+    ours, theirs = socket.socketpair()
+    with ours, open(os.devnull, "r+b") as null:
+        with theirs:
+            files = [null if each is None else each for each in (theirs, stdin, stdout, stderr, *pass_fds)]
+            child = _supervisor.fork([each if isinstance(each, int) else each.fileno() for each in files], grace)
+        ours.sendall(order)
+        with ours.makefile("rb") as answer:
+            if failure := answer.read():
+                raise pickle.loads(failure)
+    return child
+
+
+@contextmanager
+def supervised() -> Iterator[None]:
+    """For the length of a run. A signal to stop raises RunInterrupted, and what was started meanwhile is ended."""
+    earlier = weakref.WeakSet(_supervisor.children())
+    with interrupted_by_signals():
+        try:
+            yield
+        finally:
+            _supervisor.end_all_but(set(earlier))
+
+
+class _Supervisor:
+    """The run's handle on that process, which is started with the first child."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._running: tuple[subprocess.Popen[bytes], ForkServer] | None = None
+        self._children: weakref.WeakSet[Child] = weakref.WeakSet()
+
+    def children(self) -> list[Child]:
+        with self._lock:
+            return list(self._children)
+
+    def fork(self, descriptors: list[int], grace: float) -> Child:
+        with self._lock:
+            if self._running is None or self._running[0].poll() is not None:
+                self._running = self._start()
+            child = self._running[1].fork(descriptors, grace)
+            self._children.add(child)
+            return child
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], ForkServer]:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = subprocess.Popen(
+                python_command("agent_r1.processes.daemon:main", theirs.fileno(), light=True),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        return process, ForkServer(ours, ANSWER_SECONDS)
+
+    def end_all_but(self, kept: set[Child]) -> None:
+        with self._lock:
+            ending = [child for child in self._children if child not in kept]
+            for child in ending:
+                child.end()
+            if any(child.poll() is None for child in kept):
+                for child in ending:
+                    child.wait(END_SECONDS)
+            elif self._running:
+                (process, server), self._running = self._running, None
+                server.close()
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(END_SECONDS)
+
+
+def _forget_in_fork() -> None:
+    """A fork of the run's process must neither use nor end the children of the original."""
+    global _supervisor
+    _supervisor = _Supervisor()
+
+
+_supervisor = _Supervisor()
+os.register_at_fork(after_in_child=_forget_in_fork)
+atexit.register(lambda: _supervisor.end_all_but(set()))
