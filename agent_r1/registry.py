@@ -58,17 +58,41 @@ def _load_file(path: Path) -> ModuleType:
         assert spec is not None and spec.loader is not None
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(sys.modules[name])
+            _execute(sys.modules[name])
         except BaseException:
             del sys.modules[name]
             raise
     return sys.modules[name]
 
 
-def load_object(reference: str) -> Any:
+def _execute(module: ModuleType) -> None:
+    """From its source: cached bytecode misses an edit within the same second that keeps the file's size."""
+    path = str(module.__file__)
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))  # noqa: S102
+
+
+def run_again(module: ModuleType) -> None:
+    """After an edit. What it registers replaces what it had."""
+    Registry.may_replace = True
+    try:
+        _execute(module)
+    finally:
+        Registry.may_replace = False
+
+
+def _parts(reference: str) -> tuple[str, str]:
     module_name, _, name = reference.rpartition(next((mark for mark in SEPARATORS if mark in reference), "."))
     if not module_name:
         raise ConfigError(f"'{reference}' does not name an object. Write module:name or file.py:name.")
+    return module_name, name
+
+
+def module_of(reference: str) -> ModuleType:
+    return load_module(_parts(reference)[0])
+
+
+def load_object(reference: str) -> Any:
+    module_name, name = _parts(reference)
     module = load_module(module_name)
     if not hasattr(module, name):
         public = [candidate for candidate in vars(module) if not candidate.startswith("_")]
@@ -79,6 +103,8 @@ def load_object(reference: str) -> Any:
 class Registry(Generic[T]):
     """With a `group`, installed packages add entries too, as entry points of that group."""
 
+    may_replace = False
+
     def __init__(self, kind: str, group: str | None = None) -> None:
         self._kind = kind
         self._group = group
@@ -87,11 +113,15 @@ class Registry(Generic[T]):
     def names(self) -> list[str]:
         return sorted({*self._entries, *self._installed()})
 
+    def __contains__(self, name: str) -> bool:
+        """Whether it is registered, or an installed one that has been used."""
+        return name in self._entries
+
     def _installed(self) -> dict[str, EntryPoint]:
         return {point.name: point for point in entry_points(group=self._group)} if self._group else {}
 
     def add(self, name: str, entry: T) -> None:
-        if name in self._entries:
+        if name in self._entries and not self.may_replace:
             raise ConfigError(f"The {self._kind} '{name}' is already registered. Choose another name.")
         self._entries[name] = entry
 

@@ -18,7 +18,7 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.load import quoted
 from agent_r1.config.schema import Config
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.episodes.runner import EpisodeRunner
 from benchmarks.common import print_table

@@ -17,7 +17,7 @@ from agent_r1.backends.local.learners import LocalLearners
 from agent_r1.backends.local.sampling import SharedWeights
 from agent_r1.chat.loading import load_chat_format
 from agent_r1.data.order import TaskOrder
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.trainer.launch import libraries_left_uncollected

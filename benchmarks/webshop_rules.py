@@ -8,7 +8,7 @@ from typing import Any
 
 from agent_r1 import Task, load_config
 from agent_r1.chat.loading import load_chat_format
-from agent_r1.data.tasks import load_validation_tasks
+from agent_r1.data.task_split import load_validation_tasks
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.runs.report import Report

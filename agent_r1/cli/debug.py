@@ -6,12 +6,12 @@ from pathlib import Path
 
 from agent_r1.cli.common import positive, reporting_errors
 from agent_r1.config.load import AGENT, load_config
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.errors import RunError
 from agent_r1.runs.terminal import Terminal
 from agent_r1.runs.transcript import transcript
-from agent_r1.trainer.evaluation import WITHOUT_TRAINING, player
+from agent_r1.trainer.evaluation import player
 
 # One at a time, in this process and without a deadline, so that a breakpoint holds up nothing else.
 UNHURRIED = ["actor_rollout_ref.rollout.n=1", f"{AGENT}={{max_concurrency:1,episode_timeout:null,isolation:thread}}"]
@@ -30,16 +30,17 @@ def main(argv: list[str]) -> int:
 
 def _run(args: argparse.Namespace) -> None:
     terminal = Terminal()
-    config = load_config([*args.overrides, *WITHOUT_TRAINING, *UNHURRIED], conf=args.conf)
+    config = load_config([*UNHURRIED, *args.overrides], conf=args.conf)
     scorers = check_agent(config)
     by_name = groupby(load_tasks(config, terminal.say)[0], lambda task: task.source)
     tasks = [task for _, own in by_name for task in islice(own, args.episodes)]
-    failures = 0
+    played = failures = 0
     with player(config, tasks, terminal, scorers=scorers) as model:
         assert model.chat is not None
         for task in tasks:
-            (episode,) = model.play([task], False)
-            terminal.show(transcript(episode, model.chat))
-            failures += bool(episode.error)
+            for episode in model.play([task], False):
+                terminal.show(transcript(episode, model.chat))
+                played += 1
+                failures += bool(episode.error)
     if failures:
-        raise RunError(f"{failures} of {len(tasks)} episodes failed. Their tracebacks are above.")
+        raise RunError(f"{failures} of {played} episodes failed. Their tracebacks are above.")

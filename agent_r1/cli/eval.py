@@ -4,22 +4,33 @@ import argparse
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from agent_r1.cli.common import positive, reporting_errors
-from agent_r1.config.keys import flatten
-from agent_r1.config.load import AGENT, load_config, quoted
+from agent_r1.config.effects import effect_of
+from agent_r1.config.fields import Effect
+from agent_r1.config.load import AGENT, as_override, read_overrides, resolve_config
 from agent_r1.config.recipe import installed_recipes
 from agent_r1.config.schema import Config
+from agent_r1.config.secrets import hidden_in_errors
 from agent_r1.data.catalog import dataset_overrides
 from agent_r1.data.demonstrations import is_playable
-from agent_r1.data.tasks import load_tasks, load_validation_tasks
+from agent_r1.data.task_split import History, Split, split_tasks
 from agent_r1.episodes.agent_checks import check_agent
-from agent_r1.errors import DataError
-from agent_r1.runs.folder import RunFolder, policy_folder, run_of
-from agent_r1.runs.seen_tasks import held_out_by, trained_keys, warn_of_leak
+from agent_r1.errors import DataError, Notify
+from agent_r1.runs.code import UserCode
+from agent_r1.runs.folder import RunFolder, run_of
+from agent_r1.runs.manifest import Changes, Manifest
+from agent_r1.runs.seen_tasks import history_of
+from agent_r1.runs.source_files import reload_edited_modules
 from agent_r1.runs.terminal import Terminal
+from agent_r1.runs.weights import ADAPTER, POLICY, named_models, weight_fingerprints
 from agent_r1.services.endpoint import Endpoint
-from agent_r1.trainer.evaluation import WITHOUT_TRAINING, evaluate
+from agent_r1.trainer.evaluation import evaluate, with_trained_policy
+
+VALIDATION = "actor_rollout_ref.rollout.val_kwargs"
+OF_THE_MODEL = (POLICY, ADAPTER)
+CONCURRENCY = 64
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -35,9 +46,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--model", help="a model, a run folder or a checkpoint; with --base-url, its name there")
     parser.add_argument("--base-url", help="an OpenAI-compatible endpoint, such as http://localhost:8000/v1")
     parser.add_argument("--api-key-env", default="OPENAI_API_KEY", help="the variable that holds the endpoint's key")
-    parser.add_argument("--max-examples", type=positive, help="only the first so many tasks")
+    parser.add_argument("--split", choices=["val", "train"], default="val", help="train gives episodes to imitate")
+    parser.add_argument("--max-examples", type=positive, help="only a fixed sample of so many tasks")
     parser.add_argument("--attempts", type=positive, help="per task, for pass@k; above 1 they sample at temperature 1")
-    parser.add_argument("--concurrency", type=positive, default=64, help="episodes in flight")
+    parser.add_argument("--concurrency", type=positive, help=f"episodes in flight (default: {CONCURRENCY})")
     parser.add_argument("--output", type=Path, help="the run folder (default: a new one under runs/eval)")
     return parser
 
@@ -51,56 +63,74 @@ def main(argv: list[str]) -> int:
 
 
 def _run(args: argparse.Namespace) -> None:
-    run = Path(args.dataset).expanduser()
-    is_run = args.dataset not in installed_recipes() and (run / "run.json").is_file()
-    if is_run:
-        args.conf, args.model = args.conf or run / "config.yaml", args.model or str(run)
+    path = Path(args.dataset).expanduser()
+    run = RunFolder(path) if args.dataset not in installed_recipes() and (path / "run.json").is_file() else None
     endpoint = Endpoint(args.base_url, args.model, args.api_key_env) if args.base_url else None
+    config = _configure(args, run)
+    data_name = "" if run and not args.model else f"{path.stem}-"
+    name = re.sub(r"[^\w-]", "_", data_name + Path(config.actor_rollout_ref.model.path).name) or "run"
+    if endpoint is None:
+        config = with_trained_policy(config, keeps_adapter=ADAPTER in read_overrides(args.overrides), is_run=bool(run))
+    with hidden_in_errors(config._secrets):
+        reload_edited_modules()
+        scorers, terminal = check_agent(config), Terminal()
+        models = {} if endpoint else {key: own for key, own in named_models(config).items() if key in OF_THE_MODEL}
+        split = _tasks(config, args, history_of(models.values(), run), terminal.say)
+        manifest = Manifest.of(config, split, UserCode(config, split.val).fingerprints(), weight_fingerprints(models))
+        if trained := run or (run_of(Path(models[POLICY])) if models else None):
+            _compare_with_run(trained, manifest, config, split, is_its_own=bool(run))
+        folder = RunFolder(args.output or RunFolder(Path("runs/eval")).unused_subfolder(name))
+        evaluate(config, split, manifest, folder, endpoint, scorers)
+
+
+def _configure(args: argparse.Namespace, run: RunFolder | None) -> Config:
     flags = {
-        # The cpu profile's prompts and lengths are cut down for a tiny model.
-        "profile": "gpu" if endpoint and not is_run else None,
         f"{AGENT}.default_agent_flow": args.agent,
         f"{AGENT}.evaluator": args.evaluator,
         f"{AGENT}.max_concurrency": args.concurrency,
-        "actor_rollout_ref.model.path": args.model and os.path.expanduser(args.model),
-        "actor_rollout_ref.rollout.val_kwargs.n": args.attempts,
-        "actor_rollout_ref.rollout.val_kwargs.temperature": 1.0 if (args.attempts or 1) > 1 else None,
-        # A run's own value decides which tasks it held out.
-        "data.val_max_samples": None if is_run else args.max_examples or -1,
+        POLICY: os.path.expanduser(args.model) if args.model else run and str(run.path),
+        f"{VALIDATION}.n": args.attempts,
+        "data.val_max_samples": args.split == "val" and args.max_examples,
     }
-    chosen = [f"{key}={quoted(value) if isinstance(value, str) else value}" for key, value in flags.items() if value]
-    dataset = [] if is_run else dataset_overrides(args.dataset)
-    config = load_config([*dataset, *chosen, *args.overrides, *WITHOUT_TRAINING], args.conf)
-    model = config.actor_rollout_ref.model
-    if not (args.agent or args.conf):
-        _warn_of_another_agent(config, Path(model.path))
-    scorers = check_agent(config)
-    if is_run:
-        tasks = load_tasks(config, print, held_out_by(RunFolder(run)))[1][: args.max_examples]
-    else:
-        tasks = load_validation_tasks(config, print, held_out_by(run_of(Path(model.path))))
-    tasks = [task for task in tasks if is_playable(task, config)]
-    if not tasks:
-        raise DataError(f"The run in {run} has no validation tasks. Give a data set, with --model and --conf.")
-    data_name = "" if is_run and args.model == str(run) else f"{Path(args.dataset).stem}-"
-    name = re.sub(r"[^\w-]", "_", data_name + Path(model.path).name) or "run"
-    folder = RunFolder(args.output or RunFolder(Path("runs/eval")).unused_subfolder(name))
-    if endpoint is None and Path(model.path).is_dir():
-        model.path = str(policy_folder(Path(model.path)).resolve())
-        if trained := run_of(Path(model.path)):
-            config = trained.with_its_tool_format(config)
-        warn_of_leak(tasks, trained_keys(Path(model.path), tasks), "This model was trained", Terminal().warn)
-    evaluate(config, tasks, folder, endpoint, scorers)
+    chosen = [as_override(key, value) for key, value in flags.items() if value]
+    defaults: dict[str, Any] = {f"{AGENT}.max_concurrency": CONCURRENCY}
+    # With --split train, the same tasks must be held out as in a run.
+    defaults |= {"data.val_max_samples": -1} if args.split == "val" else {}
+    # The cpu profile's prompts and lengths are cut down for a tiny model.
+    defaults |= {"profile": "gpu"} if args.base_url else {}
+    overrides = [*([] if run else dataset_overrides(args.dataset)), *chosen, *args.overrides]
+    config = resolve_config(overrides, args.conf or (run.path / "config.yaml" if run else None), defaults=defaults)
+    sampling = config.actor_rollout_ref.rollout.val_kwargs
+    if (args.attempts or 1) > 1 and f"{VALIDATION}.temperature" not in read_overrides(args.overrides):
+        sampling.temperature = sampling.temperature or 1.0
+    return config
 
 
-def _warn_of_another_agent(config: Config, model: Path) -> None:
-    if (run := run_of(model)) is None:
+def _tasks(config: Config, args: argparse.Namespace, history: History, notify: Notify) -> Split:
+    """Those to play stand as the split's validation."""
+    split = split_tasks(config, notify, history, only_validation=args.split == "val")
+    if args.split == "train":
+        split = split.of_training_tasks(args.max_examples or -1)
+    split.val = [task for task in split.val if is_playable(task, config)]
+    if not split.val:
+        raise DataError(f"{args.dataset} has no validation tasks to play. Give a data set, with --model and --conf.")
+    return split
+
+
+def _compare_with_run(run: RunFolder, manifest: Manifest, config: Config, split: Split, is_its_own: bool) -> None:
+    """Notes in what this figure differs from those that the model's run measured."""
+    if (stored := run.manifest()) is None:
         return
-    stored, current = run.settings(), flatten(config.model_dump(mode="json"))
-    for key in ("recipe.name", "recipe.mode", f"{AGENT}.default_agent_flow"):
-        if stored.get(key) != current.get(key):
-            print(
-                f"Warning: this model was trained with {key}={stored.get(key)}, and is now measured with "
-                f"{current.get(key)}. For the settings of its run, add --conf {run.path / 'config.yaml'}"
-            )
-            return
+    others = stored.other_settings(config, manifest.settings)
+    if is_its_own:
+        named = {key: pair for key, pair in others.items() if effect_of(key) is Effect.BOTH and key not in OF_THE_MODEL}
+        changes = Changes(named, stored.other_code(manifest.code or {}, removed_too=False))
+        if described := changes.described():
+            split.notes.append(f"The run's own figures were measured before this changed: {'; '.join(described)}.")
+    elif key := next(
+        (key for key in ("recipe.name", "recipe.mode", f"{AGENT}.default_agent_flow") if key in others), ""
+    ):
+        split.notes.append(
+            f"This model was trained with {key}={others[key][0]}, and is now measured with {others[key][1]}. "
+            f"For the settings of its run, add --conf {run.path / 'config.yaml'}"
+        )

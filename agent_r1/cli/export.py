@@ -30,15 +30,14 @@ def _export(policy: Path, output: Path, dtype: str | None, trust_remote_code: bo
     from transformers.utils.logging import disable_progress_bar
 
     from agent_r1.chat.loading import load_chat_format
-    from agent_r1.engine.export import export_policy
+    from agent_r1.trainer.start import write_whole_model
 
     disable_progress_bar()
     run = run_of(policy)
-    origin = str(run.start() or run.settings()["actor_rollout_ref.model.path"]) if run else None
     with atomic(output) as partial:
-        gap = export_policy(policy, partial, origin, dtype, trust_remote_code, print)
+        gap = write_whole_model(policy, partial, dtype, trust_remote_code, print)
         # An older checkpoint has the model's own template, and not the one that gave its prompts.
-        config = run.with_its_tool_format(Config()) if run else Config()
+        config = run.passed_on(Config()) if run else Config()
         config.actor_rollout_ref.model.trust_remote_code = trust_remote_code
         load_chat_format(str(partial), config).tokenizer.save_pretrained(partial)
     print(f"The export's log-probs differ from the checkpoint's by {gap:.2g} nats per token.")

@@ -6,12 +6,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from agent_r1.cli.common import reporting_errors
-from agent_r1.config.load import as_override, load_config
+from agent_r1.config.load import as_override, load_config, read_overrides
 from agent_r1.episodes.serving import PolicyServer
 from agent_r1.errors import RunError
-from agent_r1.runs.folder import policy_folder, run_of
+from agent_r1.runs.folder import run_of
 from agent_r1.runs.terminal import Terminal
-from agent_r1.trainer.evaluation import WITHOUT_TRAINING, load_policy
+from agent_r1.runs.weights import ADAPTER, POLICY
+from agent_r1.trainer.evaluation import load_policy, with_trained_policy
 
 DEFAULT_PORT = 8742
 
@@ -28,8 +29,8 @@ def main(argv: list[str]) -> int:
 def _run(source: Path, overrides: list[str], port: int) -> None:
     if (run := run_of(source)) is None:
         raise RunError(f"{source} is not a run. Give a run folder, or one of its checkpoints/step_<n>.")
-    model = as_override("actor_rollout_ref.model.path", str(policy_folder(source).resolve()))
-    config = run.with_its_tool_format(load_config([model, *overrides, *WITHOUT_TRAINING], run.path / "config.yaml"))
+    config = load_config([as_override(POLICY, str(source)), *overrides], run.path / "config.yaml")
+    config = with_trained_policy(config, keeps_adapter=ADAPTER in read_overrides(overrides), is_run=True)
     terminal = Terminal()
 
     async def serve(server: PolicyServer) -> None:

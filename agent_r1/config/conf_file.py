@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1.config import ajet
-from agent_r1.config.keys import ALIASES, canonical, flatten, in_full
+from agent_r1.config.keys import ALIASES, canonical, flatten, in_full, is_section
 from agent_r1.config.recipe import Flat, RecipeFile
 from agent_r1.config.schema import Config
 from agent_r1.config.task_reader import respell
@@ -23,6 +23,9 @@ class ConfFile:
     source: str = ""
     settings: Flat = field(default_factory=dict)
     variants: list[tuple[Flat, Flat]] = field(default_factory=list)
+
+    def sets(self, key: str) -> bool:
+        return any(ALIASES.get(typed, typed) == key for typed in self.settings)
 
     def settings_for(self, below: Flat, above: Flat, recipe_keys: set[str]) -> Flat:
         """The checked settings, with the variants that apply between these two layers."""
@@ -80,7 +83,7 @@ def _flat(tree: Mapping[str, Any], path: Path) -> Flat:
 
 def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in tree.items():
-        if isinstance(value, Mapping):
+        if is_section(f"{prefix}{key}", value):
             yield from _leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

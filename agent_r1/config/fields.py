@@ -1,8 +1,28 @@
 """The types that settings are made of."""
 
-from typing import Annotated, Any
+from enum import Enum, auto
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
+
+from agent_r1.config.user_values import UserSettings, storable
+
+T = TypeVar("T")
+
+
+class Effect(Enum):
+    """What a change of a setting changes. One that is not marked changes both training and validation."""
+
+    BOTH = auto()
+    TRAINING = auto()
+    VALIDATION = auto()
+    NONE = auto()
+
+
+TrainingOnly = Annotated[T, Effect.TRAINING]
+ValidationOnly = Annotated[T, Effect.VALIDATION]
+Operational = Annotated[T, Effect.NONE]
+"""It decides where, how fast or for how long a run works, and neither what it learns nor what it measures."""
 
 
 def as_list(value: Any) -> Any:
@@ -13,6 +33,8 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Limit = Annotated[int, Field(ge=-1)]
 """-1 (or 0) means never, or no limit."""
 Names = Annotated[list[str], BeforeValidator(as_list)]
+UserSection = Annotated[dict[str, Any], AfterValidator(UserSettings), PlainSerializer(storable, when_used="json")]
+"""Settings whose names and values are the user's own."""
 
 
 class Section(BaseModel):

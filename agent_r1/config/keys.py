@@ -22,15 +22,13 @@ ALIASES = {
 }
 SHORT_NAMES = {name: f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout", "ref")}
 SHORT_NAMES["agent"] = "actor_rollout_ref.rollout.agent"
-OPEN_SECTIONS = (
+USER_SECTIONS = (
     "algorithm.args.",
     "actor_rollout_ref.actor.policy_loss.args.",
-    "verl.",
-    "data.apply_chat_template_kwargs.",
     "actor_rollout_ref.rollout.agent.flow_args.",
-    "actor_rollout_ref.rollout.agent.roles.",
     "custom_reward_function.reward_kwargs.",
 )
+OPEN_SECTIONS = (*USER_SECTIONS, "verl.", "data.apply_chat_template_kwargs.", "actor_rollout_ref.rollout.agent.roles.")
 ONLY_ON_VERL = (
     "verl.*",
     "*.fsdp_config.*",
@@ -82,9 +80,23 @@ IGNORED_BY_ALL = ("*.rollout.trace.*", "*.agent.num_workers", "data.return_raw_c
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
-    for key, value in tree.items():
-        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        flat.update(flatten(value, f"{key}.") if is_section(key, value) else {key: value})
     return flat
+
+
+def is_section(key: str, value: Any) -> bool:
+    """A user's dict is one value where dotted keys could not give it back, as with {"gpt-4.1": 1} or {2: 1}."""
+    if not isinstance(value, Mapping) or not is_users(key):
+        return isinstance(value, Mapping)
+    return type(value) is dict and bool(value) and all(type(name) is str and "." not in name for name in value)
+
+
+def is_users(key: str) -> bool:
+    """Whether the setting is named by a user or their recipe, and not by the schema."""
+    own = in_full(key.split(".", 2)[-1] if key.startswith("task_sources.") else key)
+    return own.removeprefix("reward.").startswith((*USER_SECTIONS, "recipe."))
 
 
 def in_full(key: str) -> str:

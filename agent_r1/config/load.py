@@ -1,6 +1,7 @@
 """From Hydra overrides to a checked Config. Later layers win: profile, algorithm, recipe, --conf, the overrides."""
 
 import json
+import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
@@ -12,23 +13,25 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from agent_r1.config import verl
 from agent_r1.config.conf_file import ConfFile, read_conf
 from agent_r1.config.fields import as_list
-from agent_r1.config.keys import canonical, flatten, in_full, nest
+from agent_r1.config.keys import canonical, flatten, in_full, is_users, nest
 from agent_r1.config.recipe import read_recipe
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import lost_secrets, secrets_in, without_secrets
 from agent_r1.config.task_reader import respell
 from agent_r1.config.task_sources import fit_to_sources, pop_sources, resolve_sources
+from agent_r1.config.user_values import PLACEHOLDER, is_plain, storable
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import ConfigError, suggest
 
 GROUPS_DIR = Path(__file__).parent
 AGENT = "actor_rollout_ref.rollout.agent"
 DTYPE = "actor_rollout_ref.model.dtype"
+TEMPERATURE = "actor_rollout_ref.rollout.temperature"
 DEFINE_THE_ALGORITHM = ("algorithm.name", "algorithm.adv_estimator", "actor_rollout_ref.actor.policy_loss.loss_mode")
 
 
@@ -37,15 +40,19 @@ def load_config(overrides: Sequence[str] | Mapping[str, Any] = (), conf: str | P
 
     They may also be a dict, nested or dotted. `conf` is a YAML file of settings, over which the overrides win.
     """
-    return resolve_config(overrides, conf, _default_profile)
+    return resolve_config(overrides, conf)
 
 
 def resolve_config(
-    overrides: Sequence[str] | Mapping[str, Any], conf: str | Path | None, default_profile: Callable[[], str]
+    overrides: Sequence[str] | Mapping[str, Any],
+    conf: str | Path | None,
+    default_profile: Callable[[], str] | None = None,
+    defaults: Mapping[str, Any] | None = None,
 ) -> Config:
-    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
-    given = {in_full(key): _plain(value) for pair in pairs for key, value in flatten(dict([pair])).items()}
+    """A command's own `defaults` win over the recipe, and give way to all that the user wrote."""
+    given = read_overrides(overrides)
     file = ConfFile() if conf is None else read_conf(Path(conf).expanduser())
+    file.settings.update({key: value for key, value in (defaults or {}).items() if not file.sets(key)})
     _choose_groups(given, file.settings)
     sources = pop_sources(file.settings, given)
     recipe = read_recipe(_pop_name(given, "recipe"))
@@ -54,7 +61,10 @@ def resolve_config(
     implied = None if is_named else verl.implied_algorithm(file.settings | given)
     # An estimator without a critic differs from GRPO's settings only where the command says so.
     algorithm = algorithm or (implied if implied in ("ppo", "steppo") else "grpo")
-    choices = {"profile": _pop_name(given, "profile") or default_profile(), "algorithm": algorithm}
+    choices = {
+        "profile": _pop_name(given, "profile") or (default_profile or _default_profile)(),
+        "algorithm": algorithm,
+    }
     groups = _compose_groups(**choices)
     given = canonical(respell(given, "the overrides"), recipe.own_keys, "the overrides")
     from_file = file.settings_for(groups | recipe.settings, given, recipe.own_keys)
@@ -63,7 +73,7 @@ def resolve_config(
         if "trainer.total_epochs" in layer:
             layer.setdefault("trainer.total_training_steps", None)
     chosen = verl.with_recipe_files(recipe.with_own_types(from_file | given), recipe.settings.get("recipe.name"))
-    _refuse_lost_secrets({key: value for key, value in from_file.items() if key not in given}, file.source)
+    _refuse_lost_values({key: value for key, value in from_file.items() if key not in given}, file.source)
     typed = _with_reader_defaults(groups | recipe.settings_for(groups | chosen) | chosen)
     values = _interpolate(typed)
     recipe.check(values)
@@ -73,13 +83,15 @@ def resolve_config(
         values[DTYPE] = _fastest_dtype(values["trainer.device"])
     if values.get("algorithm.adv_estimator") == "imitation":
         # Log-probs are taken at this temperature. The model would learn to undo any other, for later runs too.
-        values["actor_rollout_ref.rollout.temperature"] = 1.0
+        if chosen.get(TEMPERATURE, 1) != 1:
+            logging.getLogger(__name__).warning("algorithm=sft samples nothing, so it ignores %s.", TEMPERATURE)
+        values[TEMPERATURE] = 1.0
     elif values.get("actor_rollout_ref.rollout.dtype"):
         # Such a sampler is another policy than the one that is trained.
         values.setdefault("algorithm.rollout_correction.rollout_is", "token")
     config = _validate(values, dict.fromkeys(from_file.keys() - given.keys(), f" (in {file.source})"))
     config.actor_rollout_ref.model._dtype_is_auto = dtype_is_auto
-    config._secrets = secrets_in(typed, values)
+    config._secrets = secrets_in(typed, {key: storable(value) for key, value in values.items()})
     config._from_environment = {
         key: text
         for key, text in typed.items()
@@ -96,15 +108,33 @@ def resolve_config(
     return config
 
 
+def read_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
+    """As flat settings under their full names."""
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
+    flat = {in_full(key): value for pair in pairs for key, value in flatten(dict([pair])).items()}
+    return {
+        key: value if is_users(key) and not key.startswith("recipe.") else _plain(value) for key, value in flat.items()
+    }
+
+
 def _add_sources(config: Config, sources: dict[str, dict[str, Any]], typed: dict[str, Any]) -> None:
     for name, own in sources.items():
-        _refuse_lost_secrets({f"task_sources.{name}.{key}": value for key, value in own.items()}, "The file")
+        _refuse_lost_values({f"task_sources.{name}.{key}": value for key, value in own.items()}, "The file")
+        if objects := [key for key, value in (typed | own).items() if not is_plain(value)]:
+            raise ConfigError(
+                f"{objects[0]} holds a Python object, which task_sources cannot pass on. Give plain values."
+            )
     resolved = resolve_sources(config, sources, typed, load_config)
     config.task_sources = _validate({"task_sources": resolved}, {}).task_sources
     fit_to_sources(config)
 
 
-def _refuse_lost_secrets(settings: dict[str, Any], source: str) -> None:
+def _refuse_lost_values(settings: dict[str, Any], source: str) -> None:
+    if lost := [key for key, value in settings.items() if PLACEHOLDER.search(str(value))]:
+        raise ConfigError(
+            f"{source} does not hold the Python object in {', '.join(lost)}. Give it again, or call train() with the "
+            'same settings and "trainer.val_only": True.'
+        )
     if lost := lost_secrets(settings):
         raise ConfigError(
             f"{source} does not hold the secret in {', '.join(lost)}. Give it again, as in "
@@ -144,19 +174,39 @@ def _validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
         raise ConfigError("\n".join(lines)) from None
 
 
+def live_settings(config: Config) -> dict[str, Any]:
+    """Flat, with the user's objects themselves."""
+    return flatten(_as_tree(config))
+
+
+def flat_settings(config: Config) -> dict[str, Any]:
+    """With a placeholder for each Python object."""
+    own = {key: storable(value) for key, value in live_settings(config).items() if is_users(key)}
+    return {key: value for key, value in flatten(config.model_dump(mode="json")).items() if not is_users(key)} | own
+
+
+def _as_tree(value: Any) -> Any:
+    """Unlike model_dump, it leaves the user's values as they are."""
+    if (
+        isinstance(value, BaseModel)
+        or type(value) is dict
+        and any(isinstance(each, BaseModel) for each in value.values())
+    ):
+        return {name: _as_tree(each) for name, each in dict(value).items()}
+    return value
+
+
 def as_stored(config: Config) -> dict[str, Any]:
     """The flat settings, with each secret as the ${...} that gave it, or else masked."""
-    return without_secrets(flatten(config.model_dump(mode="json")) | config._from_environment, config._secrets)
+    return without_secrets(flat_settings(config) | config._from_environment, config._secrets)
 
 
 def to_yaml(config: Config) -> str:
     stored = as_stored(config)
 
     def written(section: dict[str, Any], prefix: str) -> dict[str, Any]:
-        return {
-            name: written(value, f"{prefix}{name}.") if isinstance(value, dict) else stored[f"{prefix}{name}"]
-            for name, value in section.items()
-        }
+        keys = {name: f"{prefix}{name}" for name in section}
+        return {name: stored[key] if key in stored else written(section[name], f"{key}.") for name, key in keys.items()}
 
     return OmegaConf.to_yaml(written(config.model_dump(mode="json"), ""))
 
@@ -248,9 +298,11 @@ def _compose_groups(**choices: str) -> dict[str, Any]:
 
 def _interpolate(values: dict[str, Any]) -> dict[str, Any]:
     """Resolve ${...}, which may also point to a key that was left at its default."""
+    objects = {key: value for key, value in values.items() if is_users(key) and not is_plain(value)}
+    values = {key: value for key, value in values.items() if key not in objects}
     try:
         tree = OmegaConf.create(nest(flatten(Config().model_dump(mode="json")) | values))
         resolved: Any = OmegaConf.to_container(tree, resolve=True)
     except OmegaConfBaseException as error:
         raise ConfigError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None
-    return {key: value for key, value in flatten(resolved).items() if key in values}
+    return {key: value for key, value in flatten(resolved).items() if key in values} | objects

@@ -1,4 +1,4 @@
-"""Every setting, with its type, range and default. docs/configuration.md says what each does."""
+"""Every setting, with its type, range, default and effect. docs/configuration.md says what each does."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -6,7 +6,17 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from pydantic import PositiveInt as Count
 
-from agent_r1.config.fields import Limit, Names, Section, Share, as_list
+from agent_r1.config.fields import (
+    Limit,
+    Names,
+    Operational,
+    Section,
+    Share,
+    TrainingOnly,
+    UserSection,
+    ValidationOnly,
+    as_list,
+)
 from agent_r1.config.task_reader import TaskReaderConfig
 from agent_r1.config.tinker import TinkerConfig
 
@@ -38,7 +48,7 @@ class FilterGroupsConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    name: str = "grpo"
+    name: Operational[str] = "grpo"
     adv_estimator: str = "grpo"
     gamma: Share = 1.0
     lam: Share = 1.0
@@ -49,27 +59,27 @@ class AlgorithmConfig(Section):
     gigpo: GiGPOConfig = GiGPOConfig()
     filter_groups: FilterGroupsConfig = FilterGroupsConfig()
     rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
-    args: dict[str, Any] = {}
+    args: UserSection = {}
     _name_is_implied: bool = False
     """The command gave only an estimator, as verl's do."""
 
 
 class DataConfig(Section):
-    train_files: Names = []
-    val_files: Names = []
-    train_batch_size: Count = 16
-    val_max_samples: Limit = -1
-    shuffle: bool = True
+    train_files: TrainingOnly[Names] = []
+    val_files: ValidationOnly[Names] = []
+    train_batch_size: TrainingOnly[Count] = 16
+    val_max_samples: ValidationOnly[Limit] = -1
+    shuffle: TrainingOnly[bool] = True
     max_prompt_length: Count = 512
     max_response_length: Count = 512
     filter_overlong_prompts: bool = False
     truncation: Literal["error"] = "error"
     apply_chat_template_kwargs: dict[str, Any] = {}
-    raw_columns: Names = []
+    raw_columns: Operational[Names] = []
     prepare_row: str | None = None
     default_rows: str | None = None
-    demonstrator: str | None = None
-    return_raw_chat: bool = True
+    demonstrator: TrainingOnly[str | None] = None
+    return_raw_chat: Operational[bool] = True
 
     def longest_row(self, context_length: int | None) -> int:
         """The most tokens that a prompt and its reply may have, in a model with this context."""
@@ -82,16 +92,17 @@ class ModelConfig(Section):
     dtype: Literal["float32", "bfloat16"] = "float32"
     custom_chat_template: str | None = None
     tool_format: Literal["auto", "hermes"] = "auto"
-    trust_remote_code: bool = False
+    trust_remote_code: Operational[bool] = False
     lora_adapter_path: str | None = None
     lora_rank: NonNegativeInt = 0
     lora_alpha: PositiveFloat = 32
     target_modules: str | list[str] = "all-linear"
     train_only: Names = []
-    enable_gradient_checkpointing: bool = False
-    use_prefix_tree: bool = True
-    use_remove_padding: bool = True
+    enable_gradient_checkpointing: Operational[bool] = False
+    use_prefix_tree: Operational[bool] = True
+    use_remove_padding: Operational[bool] = True
     _dtype_is_auto: bool = False
+    _inherits_tool_format: bool = False
 
 
 class OptimConfig(Section):
@@ -115,7 +126,7 @@ class FSDPConfig(Section):
 
 class PolicyLossConfig(Section):
     loss_mode: str = "vanilla"
-    args: dict[str, Any] = {}
+    args: UserSection = {}
 
 
 class ActorConfig(Section):
@@ -134,35 +145,38 @@ class ActorConfig(Section):
     ppo_epochs: Count = 1
     ppo_mini_batch_size: Count | None = None
     ppo_mini_batch_unit: Literal["tasks", "steps"] = "tasks"
-    ppo_max_token_len_per_gpu: Count = 1024
-    ppo_micro_batch_size_per_gpu: Count | None = None
-    fsdp_config: FSDPConfig = FSDPConfig()
+    ppo_max_token_len_per_gpu: Operational[Count] = 1024
+    ppo_micro_batch_size_per_gpu: Operational[Count | None] = None
+    fsdp_config: Operational[FSDPConfig] = FSDPConfig()
 
 
 class RoleConfig(Section):
     train: bool = True
     base_url: str | None = None
     model: str | None = None
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: Operational[str] = "OPENAI_API_KEY"
 
 
 class EpisodeConfig(Section):
     default_agent_flow: str = "single_step_agent"
     evaluator: str | None = None
-    group_reward: str | None = None
+    group_reward: TrainingOnly[str | None] = None
     roles: dict[str, RoleConfig] = {}
     agent_flow_config_path: str | None = None
-    flow_args: dict[str, Any] = {}
+    flow_args: UserSection = {}
     max_steps: Count = 10
-    max_concurrency: Count = 512
-    episode_timeout: PositiveFloat | None = None
-    isolation: Literal["auto", "thread", "process", "cluster"] = "thread"
-    max_processes: Count = 128
-    process_timeout: PositiveFloat = 300.0
-    process_memory_gb: PositiveFloat = 4.0
+    max_concurrency: Operational[Count] = 512
+    episode_timeout: Operational[PositiveFloat | None] = None
+    isolation: Operational[Literal["auto", "thread", "process", "cluster"]] = "thread"
+    max_processes: Operational[Count] = 128
+    process_timeout: Operational[PositiveFloat] = 300.0
+    process_memory_gb: Operational[PositiveFloat] = 4.0
     policy_errors: Names = []
     policy_error_reward: float = 0.0
-    num_workers: Count = 8
+    num_workers: Operational[Count] = 8
+
+    def sends_only_the_prompt(self, flow: str | None = None) -> bool:
+        return (flow or self.default_agent_flow) in ("single_step_agent", "single_turn_agent")
 
 
 class ValidationSamplingConfig(Section):
@@ -185,23 +199,23 @@ def _start_or_url(text: str) -> str:
 
 
 class RolloutConfig(Section):
-    n: Count = 8
-    temperature: PositiveFloat = 1.0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    top_k: Limit = -1
+    n: TrainingOnly[Count] = 8
+    temperature: TrainingOnly[PositiveFloat] = 1.0
+    top_p: TrainingOnly[Annotated[float, Field(gt=0, le=1)]] = 1.0
+    top_k: TrainingOnly[Limit] = -1
     stop: Annotated[list[StopString], BeforeValidator(as_list)] = []
-    cache_gb: PositiveFloat = 1.0
+    cache_gb: Operational[PositiveFloat] = 1.0
     dtype: Literal["bfloat16", "int8"] | None = None
-    val_kwargs: ValidationSamplingConfig = ValidationSamplingConfig()
+    val_kwargs: ValidationOnly[ValidationSamplingConfig] = ValidationSamplingConfig()
     agent: EpisodeConfig = EpisodeConfig()
-    name: str = "vllm"
-    server: Annotated[str, AfterValidator(_start_or_url)] | None = None
-    server_args: Names = []
-    timeout: PositiveFloat = 600.0
-    tensor_model_parallel_size: Count = 1
-    gpu_memory_utilization: Share = 0.5
-    log_prob_micro_batch_size_per_gpu: Count | None = None
-    trace: TraceConfig = TraceConfig()
+    name: Operational[str] = "vllm"
+    server: Operational[Annotated[str, AfterValidator(_start_or_url)] | None] = None
+    server_args: Operational[Names] = []
+    timeout: Operational[PositiveFloat] = 600.0
+    tensor_model_parallel_size: Operational[Count] = 1
+    gpu_memory_utilization: Operational[Share] = 0.5
+    log_prob_micro_batch_size_per_gpu: Operational[Count | None] = None
+    trace: Operational[TraceConfig] = TraceConfig()
 
 
 class ReferenceConfig(Section):
@@ -211,24 +225,24 @@ class ReferenceConfig(Section):
 
 class ActorRolloutRefConfig(Section):
     model: ModelConfig = ModelConfig()
-    actor: ActorConfig = ActorConfig()
+    actor: TrainingOnly[ActorConfig] = ActorConfig()
     rollout: RolloutConfig = RolloutConfig()
-    ref: ReferenceConfig = ReferenceConfig()
+    ref: Operational[ReferenceConfig] = ReferenceConfig()
 
 
 class CriticModelConfig(Section):
     path: str | None = None
-    enable_gradient_checkpointing: bool | None = None
-    use_remove_padding: bool = True
-    fsdp_config: FSDPConfig = FSDPConfig()
+    enable_gradient_checkpointing: Operational[bool | None] = None
+    use_remove_padding: Operational[bool] = True
+    fsdp_config: Operational[FSDPConfig] = FSDPConfig()
 
 
 class CriticConfig(Section):
-    enable: bool | None = None
+    enable: Operational[bool | None] = None
     model: CriticModelConfig = CriticModelConfig()
     optim: CriticOptimConfig = CriticOptimConfig()
     cliprange_value: PositiveFloat = 0.5
-    ppo_micro_batch_size_per_gpu: Count | None = None
+    ppo_micro_batch_size_per_gpu: Operational[Count | None] = None
 
 
 class TeacherModelConfig(Section):
@@ -247,7 +261,7 @@ class RewardModelConfig(Section):
 class RewardFunctionConfig(Section):
     path: str | None = None
     name: str = "compute_score"
-    reward_kwargs: dict[str, Any] = {}
+    reward_kwargs: UserSection = {}
 
 
 class TrainerConfig(Section):
@@ -255,11 +269,11 @@ class TrainerConfig(Section):
     experiment_name: str | None = None
     default_local_dir: str | None = None
     device: Literal["cpu", "cuda"] = "cpu"
-    seed: NonNegativeInt = 0
+    seed: TrainingOnly[NonNegativeInt] = 0
     total_epochs: Count = 1
     total_training_steps: Count | None = None
-    critic_warmup: NonNegativeInt = 0
-    max_staleness: Annotated[int, Field(ge=0, le=16)] = 0
+    critic_warmup: TrainingOnly[NonNegativeInt] = 0
+    max_staleness: TrainingOnly[Annotated[int, Field(ge=0, le=16)]] = 0
     val_before_train: bool = True
     val_only: bool = False
     test_freq: Limit = 25
@@ -267,8 +281,8 @@ class TrainerConfig(Section):
     save_minutes: PositiveFloat | None = 30.0
     max_actor_ckpt_to_keep: Limit | None = 2
     best_metric: str | None = "val-core/*"
-    warm_start: bool = False
-    resume_mode: Literal["auto", "disable"] = "auto"
+    warm_start: TrainingOnly[bool] = False
+    resume_mode: Literal["auto", "accept_changes", "disable"] = "auto"
     max_failed_share: Share = 0.25
     logger: Annotated[list[Logger], BeforeValidator(as_list)] = ["console"]
     n_gpus_per_node: NonNegativeInt = 1
@@ -285,27 +299,27 @@ class TaskSourceConfig(Section):
     """Beside its weight, it holds the keys that are listed in task_sources.py."""
 
     model_config = ConfigDict(extra="allow")
-    weight: PositiveFloat = 1.0
+    weight: TrainingOnly[PositiveFloat] = 1.0
 
 
 class Config(Section):
-    recipe: dict[str, Any] = {}
+    recipe: UserSection = {}
     """The recipe's `name`, and the settings that its base.yaml declares."""
-    profile: str = "cpu"
+    profile: Operational[str] = "cpu"
     backend: Literal["local", "verl", "tinker"] = "local"
-    imports: Names = []
-    algorithm: AlgorithmConfig = AlgorithmConfig()
+    imports: Operational[Names] = []
+    algorithm: TrainingOnly[AlgorithmConfig] = AlgorithmConfig()
     data: DataConfig = DataConfig()
     task_reader: TaskReaderConfig = TaskReaderConfig()
     task_sources: dict[str, TaskSourceConfig] = {}
     actor_rollout_ref: ActorRolloutRefConfig = ActorRolloutRefConfig()
-    critic: CriticConfig = CriticConfig()
-    teacher: TeacherConfig = TeacherConfig()
+    critic: TrainingOnly[CriticConfig] = CriticConfig()
+    teacher: TrainingOnly[TeacherConfig] = TeacherConfig()
     reward_model: RewardModelConfig = RewardModelConfig()
     custom_reward_function: RewardFunctionConfig = RewardFunctionConfig()
-    trainer: TrainerConfig = TrainerConfig()
-    verl: dict[str, Any] = {}
-    tinker: TinkerConfig = TinkerConfig()
+    trainer: Operational[TrainerConfig] = TrainerConfig()
+    verl: Operational[dict[str, Any]] = {}
+    tinker: Operational[TinkerConfig] = TinkerConfig()
     _from_environment: dict[str, str] = {}
     """By key, the ${...} that gave a secret, as it was typed."""
     _secrets: set[str] = set()

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
 from pydantic import PositiveInt as Count
 
-from agent_r1.config.fields import Names, Section
+from agent_r1.config.fields import Names, Operational, Section, TrainingOnly, ValidationOnly
 from agent_r1.errors import ConfigError
 
 MAX_GENERATED_TASKS = 20_000
@@ -32,24 +32,24 @@ class SplitFilesConfig(Section):
 
 
 class DatasetFileConfig(Section):
-    training: SplitFilesConfig = SplitFilesConfig()
-    validation: SplitFilesConfig = SplitFilesConfig()
+    training: TrainingOnly[SplitFilesConfig] = SplitFilesConfig()
+    validation: ValidationOnly[SplitFilesConfig] = SplitFilesConfig()
 
 
 class HuggingFaceConfig(Section):
     dataset_path: str | None = None
     dataset_name: str | None = None
     training_split: str = "train"
-    validation_split: str | None = None
-    max_gb: PositiveFloat = 2.0
+    validation_split: ValidationOnly[str | None] = None
+    max_gb: Operational[PositiveFloat] = 2.0
 
 
 class EnvServiceConfig(Section):
     env_url: Url | None = None
     env_type: str | None = None
     training_split: str = "train"
-    validation_split: str | None = "val"
-    timeout: PositiveFloat = 60.0
+    validation_split: ValidationOnly[str | None] = "val"
+    timeout: Operational[PositiveFloat] = 60.0
 
 
 class DataGenerationConfig(Section):
@@ -58,12 +58,12 @@ class DataGenerationConfig(Section):
     task_num: Annotated[int, Field(ge=1, le=MAX_GENERATED_TASKS)] = 100
     llm_model: str | None = None
     base_url: Url | None = None
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: Operational[str] = "OPENAI_API_KEY"
     temperature: NonNegativeFloat = 1.0
     chunk_size: Annotated[int, Field(ge=100)] = 4000
     similarity_threshold: Annotated[float, Field(gt=0, le=1)] = 0.8
-    num_workers: Count = 8
-    timeout: PositiveFloat = 120.0
+    num_workers: Operational[Count] = 8
+    timeout: Operational[PositiveFloat] = 120.0
 
 
 class TaskReaderConfig(Section):
@@ -78,14 +78,6 @@ class TaskReaderConfig(Section):
     @property
     def section(self) -> str | None:
         return "dataset_file" if self.type == "jsonl_dataset_file" else self.type
-
-    def source(self) -> dict[str, Any]:
-        """What decides which tasks are read, without what only decides how they are fetched."""
-        if self.section is None:
-            return {}
-        settings = getattr(self, self.section)
-        exclude = {"timeout", "num_workers", "api_key_env", "max_gb"}
-        return {self.section: settings.model_dump(mode="json", exclude=exclude, exclude_defaults=True)}
 
     def check(self, train_files: list[str]) -> None:
         if self.model_fields_set and "type" not in self.model_fields_set:

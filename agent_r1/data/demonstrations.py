@@ -14,15 +14,16 @@ import pyarrow.parquet as pq
 
 from agent_r1.config.schema import Config
 from agent_r1.data.columns import is_blank, with_known_names
-from agent_r1.data.layouts import structured_cell
+from agent_r1.data.digests import digest
+from agent_r1.data.identity import DEMONSTRATION, STORED_KEY
+from agent_r1.data.layouts import CONVERSATION_COLUMNS, structured_cell, with_system_message
 from agent_r1.data.messages import prompt_messages, read_tool
 from agent_r1.data.tables import Located, Record
+from agent_r1.data.turn_marks import refuse_other_marks, take_marks
+from agent_r1.data.version_1 import UNKNOWN
 from agent_r1.errors import DataError
 from agent_r1.trajectory import Message, Task
 
-CONVERSATION_COLUMNS = ("messages", "conversations")
-DEMONSTRATION = "demonstration"
-"""The column of a task that holds its shown steps."""
 STEP_COLUMNS = ["episode_id", "prompt_ids", "response_ids", "response_mask", "prompt_text", "response_text"]
 
 
@@ -52,29 +53,26 @@ def is_playable(task: Task, config: Config) -> bool:
     return not is_demonstration(task) or (task.ground_truth is not None and not config.plays_without_reward)
 
 
-def from_conversation(row: Record) -> Record | None:
-    """The row with its steps, and with the messages before the first reply as its prompt."""
+def from_conversation(row: Record, may_be_a_task: bool = False) -> Record | None:
+    """The row with its steps, and with the messages before its first trained reply as its prompt."""
     row = with_known_names(row, (*CONVERSATION_COLUMNS, "tools", "system"))
     column = next((name for name in CONVERSATION_COLUMNS if not is_blank(row.get(name))), None)
     if column is None:
         return None
-    messages = prompt_messages(structured_cell(row, column, list, "a list of {role, content}"), column)
-    if messages and not is_blank(row.get("system")) and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": str(row["system"])})
-    tools = [read_tool(each) for each in structured_cell(row, "tools", list, "a list of tools")] or None
+    given = structured_cell(row, column, list, "a list of {role, content}")
+    messages = with_system_message(prompt_messages(given, column), row)
     replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    if may_be_a_task and not replies:
+        return None
     if not replies or not replies[0]:
         raise ValueError(f"the column '{column}' needs a question, and then an assistant's reply to imitate.")
-    steps = [Said(messages[:at], messages[at], tools) for at in replies if _has_weight(messages[at].pop("weight", 1))]
-    if not steps:
+    refuse_other_marks(row, given)
+    tools = [read_tool(each) for each in structured_cell(row, "tools", list, "a list of tools")] or None
+    trained = [at for at, message in enumerate(messages) if take_marks(message)]
+    if not trained:
         raise ValueError("every reply has the weight 0, so there is nothing to imitate. Remove the row.")
-    return row | {"prompt": messages[: replies[0]], DEMONSTRATION: steps}
-
-
-def _has_weight(weight: Any) -> bool:
-    if (text := str(weight).strip().lower().removesuffix(".0")) not in ("0", "1", "false", "true"):
-        raise ValueError(f"a reply has the weight {weight!r:.30}. Give 1 to imitate it, or 0 not to.")
-    return text in ("1", "true")
+    steps = [Said(messages[:at], messages[at], tools) for at in trained]
+    return row | {"prompt": messages[: trained[0]], DEMONSTRATION: steps}
 
 
 def successes(run: Path) -> list[Located]:
@@ -84,7 +82,9 @@ def successes(run: Path) -> list[Located]:
     for path in sorted(run.glob(f"rollouts/{kind}_*.parquet")):
         for episode, steps in _correct_episodes(path):
             if shown := [each for step in steps if (each := _shown(step, kind == "val", path))]:
-                row = {"prompt": steps[0]["prompt_text"] or "", DEMONSTRATION: shown}
+                prompt = steps[0]["prompt_text"] or ""
+                key = steps[0].get("task_key") or UNKNOWN + digest(prompt)
+                row = {"prompt": prompt, DEMONSTRATION: shown, STORED_KEY: key}
                 content = hash(tuple((step["prompt_text"], step["response_text"]) for step in steps))
                 found.setdefault(content, (f"episode {path.stem}/{episode.replace(' ', '_')}", row))
     if not found:
@@ -94,7 +94,7 @@ def successes(run: Path) -> list[Located]:
 
 def _correct_episodes(path: Path) -> Iterator[tuple[str, list[Record]]]:
     try:
-        columns = [*STEP_COLUMNS, *({"request"} & set(pq.read_schema(path).names))]
+        columns = [*STEP_COLUMNS, *({"request", "task_key"} & set(pq.read_schema(path).names))]
         steps = pq.read_table(path, columns=columns, filters=[("is_correct", "==", True)]).to_pylist()
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"Cannot read {path} as rollouts ({error}). Restore the file, or remove it.") from error

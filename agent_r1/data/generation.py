@@ -15,7 +15,7 @@ from agent_r1.data.cache import cache_folder
 from agent_r1.data.documents import read_passages
 from agent_r1.data.duplicates import DuplicateFilter
 from agent_r1.data.layouts import READER_COLUMNS, with_prompt
-from agent_r1.data.tables import Record, Table, numbered, read_rows, write_rows
+from agent_r1.data.tables import Record, Table, numbered, read_rows, rewrite_rows
 from agent_r1.errors import DataError, Notify
 
 EXAMPLES_PER_REQUEST = 3
@@ -91,7 +91,7 @@ def _generate(
                     misses["repeat" if task else "unusable"] += 1
             requests, rounds = requests + count, rounds + 1
             if rows:
-                write_rows(rows, path)
+                rewrite_rows(rows, path)
 
 
 def _read_examples(path: Path) -> list[str]:

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
 
 from agent_r1.data.columns import is_blank, known_name
 from agent_r1.data.layouts import ANSWER_COLUMNS
-from agent_r1.data.tables import Located, Record, Table
+from agent_r1.data.tables import Located, Record, Table, table_suffix
 from agent_r1.errors import Notify
 from agent_r1.trajectory import Task
 
 TOTAL = re.compile(r"((?P<sub>sub)[- ]?|grand )?(totals?|sum|summe|gesamt|average|合计|总计):?", re.IGNORECASE)
+ROUNDING = 0.051
 FIGURE = re.compile(r"[-+$€£%\d\s.,]*|=.*")
 LIKE_AN_ANSWER = re.compile(
     r"(\w+[ _-])?(solution|answer|label|target|output|response|completion|reference|result|truth)s?"
@@ -21,11 +24,16 @@ PRINTED_BY_PYTHON = re.compile(r"\[?\{'[^']*': .*\}\]?|\['.*'\]", re.DOTALL)
 
 def task_rows(table: Table, notify: Notify) -> list[Located]:
     """Without a spreadsheet's totals."""
-    kept: list[Located] = []
-    for number, (place, row) in enumerate(table.rows, 1):
-        if kept and _is_total(row, is_at_end=number > len(table.rows) - 2):
+    kept: list[Located] = [] if table_suffix(Path(table.source)) in (".csv", ".tsv") else table.rows
+    block = 0
+    for number, (place, row) in enumerate([] if kept else table.rows, 1):
+        if not kept or not _is_labelled_total(row, is_at_end=number > len(table.rows) - 2):
+            kept.append((place, row))
+        elif _adds_up(row, kept) or _adds_up(row, kept[block:]):
             notify(f"{table.source}, {place} is a row of totals, and so no task.")
+            block = len(kept)
         else:
+            notify(f"{table.source}, {place} is read as a task, since its figures are no totals of the rows above.")
             kept.append((place, row))
     for column, value in kept[0][1].items() if kept else ():
         if isinstance(value, str) and PRINTED_BY_PYTHON.fullmatch(value):
@@ -33,7 +41,25 @@ def task_rows(table: Table, notify: Notify) -> list[Located]:
     return kept
 
 
-def _is_total(row: Record, is_at_end: bool) -> bool:
+def _adds_up(row: Record, above: list[Located]) -> bool:
+    """Whether it has no figure at all, or a formula, or the sum or the mean of a column."""
+    figures = {name: value for name, value in row.items() if not is_blank(value) and _is_figure(value)}
+    for name, value in figures.items():
+        numbers = [number for _, other in above if (number := _number(other.get(name))) is not None]
+        totals = [sum(numbers), fmean(numbers)] if numbers else []
+        if str(value).startswith("=") or any(abs((_number(value) or 0) - total) < ROUNDING for total in totals):
+            return True
+    return not figures
+
+
+def _number(value: object) -> float | None:
+    try:
+        return float(re.sub(r"[$€£%\s]|,(?=\d{3}\b)", "", str(value)).replace(",", "."))
+    except ValueError:
+        return None
+
+
+def _is_labelled_total(row: Record, is_at_end: bool) -> bool:
     words = (value for value in row.values() if not (is_blank(value) or _is_figure(value)))
     label = next(words, None)
     found = TOTAL.fullmatch(label.strip()) if isinstance(label, str) else None

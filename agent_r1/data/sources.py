@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from agent_r1 import given
 from agent_r1.config.schema import Config
 from agent_r1.data import huggingface
-from agent_r1.data.columns import known_name
+from agent_r1.data.columns import known_name, with_known_names
 from agent_r1.data.csv_rows import MissingHeader
-from agent_r1.data.demonstrations import CONVERSATION_COLUMNS, successes
+from agent_r1.data.demonstrations import successes
 from agent_r1.data.generation import generated_table
-from agent_r1.data.layouts import READER_COLUMNS, SEED, TEXT_COLUMNS, VERL_COLUMNS
+from agent_r1.data.layouts import CONVERSATION_COLUMNS, READER_COLUMNS, SEED, TEXT_COLUMNS, VERL_COLUMNS
 from agent_r1.data.nested import decode_json_columns, from_numpy
 from agent_r1.data.service_tasks import service_table
 from agent_r1.data.tables import Located, Table, numbered, read_rows, table_suffix
@@ -33,7 +34,7 @@ def training_tables(config: Config, notify: Notify) -> list[Table]:
             return [table]
         case "data_generation":
             return [generated_table(reader.data_generation, notify)]
-    return _file_tables(config.data.train_files, config) or [_recipe_table("train", config)]
+    return _file_tables(config.data.train_files, config) or [recipe_table("train", config)]
 
 
 def validation_tables(config: Config, notify: Notify) -> list[Table]:
@@ -48,12 +49,18 @@ def validation_tables(config: Config, notify: Notify) -> list[Table]:
             return _file_tables(huggingface.validation_files(reader.huggingface_dat_repo, notify), config)
         case "env_service" if reader.env_service.validation_split:
             return [service_table(reader.env_service.validation_split, config)]
-        case None if not config.data.train_files or (config.imitates and config.data.default_rows):
-            return [_recipe_table("val", config)]
     return []
 
 
-def _recipe_table(split: str, config: Config) -> Table:
+def validates_on_recipe(config: Config, on_demonstrations: bool) -> bool:
+    """A user's own tasks validate on some of their own. Their demonstrations validate on the recipe's tasks."""
+    data = config.data
+    if data.val_files or config.task_reader.section:
+        return False
+    return not data.train_files or bool(config.imitates and on_demonstrations and data.default_rows)
+
+
+def recipe_table(split: str, config: Config) -> Table:
     if config.data.default_rows is None:
         raise ConfigError(
             "There are no tasks. Choose a recipe (recipe=countdown), or set data.train_files or task_reader.type."
@@ -74,11 +81,23 @@ def _file_tables(files: Sequence[str | Path], config: Config) -> list[Table]:
 def _read_tasks(path: Path, config: Config) -> list[Located]:
     if config.imitates and (path / "run.json").is_file():
         return successes(path)
+    if path.name.startswith(f"{given.__name__}:"):
+        return _given_rows(path.name)
     rows = _read_named(path, config)
     if table_suffix(path) in (".csv", ".tsv"):
         texts = {name for _, row in rows[:1] for name in row if known_name(name, TEXT_COLUMNS)}
         decode_json_columns([row for _, row in rows], texts)
     return rows
+
+
+def _given_rows(reference: str) -> list[Located]:
+    if (rows := getattr(given, reference.partition(":")[2], None)) is None:
+        raise DataError(
+            "These tasks were given to train() and hold Python objects, so no file has them. Call train() with the "
+            'same tasks and "trainer.val_only": True.'
+        )
+    known = (*VERL_COLUMNS, *READER_COLUMNS)
+    return list(numbered(row if "prompt" in row else with_known_names(row, known) for row in rows))
 
 
 def _read_named(path: Path, config: Config) -> list[Located]:
@@ -93,6 +112,6 @@ def _read_named(path: Path, config: Config) -> list[Located]:
             if raw_columns:
                 raise
     try:
-        return read_rows(path, [*raw_columns, *READER_COLUMNS, *VERL_COLUMNS])
+        return read_rows(path, [*raw_columns, *READER_COLUMNS, *VERL_COLUMNS, *CONVERSATION_COLUMNS])
     except MissingHeader:
         return read_rows(path, [*raw_columns, *READER_COLUMNS, *VERL_COLUMNS, SEED])

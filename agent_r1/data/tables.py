@@ -1,10 +1,12 @@
 """Rows from parquet, JSON, JSONL and CSV files, as people and spreadsheets save them."""
 
 import csv
+import filecmp
 import gzip
 import json
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from itertools import count
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, TextIO
 
@@ -25,6 +27,7 @@ Located = tuple[str, Record]
 FORMAT_KEY = b"agent_r1_format"
 FORMAT_VERSION = 1
 GZIP = ".gz"
+PREVIOUS = ".previous"
 PARQUET_BATCH_ROWS = 512
 
 
@@ -80,10 +83,50 @@ def table_stem(path: PurePath) -> str:
 
 
 def write_rows(rows: Sequence[Record], path: Path) -> None:
-    """Write prepared data as parquet. The file appears whole or not at all."""
-    table = pa.Table.from_pylist(list(rows)).replace_schema_metadata({FORMAT_KEY: str(FORMAT_VERSION)})
+    """Write prepared data as parquet. The file appears whole or not at all.
+
+    A file of the user's is never replaced. One that was prepared earlier, with other rows, is kept beside it.
+    """
+    require_replaceable([path])
+    table = _prepared_table(rows)
     with atomic(path) as partial:
         pq.write_table(table, partial)
+        if path.exists() and not filecmp.cmp(partial, path, shallow=False):
+            keep_earlier(path)
+
+
+def rewrite_rows(rows: Sequence[Record], path: Path) -> None:
+    """For a file of our own that only grows."""
+    with atomic(path) as partial:
+        pq.write_table(_prepared_table(rows), partial)
+
+
+def _prepared_table(rows: Sequence[Record]) -> pa.Table:
+    return pa.Table.from_pylist(list(rows)).replace_schema_metadata({FORMAT_KEY: str(FORMAT_VERSION)})
+
+
+def require_replaceable(targets: Iterable[Path], sources: Collection[Path] = ()) -> None:
+    """Before any of them is written, so that a refusal leaves no half of a data set."""
+    for target in filter(Path.exists, targets):
+        if any(source.exists() and target.samefile(source) for source in sources):
+            raise DataError(f"{target} is the source, and would be overwritten. Choose another --local_save_dir.")
+        try:
+            is_ours = FORMAT_KEY in (pq.read_schema(target).metadata or {})
+        except (OSError, pa.ArrowException):
+            is_ours = False
+        if not is_ours:
+            raise DataError(
+                f"{target} exists, and agent_r1 did not prepare it. Move it away, or choose another --local_save_dir."
+            )
+
+
+def keep_earlier(path: Path) -> None:
+    """Moves it to a hidden folder, where no run looks for tasks."""
+    places = (path.parent / PREVIOUS / str(number) / path.name for number in count(1))
+    aside = next(place for place in places if not place.exists())
+    aside.parent.mkdir(parents=True, exist_ok=True)
+    path.rename(aside)
+    print(f"The earlier {path.name} is now in {aside.parent}")
 
 
 def _name_columns(row: Any, columns: Collection[str], path: Path, place: str) -> Record:

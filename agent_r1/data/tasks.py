@@ -1,24 +1,23 @@
-"""From rows to the training and validation tasks of a run."""
+"""From rows to tasks."""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 from agent_r1.config.schema import Config
-from agent_r1.config.task_sources import by_source
 from agent_r1.data.columns import is_blank, require_unicode, with_known_names
 from agent_r1.data.demonstrations import DEMONSTRATION, from_conversation
-from agent_r1.data.held_out import Earlier, hold_out
+from agent_r1.data.digests import digest, rows_digest
 from agent_r1.data.layouts import (
     AS_JSON,
+    KEY_COLUMN,
     READER_COLUMNS,
     SEED,
     VERL_COLUMNS,
-    answer_in,
     is_seed,
     with_prompt,
     with_reward_inputs,
@@ -26,93 +25,80 @@ from agent_r1.data.layouts import (
 from agent_r1.data.messages import prompt_messages
 from agent_r1.data.nested import from_numpy
 from agent_r1.data.oddities import task_rows, warn_of_empty_questions, warn_of_missing_answers
-from agent_r1.data.sources import training_tables, validation_tables
+from agent_r1.data.sources import recipe_table, training_tables, validation_tables
 from agent_r1.data.tables import Record, Table
 from agent_r1.errors import ConfigError, DataError, Notify
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Task
 
-T = TypeVar("T")
 
-
-def load_tasks(config: Config, notify: Notify, earlier: Earlier = ()) -> tuple[list[Task], list[Task]]:
-    if config.task_sources:
-        splits = _of_each_source(config, lambda own: load_tasks(own, notify, earlier))
-        return _joined({name: train for name, (train, _) in splits.items()}), _joined(
-            {name: val for name, (_, val) in splits.items()}
-        )
-    train = load_training_tasks(config, notify)
-    val = _to_tasks(validation_tables(config, notify), config, notify)
-    trainer = config.trainer
-    if not val and (trainer.val_only or trainer.val_before_train or trainer.test_freq > 0):
-        train, val = _hold_out(train, config, notify, earlier)
-    return train, _first(val, config.data.val_max_samples)
+@dataclass(frozen=True)
+class TaskList:
+    tasks: list[Task]
+    digest: str
+    """Of the rows as they were read."""
 
 
 def load_training_tasks(config: Config, notify: Notify) -> list[Task]:
     """All of them, before any are held out."""
-    return _to_tasks(training_tables(config, notify), config, notify)
+    return read_tasks("train", config, notify).tasks
 
 
-def load_validation_tasks(config: Config, notify: Notify, earlier: Earlier = ()) -> list[Task]:
-    """What a run would validate on. The training tasks are read only if it has to be held out of them."""
-    if config.task_sources:
-        return _joined(_of_each_source(config, lambda own: load_validation_tasks(own, notify, earlier)))
-    val = _to_tasks(validation_tables(config, notify), config, notify)
-    if not val:
-        val = _hold_out(load_training_tasks(config, notify), config, notify, earlier)[1]
-    return _first(val, config.data.val_max_samples)
+def read_tasks(split: str, config: Config, notify: Notify, source: str = "") -> TaskList:
+    """Those of `train`, of `val`, or of the `recipe`'s own validation."""
+    try:
+        if split == "recipe":
+            tables = [recipe_table("val", config)]
+        else:
+            tables = (training_tables if split == "train" else validation_tables)(config, notify)
+        digests = [rows_digest([row for _, row in table.rows]) for table in tables]
+        tasks = _to_tasks(tables, config, notify, may_be_tasks=split != "train" or bool(config.data.demonstrator))
+    except (ConfigError, DataError) as error:
+        if source:
+            raise type(error)(f"In the task source '{source}': {error}") from error
+        raise
+    tasks = [replace(task, id=f"{source}/{task.id}", source=source) for task in tasks] if source else tasks
+    return TaskList(tasks, digest(digests))
 
 
-def _of_each_source(config: Config, load: Callable[[Config], T]) -> dict[str, T]:
-    loaded = {}
-    for name, own in by_source(config).items():
-        try:
-            loaded[name] = load(own)
-        except (ConfigError, DataError) as error:
-            raise type(error)(f"In the task source '{name}': {error}") from error
-    return loaded
-
-
-def _joined(tasks: dict[str, list[Task]]) -> list[Task]:
-    return [replace(task, id=f"{name}/{task.id}", source=name) for name, own in tasks.items() for task in own]
-
-
-def _first(tasks: list[Task], limit: int) -> list[Task]:
-    return tasks[:limit] if limit > 0 else tasks
-
-
-def _to_tasks(tables: Iterable[Table], config: Config, notify: Notify) -> list[Task]:
+def _to_tasks(tables: Iterable[Table], config: Config, notify: Notify, may_be_tasks: bool) -> list[Task]:
     prepare = load_object(config.data.prepare_row) if config.data.prepare_row else None
-    tasks = []
+    tasks, imitates = [], config.imitates
     for table in tables:
         placed = []
         for place, row in task_rows(table, notify):
             with row_errors(table.source, place):
-                placed.append((place, _to_task(f"{table.label}:{place.split()[-1]}", _laid_out(row, prepare, config))))
+                shown = imitates and (row if DEMONSTRATION in row else from_conversation(row, may_be_tasks))
+                row = with_reward_inputs(parse_structured(shown) if shown else _laid_out(row, prepare, config))
+                placed.append((place, _to_task(f"{table.label}:{place.split()[-1]}", row)))
         warn_of_empty_questions(table.source, placed, notify)
-        if not config.imitates:
+        if not imitates:
             warn_of_missing_answers(table.source, placed, notify)
         tasks += [task for _, task in placed]
     return _with_own_ids(tasks) if config.task_reader.type else tasks
 
 
 def _laid_out(row: Record, prepare: Callable[..., Record] | None, config: Config) -> Record:
-    if config.imitates and (shown := row if DEMONSTRATION in row else from_conversation(row)):
-        return with_reward_inputs(parse_structured(shown))
     row, raw_columns = parse_structured(row), config.data.raw_columns
-    is_plain = config.task_reader.type or not (raw_columns or prepare or row.get("prompt"))
-    row = with_prompt(with_known_names(row, READER_COLUMNS), raw_columns) if is_plain else row
+    if config.task_reader.type or not (raw_columns or prepare or row.get("prompt")):
+        row = with_known_names(row, READER_COLUMNS)
+    row = with_prompt(row, raw_columns)
     if not row.get("prompt") and (raw_columns or not is_seed(row)):
         require_columns(row, raw_columns or ["prompt"])
-    row = from_numpy(prepare(row, config.recipe)) if prepare else row
+    row = _prepared(row, prepare, config) if prepare else row
     if not row.get("prompt"):
         if not is_seed(row):
             require_columns(row, ["prompt"])
         # random.Random("7") is not random.Random(7).
         if whole := re.fullmatch(r"(-?[0-9]+)(\.0+)?", str(row.get(SEED))):
             row = row | {SEED: int(whole[1])}
-    return with_reward_inputs(row) if is_plain else row
+    return row
+
+
+def _prepared(row: Record, prepare: Callable[..., Record], config: Config) -> Record:
+    """The row's own key wins over the recipe's."""
+    own = {} if is_blank(row.get(KEY_COLUMN)) else {KEY_COLUMN: row[KEY_COLUMN]}
+    return from_numpy(prepare(row, config.recipe)) | own
 
 
 def _with_own_ids(tasks: list[Task]) -> list[Task]:
@@ -164,15 +150,6 @@ def _from_json(key: str, value: Any) -> Any:
 
 
 def _to_task(task_id: str, row: Record) -> Task:
-    ground_truth = row["reward_model"].get("ground_truth") if row.get("reward_model") else answer_in(row)
+    ground_truth = (row.get("reward_model") or {}).get("ground_truth")
     messages = prompt_messages(row.get("prompt") or [])
     return Task(task_id, messages, str(row.get("data_source") or "default"), ground_truth, row)
-
-
-def _hold_out(tasks: list[Task], config: Config, notify: Notify, earlier: Earlier) -> tuple[list[Task], list[Task]]:
-    train, val = hold_out(tasks, config.data.val_max_samples, earlier)
-    if not train:
-        raise DataError("There are too few different tasks to hold some out for validation. Set data.val_files.")
-    reason = "The task reader gives no validation tasks" if config.task_reader.type else "data.val_files is not set"
-    notify(f"{reason}, so {len(val)} of the training rows are held out for validation.")
-    return train, val

@@ -19,27 +19,29 @@ from safetensors import SafetensorError
 from agent_r1 import files
 from agent_r1.backends.tinker.pointer import POINTER_FILE, how_to_download, read_pointer
 from agent_r1.config.keys import flatten
-from agent_r1.config.load import DTYPE, as_stored, to_yaml
+from agent_r1.config.load import to_yaml
 from agent_r1.config.schema import Config, TrainerConfig
-from agent_r1.config.secrets import without_secrets
 from agent_r1.config.yaml_files import read_yaml
-from agent_r1.data.held_out import content_key
+from agent_r1.data.identity import task_key
 from agent_r1.episodes.mistakes import LAST_REPLY
 from agent_r1.errors import Notify, RunError
 from agent_r1.runs.damage import damaged_file, sizes_in
-from agent_r1.runs.naming import identity
+from agent_r1.runs.manifest import MANIFEST_FILE, TOOL_FORMAT, Manifest
+from agent_r1.runs.migrations import manifest_of_version_1
 from agent_r1.trajectory import Episode
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TRACKERS = "trackers"
 BEST = "best"
 PROGRESS_FILE = "progress.json"
-DATA_FILE = "data.json"
+POLICY_FOLDER = "huggingface"
+START = "start"
 STATUS_FILE = "status.json"
 DAMAGED = "damaged"
 LOGS = ("metrics.jsonl", "errors.jsonl")
-DESCRIPTIONS = ("config.yaml", DATA_FILE, STATUS_FILE)
-CONTENTS = (BEST, "checkpoints", "rollouts", *LOGS, TRACKERS, *DESCRIPTIONS)
+DESCRIPTIONS = ("data.json", STATUS_FILE, "config.yaml", MANIFEST_FILE)
+CONTENTS = (BEST, "checkpoints", "rollouts", *LOGS, "report.json", TRACKERS, *DESCRIPTIONS)
+WITHOUT_ACCURACY = "val-aux/*/reward/mean@*"
 AFTER_FULL_DISK = "Earlier checkpoints are intact. Free some space, and run the same command again to resume."
 START_OVER = "To start over, add trainer.resume_mode=disable or choose another trainer.default_local_dir."
 
@@ -83,18 +85,16 @@ class RunFolder:
                     raise
                 raise RunError(f"The disk that holds {self.path} is full. {AFTER_FULL_DISK}") from error
 
-    def step_to_resume(self, config: Config) -> int:
-        """The step of the newest checkpoint, or 0. Changes nothing."""
+    def manifest(self) -> Manifest | None:
+        """None where no run has begun. A folder that is not ours to write is an error."""
         description = self._read_description()
-        steps = self.checkpoint_steps()
-        if not steps or config.trainer.resume_mode == "disable":
-            return 0
-        # A run.json that names no back end is the local one's.
-        before = {"backend": "local"} | description["identity"]
-        for key, value in identity(config).items():
-            if (stored := before.get(key, value)) != value:
-                raise RunError(f"{self.path} holds a run with {key}={stored}, not {value}. {START_OVER}")
-        return steps[-1]
+        if not (self.path / "config.yaml").is_file():
+            return None
+        stored = Manifest.read(self.path)
+        return manifest_of_version_1(self.path) if stored is None and description["format_version"] == 1 else stored
+
+    def require_own_format(self) -> None:
+        self._read_description()
 
     def _read_description(self) -> dict[str, Any]:
         if not (self.path / "run.json").exists():
@@ -115,26 +115,15 @@ class RunFolder:
     def settings(self) -> dict[str, Any]:
         return flatten(read_yaml(self.path / "config.yaml"))
 
-    def changed_settings(self, config: Config) -> list[str]:
-        stored, current = without_secrets(self.settings(), config._secrets), as_stored(config)
-        return [
-            f"{key}={value} (was {stored[key]})" for key, value in current.items() if stored.get(key, value) != value
-        ]
-
-    def with_its_tool_format(self, config: Config) -> Config:
-        """A run that began with Hermes keeps it. Runs whose config names no format all did."""
-        if not self.checkpoint_steps() or not (self.path / "config.yaml").is_file():
+    def passed_on(self, config: Config) -> Config:
+        """A run that began with Hermes keeps it, as does one that starts from it, unless the user says otherwise."""
+        manifest = self.manifest()
+        if "tool_format" in config.actor_rollout_ref.model.model_fields_set or manifest is None:
             return config
-        if self.settings().get("actor_rollout_ref.model.tool_format", "hermes") == "hermes":
-            config = config.model_copy(deep=True)
+        config = config.model_copy(deep=True)
+        if manifest.settings[TOOL_FORMAT] == "hermes":
             config.actor_rollout_ref.model.tool_format = "hermes"
-        return config
-
-    def with_its_arithmetic(self, config: Config) -> Config:
-        """`dtype=auto` may choose otherwise on this machine than where the run began."""
-        if config.actor_rollout_ref.model._dtype_is_auto and self.checkpoint_steps():
-            config = config.model_copy(deep=True)
-            config.actor_rollout_ref.model.dtype = self.settings()[DTYPE]
+            config.actor_rollout_ref.model._inherits_tool_format = True
         return config
 
     def set_damage_aside(self, warn: Notify) -> None:
@@ -184,22 +173,29 @@ class RunFolder:
     def unused_subfolder(self, parent: str) -> Path:
         return next(path for number in count(1) if not (path := self.path / parent / str(number)).exists())
 
-    def start(self) -> Path | None:
-        """Its copy of another run's policy, if it began with one."""
-        name = self._read_description().get("start")
-        return self.path / name if name else None
+    def copy_of(self, key: str) -> Path | None:
+        """Its own copy of the model that this setting names, if that came from another run."""
+        if not (name := (manifest := self.manifest()) and manifest.copies.get(key)):
+            return None
+        # Starting over leaves the copies where they are.
+        return self.path / name if self.path.parent.name != "previous" else self.path.parents[1] / name
 
-    def describe(self, config: Config, start: Path | None = None) -> None:
-        description = {"format_version": FORMAT_VERSION, "identity": identity(config)}
-        description |= {"start": str(start.relative_to(self.path))} if start else {}
-        files.write_text(self.path / "run.json", json.dumps(description))
+    def describe(self, config: Config, manifest: Manifest) -> None:
+        """In an order that leaves a folder which opens, wherever a crash comes."""
+        if not (self.path / "run.json").exists():
+            self._write_version()
+        manifest.write(self.path)
         files.write_text(self.path / "config.yaml", to_yaml(config))
+        if self._read_description()["format_version"] < FORMAT_VERSION:
+            self._write_version()
 
-    def rewind(self, step: int, keeping: TrainerConfig) -> None:
-        """Finish what a crash left half done, and forget what was logged after `step`: it is about to be run again."""
+    def _write_version(self) -> None:
+        files.write_text(self.path / "run.json", json.dumps({"format_version": FORMAT_VERSION}))
+
+    def rewind(self, step: int) -> None:
+        """Forget what was logged after `step`, which is about to be run again, and what a crash left half done."""
         for folder in (self.path / "checkpoints", self.path / "rollouts"):
             files.remove_leftovers(folder)
-        self._prune(keeping)
         for path in self._rollouts_after(step):
             path.unlink()
         for name in LOGS:
@@ -208,6 +204,9 @@ class RunFolder:
 
     def metrics(self) -> list[dict[str, Any]]:
         return self._read("metrics.jsonl")
+
+    def ends_in_validation(self, step: int) -> bool:
+        return any(line["step"] == step and "timing_s/validation" in line for line in self.metrics())
 
     def amend_metrics(self, step: int, more: dict[str, float]) -> None:
         self._rewrite("metrics.jsonl", [line | more if line["step"] == step else line for line in self.metrics()])
@@ -221,7 +220,7 @@ class RunFolder:
         if failed := [episode for episode in episodes if episode.error]:
             lines = [
                 {"step": step, "episode_id": each.id, "error": each.error, "traceback": each.traceback}
-                | {"task_id": each.task.id, "task_key": content_key(each.task)}
+                | {"task_id": each.task.id, "task_key": task_key(each.task)}
                 | {"validation": validating, "reply": each.artifacts.get(LAST_REPLY)}
                 for each in failed
             ]
@@ -260,39 +259,46 @@ class RunFolder:
             raise RunError(
                 f"Cannot write the checkpoint of step {step} in {self.path}: {error}. {AFTER_FULL_DISK}"
             ) from error
-        self._prune(keeping)
+        self.prune(keeping)
 
     def progress(self, step: int) -> Progress | None:
         file = self.checkpoint(step) / PROGRESS_FILE
         return Progress(**json.loads(file.read_bytes())) if file.is_file() else None
 
     def best_step(self, pattern: str | None, also: int | None = None) -> int | None:
-        """Among the checkpoints: by the mean of the metrics that match, and of equals the latest."""
-        candidates, scores = {*self.checkpoint_steps(), also}, []
-        for line in self.metrics() if pattern else []:
-            values = [line[name] for name in line if fnmatchcase(name, str(pattern).removeprefix("-"))]
-            if values and line["step"] in candidates:
-                scores.append((fmean(values) * (-1 if str(pattern).startswith("-") else 1), line["step"]))
-        return max(scores)[1] if scores else None
+        """Of the checkpoints that were measured alike: by the mean of the matching metrics, and of equals the last."""
+        steps, since = {*self.checkpoint_steps(), also}, getattr(Manifest.read(self.path), "measured_since", 0)
+        lines = [line for line in self.metrics() if line["step"] in steps] if pattern else []
+        for own in ([line for line in lines if line["step"] >= since], lines):
+            for each in (str(pattern), *([WITHOUT_ACCURACY] if pattern == TrainerConfig().best_metric else [])):
+                if scores := [(score, line["step"]) for line in own if (score := _score(line, each)) is not None]:
+                    return max(scores)[1]
+        return None
 
-    def _prune(self, keeping: TrainerConfig) -> None:
+    def prune(self, keeping: TrainerConfig) -> None:
         best, keep = self.best_step(keeping.best_metric), keeping.max_actor_ckpt_to_keep
         if (self.path / BEST).is_symlink():
             (self.path / BEST).unlink()
         if best is not None:
             with suppress(OSError):  # Some file systems have no links.
                 (self.path / BEST).symlink_to(self.checkpoint(best).relative_to(self.path))
+        kept = [best, *getattr(Manifest.read(self.path), "kept", ())]
         for old in self.checkpoint_steps()[:-keep] if keep and keep > 0 else []:
-            if old != best:
+            if old not in kept:
                 files.remove(self.checkpoint(old))
+
+
+def _score(line: dict[str, Any], pattern: str) -> float | None:
+    values = [line[name] for name in line if fnmatchcase(name, pattern.removeprefix("-"))]
+    return fmean(values) * (-1 if pattern.startswith("-") else 1) if values else None
 
 
 def policy_folder(source: Path) -> Path:
     run = RunFolder(source)
     checkpoint = run.checkpoint(steps[-1]) if (steps := run.checkpoint_steps()) else source
-    if (checkpoint / "huggingface").is_dir() and (file := damaged_file(checkpoint / "huggingface", {})):
+    if (checkpoint / POLICY_FOLDER).is_dir() and (file := damaged_file(checkpoint / POLICY_FOLDER, {})):
         raise RunError(f"{file} is damaged. Give an earlier one of the run's checkpoints/step_<n>.")
-    for folder in (checkpoint / "huggingface", checkpoint):
+    for folder in (checkpoint / POLICY_FOLDER, checkpoint):
         if (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file():
             return folder
     if (checkpoint / POINTER_FILE).is_file():
@@ -301,9 +307,11 @@ def policy_folder(source: Path) -> Path:
 
 
 def run_of(model: Path) -> RunFolder | None:
-    """The run that this folder is, or whose checkpoint it is."""
+    """The run that this folder is, or whose checkpoint or copy of a model it is."""
     folders = [model.resolve(), *model.resolve().parents[:3]] if model.is_dir() else []
-    found = (each for each in folders if each == folders[0] or each / "checkpoints" in folders[0].parents)
+    found = (
+        each for each in folders if each == folders[0] or {each / "checkpoints", each / START} & set(folders[0].parents)
+    )
     return next((RunFolder(each) for each in found if (each / "run.json").is_file()), None)
 
 

@@ -1,72 +1,39 @@
-"""Which tasks a run has held out and trained on, and whether its data is still what it was."""
+"""The tasks that weights have been trained on, which travel with them from run to run and into exports."""
 
-import json
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-import pyarrow.parquet as pq
-
-from agent_r1 import files
-from agent_r1.data.held_out import Earlier, content_key, fingerprint
-from agent_r1.errors import Notify
-from agent_r1.runs.folder import DATA_FILE, RunFolder, run_of
-from agent_r1.trajectory import Task
+from agent_r1.data.task_split import History
+from agent_r1.runs.folder import POLICY_FOLDER, RunFolder, run_of
+from agent_r1.runs.migrations import first_prompts
 
 TRAINED_FILE = "trained_tasks.txt"
 
 
-def _record(run: RunFolder) -> dict[str, Any]:
-    file = run.path / DATA_FILE
-    return json.loads(file.read_bytes()) if file.is_file() else {}
+def write_trained(folder: Path, keys: Iterable[str]) -> None:
+    """Beside the weights, if this is a checkpoint that has any, so that a copy of those takes the list along."""
+    place = folder / POLICY_FOLDER if (folder / POLICY_FOLDER).is_dir() else folder
+    (place / TRAINED_FILE).unlink(missing_ok=True)  # It may be a hard link to another run's.
+    (place / TRAINED_FILE).write_text("\n".join(sorted(keys)), encoding="utf-8")
 
 
-def held_out_by(run: RunFolder | None) -> Earlier:
-    if run is None or not run.checkpoint_steps():
-        return ()
-    return _record(run).get("validation_keys", "by position")
+def trained_keys(weights: Path) -> set[str] | None:
+    """`weights` is a checkpoint, its policy or an export. None if it has no list."""
+    beside = [weights.parent] if weights.name == POLICY_FOLDER else []
+    files = (folder / TRAINED_FILE for folder in (weights, weights / POLICY_FOLDER, *beside))
+    return next((set(file.read_text(encoding="utf-8").split()) for file in files if file.is_file()), None)
 
 
-def validation_changed(run: RunFolder) -> bool:
-    return bool(_record(run).get("validation_changed"))
-
-
-def record_data(run: RunFolder, train: Sequence[Task], val: Sequence[Task], resuming: bool, warn: Notify) -> None:
-    before = _record(run) if resuming else {}
-    now = {"training": fingerprint(train), "validation": fingerprint(val)}
-    changed = [split for split in now if before.get(split, now[split]) != now[split]]
-    if "training" in changed:
-        warn("The training tasks have changed since this run began. This epoch may repeat or skip some.")
-    if "validation" in changed:
-        warn("The validation tasks have changed, so accuracies from now on cannot be compared with earlier ones.")
-    # Those of earlier settings stay, so that a row that comes back is still held out.
-    keys = sorted({*before.get("validation_keys", ()), *map(content_key, val)})
-    is_changed = "validation" in changed or bool(before.get("validation_changed"))
-    record = {"format_version": 1, **now, "validation_changed": is_changed, "validation_keys": keys}
-    files.write_text(run.path / DATA_FILE, json.dumps(record))
-
-
-def write_trained(checkpoint: Path, keys: set[str]) -> None:
-    (checkpoint / TRAINED_FILE).write_text("\n".join(sorted(keys)), encoding="utf-8")
-
-
-def trained_keys(model: Path, of_interest: Sequence[Task]) -> set[str]:
-    """`model` is a checkpoint or its policy. For one that keeps no list, `of_interest` are sought in the rollouts."""
-    for folder in (model, model.parent):
-        if (folder / TRAINED_FILE).is_file():
-            return set((folder / TRAINED_FILE).read_text(encoding="utf-8").split())
-    run, found = run_of(model), set()
-    questions = {content_key(task): task.instruction for task in of_interest if task.ground_truth is not None}
-    for file in sorted(run.path.glob("rollouts/train_*.parquet")) if run else []:
-        rows = pq.read_table(file, columns=["prompt_text"], filters=[("step_index", "=", 0)])
-        prompts = "\0".join(rows["prompt_text"].unique().to_pylist())
-        found |= {key for key, question in questions.items() if question and question in prompts}
-    return found
-
-
-def warn_of_leak(val: Sequence[Task], trained: set[str], who: str, warn: Notify) -> None:
-    if leaked := [task for task in val if content_key(task) in trained]:
-        warn(
-            f"{who} on {len(leaked)} of these {len(val)} validation tasks, such as {leaked[0].id}, so its accuracy "
-            "on them will be too high. Validate on other rows."
-        )
+def history_of(weights: Iterable[str | Path], same_run: RunFolder | None = None) -> History:
+    """What these weights have seen, and what their run, or else `same_run`, held out."""
+    seen: set[str] = set()
+    prompts, run = "", same_run
+    for path in (Path(each).expanduser() for each in weights):
+        keys, origin = trained_keys(path), run_of(path)
+        seen |= keys or set()
+        prompts += first_prompts(origin.path) if origin and keys is None else ""
+        run = run or origin
+    if run is None or (manifest := run.manifest()) is None:
+        return History(seen, prompts)
+    on_recipe = bool(same_run) and manifest.validates_on_recipe
+    return History(seen, prompts, manifest.held_out, manifest.held_out_by_position, bool(same_run), on_recipe)

@@ -10,16 +10,15 @@ from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.load import load_config, quoted
 from agent_r1.config.recipe import installed_recipes
 from agent_r1.config.schema import Config
-from agent_r1.data.held_out import content_key
 from agent_r1.data.order import TaskOrder
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
 from agent_r1.model.sampler import Sample, SamplingParams
 from agent_r1.runs.diagnosis import diagnose
 from agent_r1.runs.terminal import Terminal
-from agent_r1.trainer.evaluation import WITHOUT_TRAINING, player
+from agent_r1.trainer.evaluation import player
 from agent_r1.trainer.metrics import rollout_metrics
 from agent_r1.trainer.preflight import check_config, fitting_tasks
 from agent_r1.trajectory import Episode, Task, Termination
@@ -42,7 +41,7 @@ def check_recipe(name: str, overrides: Sequence[str]) -> None:
     train, val = _check_data(config, terminal)
     order = TaskOrder(train, config.data.train_batch_size, config.trainer.seed, config.data.shuffle)
     tasks = order.take()[:TASKS]
-    config = load_config([f"actor_rollout_ref.rollout.n={ROLLOUTS}", *overrides, *WITHOUT_TRAINING])
+    config = load_config([f"actor_rollout_ref.rollout.n={ROLLOUTS}", *overrides])
     with player(config, train + val, terminal, scorers=scorers) as model, terminal.progress(0, 1):
         assert model.chat is not None
         _check_reward(config, model.chat, scorers, tasks, terminal)
@@ -59,9 +58,6 @@ def _check_data(config: Config, terminal: Terminal) -> tuple[list[Task], list[Ta
     train, val = (fitting_tasks(tasks, chat, config, terminal.warn) for tasks in splits)
     limit = chat.prompt_limit(config.data.max_prompt_length)
     terminal.say(f"Data: {len(train)} training and {len(val)} validation tasks, with prompts within {limit} tokens")
-    trained = set(map(content_key, train))
-    if leaked := sum(content_key(task) in trained for task in val):
-        terminal.warn(f"{leaked} validation tasks have the prompt and answer of a training task. Keep them apart.")
     return train, val
 
 

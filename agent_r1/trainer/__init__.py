@@ -6,10 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from agent_r1.config.load import load_config
+from agent_r1.config.load import load_config, read_overrides
 from agent_r1.config.schema import Config
+from agent_r1.config.secrets import hidden_in_errors
 from agent_r1.errors import ConfigError
-from agent_r1.trainer.arguments import as_settings
+from agent_r1.trainer.arguments import as_settings, objects_released_afterwards
 
 
 def train(
@@ -33,13 +34,19 @@ def train(
     # Imported here so that importing the package does not load torch.
     from agent_r1.trainer.launch import launch
 
-    from_objects = as_settings(tasks, val_tasks, reward, evaluator, group_reward, flow, tools)
-    if not isinstance(config, Config):
-        config = load_config({**(config or {}), **from_objects})
-    elif from_objects:
-        raise ConfigError("To pass tasks or objects to train(), give it the settings as a dict.")
-    with _outside_any_event_loop():
-        return launch(config, on_iteration)
+    with objects_released_afterwards(), _outside_any_event_loop():
+        from_objects = as_settings(tasks, val_tasks, reward, evaluator, group_reward, flow, tools)
+        if not isinstance(config, Config):
+            typed = read_overrides(config or {})
+            if twice := [key for key, value in from_objects.items() if typed.get(key) not in (None, value)]:
+                raise ConfigError(
+                    f"{min(twice)} is set both in the settings and by an argument of train(). Remove one."
+                )
+            config = load_config({**(config or {}), **from_objects})
+        elif from_objects:
+            raise ConfigError("To pass tasks or objects to train(), give it the settings as a dict.")
+        with hidden_in_errors(config._secrets):
+            return launch(config, on_iteration)
 
 
 @contextmanager

@@ -3,12 +3,17 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
 from agent_r1 import files, given
 from agent_r1.config.load import AGENT
+from agent_r1.config.user_values import SCALARS
+from agent_r1.data.digests import digest
 from agent_r1.data.nested import from_numpy
 from agent_r1.env.base import AgentEnv
 from agent_r1.errors import ConfigError
@@ -22,7 +27,7 @@ def as_settings(
     settings: dict[str, Any] = {}
     for key, rows in (("data.train_files", tasks), ("data.val_files", val_tasks)):
         if rows is not None:
-            settings[key] = [str(rows if isinstance(rows, str | os.PathLike) else _task_file(rows))]
+            settings[key] = [str(rows) if isinstance(rows, str | os.PathLike) else _task_source(rows)]
     if reward is not None:
         settings |= {"custom_reward_function.path": given.__name__, "custom_reward_function.name": _kept(reward)}
     for key, judge in (("evaluator", evaluator), ("group_reward", group_reward)):
@@ -43,24 +48,43 @@ def _reference(thing: Any) -> str:
     return thing if isinstance(thing, str) else f"{given.__name__}:{_kept(thing)}"
 
 
-def _kept(thing: Any) -> str:
-    name = getattr(thing, "__name__", None) or getattr(thing, "name", None) or type(thing).__name__
-    if not name.isidentifier():
-        raise ConfigError(f"A run is known by the names of its functions, and {name} is none. Define it with def.")
+def _kept(thing: Any, name: str = "") -> str:
+    name = name or getattr(thing, "__name__", None) or getattr(thing, "name", None) or type(thing).__name__
+    name = re.sub(r"\W", "_", str(name))
+    names = chain([name], (f"{name}_{number}" for number in count(2)))
+    name = next(each for each in names if getattr(given, each, thing) is thing)
     setattr(given, name, thing)
     return name
 
 
-def _task_file(rows: Any) -> Path:
-    """Named by its content, so that the same tasks resume the same run."""
+@contextmanager
+def objects_released_afterwards() -> Iterator[None]:
+    before = set(vars(given))
+    try:
+        yield
+    finally:
+        for name in set(vars(given)) - before:
+            delattr(given, name)
+
+
+def _task_source(rows: Any) -> str:
+    """Named by its content, so that the same tasks resume the same run. It is a file where JSON changes no value."""
     if hasattr(rows, "to_dict") and hasattr(rows, "notna"):
-        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    lines = []
+        rows = from_numpy(rows.astype(object).where(rows.notna(), None).to_dict("records"))
+    rows = list(rows)
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise ConfigError(f"Task {number} is {row!r:.60}. Give each task as a dict, such as {{'question': ...}}.")
-        lines.append(json.dumps(from_numpy(dict(row)), default=str) + "\n")
-    text = "".join(lines)
+    rows = list(map(dict, rows))
+    if not _is_json(rows):
+        return f"{given.__name__}:{_kept(rows, f'tasks_{digest(rows)}')}"
+    text = "".join(json.dumps(row) + "\n" for row in rows)
     path = (TASKS_FOLDER / f"{hashlib.sha256(text.encode()).hexdigest()[:12]}.jsonl").resolve()
     files.write_text(path, text)
-    return path
+    return str(path)
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(name) is str and _is_json(each) for name, each in value.items())
+    return all(map(_is_json, value)) if type(value) is list else type(value) in SCALARS

@@ -13,28 +13,26 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.reply import read_reply
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import without_secrets
+from agent_r1.data.task_split import Split
 from agent_r1.episodes.agent_checks import check_flows
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
 from agent_r1.model.sampler import Sampler
 from agent_r1.runs.diagnosis import UNFINISHED_ADVICE
-from agent_r1.runs.folder import RunFolder
+from agent_r1.runs.folder import RunFolder, policy_folder, run_of
+from agent_r1.runs.manifest import Manifest
 from agent_r1.runs.report import Report
 from agent_r1.runs.rollouts import write_rollouts
 from agent_r1.runs.status import reporting_status
 from agent_r1.runs.terminal import Terminal
+from agent_r1.runs.weights import ADAPTER
 from agent_r1.services.endpoint import Endpoint
 from agent_r1.services.managed import services_stopped_afterwards
 from agent_r1.trainer.metrics import too_many_failed, validation_metrics
+from agent_r1.trainer.start import write_whole_model
 from agent_r1.trajectory import Episode, Task
 
-WITHOUT_TRAINING = [
-    *("backend=local", "trainer={n_gpus_per_node:1,nnodes:1}", "algorithm.use_kl_in_reward=false"),
-    *("actor_rollout_ref.actor.use_kl_loss=false", "actor_rollout_ref.model={lora_rank:0,train_only:[]}"),
-    "actor_rollout_ref.model.lora_adapter_path=null",
-    "actor_rollout_ref.rollout.server=null",
-]
 TRIAL_TASKS = 4
 
 
@@ -71,7 +69,24 @@ def player(
         yield Player(play, chat)
 
 
+def with_trained_policy(config: Config, keeps_adapter: bool, is_run: bool = False) -> Config:
+    """For settings whose model may be a run, which stands for its newest checkpoint.
+
+    The adapter that such a run began with is part of its checkpoints, so it is put on again only with `keeps_adapter`.
+    """
+    config = config.model_copy(deep=True)
+    model = config.actor_rollout_ref.model
+    run = run_of(path := Path(model.path).expanduser())
+    if path.is_dir():
+        model.path = str(policy_folder(path).resolve())
+    began_with_adapter = run and run.settings().get(ADAPTER)
+    if (is_run or began_with_adapter) and not keeps_adapter:
+        model.lora_adapter_path = None
+    return run.passed_on(config) if run else config
+
+
 def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[ChatFormat, Sampler]:
+    """With the built-in sampler, and without all that only training needs."""
     # Imported here, so that measuring an endpoint does not load torch.
     from transformers.utils.logging import disable_progress_bar
 
@@ -79,23 +94,45 @@ def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
     from agent_r1.backends.local.learners import LocalLearners
     from agent_r1.backends.local.sampling import SharedWeights
     from agent_r1.chat.loading import load_chat_format
-    from agent_r1.engine.export import export_policy
 
     disable_progress_bar()
+    config = _for_sampling(config, terminal)
     choice.check_machine(config, terminal.warn)
-    config = config.model_copy(deep=True)
     model = config.actor_rollout_ref.model
+    if run_of(Path(model.path)):
+        model.path = str(policy_folder(Path(model.path)))
     if Path(model.path, "adapter_config.json").is_file():
         merged = stack.enter_context(tempfile.TemporaryDirectory(prefix="agent_r1-merged-"))
-        export_policy(Path(model.path), Path(merged), None, None, model.trust_remote_code, lambda note: None)
+        write_whole_model(Path(model.path), Path(merged), None, model.trust_remote_code, lambda note: None)
         model.path = merged
     chat = load_chat_format(model.path, config, terminal.warn)
     learners = stack.enter_context(closing(LocalLearners(config, chat, False, terminal.warn)))
     return chat, SharedWeights(learners, config, chat).sampler
 
 
-def evaluate(config: Config, tasks: list[Task], folder: RunFolder, endpoint: Endpoint | None, scorers: Scorers) -> None:
-    terminal = Terminal()
+def _for_sampling(config: Config, terminal: Terminal) -> Config:
+    config = config.model_copy(deep=True)
+    own = config.actor_rollout_ref
+    places = {"backend": config.backend != "local" and config.backend, "rollout.server": own.rollout.server}
+    if elsewhere := [f"{key}={value}" for key, value in places.items() if value]:
+        terminal.say(f"This command samples in its own process, so it does not use {' or '.join(elsewhere)}.")
+    config.backend, own.rollout.server, config.trainer.n_gpus_per_node, config.trainer.nnodes = "local", None, 1, 1
+    own.actor.use_kl_loss = config.algorithm.use_kl_in_reward = False
+    own.model.train_only, own.model.lora_rank = [], 0
+    if adapter := own.model.lora_adapter_path:
+        from agent_r1.engine.adapters import read_settings
+
+        path = Path(adapter).expanduser()
+        own.model.lora_adapter_path = str(policy_folder(path)) if path.is_dir() else adapter
+        lora = read_settings(own.model.lora_adapter_path)
+        own.model.lora_rank = max([lora.r, *lora.rank_pattern.values()])
+    return config
+
+
+def evaluate(
+    config: Config, split: Split, manifest: Manifest, folder: RunFolder, endpoint: Endpoint | None, scorers: Scorers
+) -> None:
+    terminal, tasks = Terminal(), split.val
     with folder.locked(), ExitStack() as stack:
         if any(path.name != ".lock" for path in folder.path.iterdir()):
             raise RunError(f"{folder.path} is not empty. Choose another --output.")
@@ -104,12 +141,12 @@ def evaluate(config: Config, tasks: list[Task], folder: RunFolder, endpoint: End
             episodes = model.play(tasks[:TRIAL_TASKS], True)
             if not all(episode.error for episode in episodes):
                 episodes += model.play(tasks[TRIAL_TASKS:], True)
-        folder.describe(config)
+        folder.describe(config, manifest)
         stack.enter_context(reporting_status(folder, config))
         failed = folder.record_failures(0, episodes, validating=True)
         terminal.failures(episodes)
         if len(failed) < len(episodes):
-            _report(config, episodes, model.chat, folder, endpoint, terminal)
+            _report(config, episodes, split.notes, model.chat, folder, endpoint, terminal)
         if too_many_failed(episodes, config.trainer.max_failed_share):
             raise RunError(
                 f"{len(failed)} of {len(episodes)} episodes failed, as with: {failed[0].error}\n"
@@ -120,6 +157,7 @@ def evaluate(config: Config, tasks: list[Task], folder: RunFolder, endpoint: End
 def _report(
     config: Config,
     episodes: list[Episode],
+    notes: list[str],
     chat: ChatFormat | None,
     folder: RunFolder,
     endpoint: Endpoint | None,
@@ -131,9 +169,11 @@ def _report(
     write_rollouts(folder.path / "rollouts/val_000000.parquet", episodes, chat)
     files.write_text(
         folder.path / "report.json",
-        json.dumps(asdict(report) | without_secrets({"base_url": endpoint and endpoint.base_url}), indent=2),
+        json.dumps(
+            asdict(report) | {"notes": notes} | without_secrets({"base_url": endpoint and endpoint.base_url}), indent=2
+        ),
     )
-    terminal.say(str(report), "bold green")
+    terminal.say("\n".join([str(report), *notes]), "bold green")
     for name, value in metrics.items():
         label = name.removeprefix("val-aux/").rpartition("/")[0]
         if name.startswith("val-aux/") and label and (value or not label.endswith("_calls")):

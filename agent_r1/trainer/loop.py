@@ -12,7 +12,7 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
 from agent_r1.data.demonstrations import is_playable
-from agent_r1.data.held_out import content_key
+from agent_r1.data.identity import task_key
 from agent_r1.data.order import TaskOrder
 from agent_r1.episodes.agent_checks import cannot_be_scored
 from agent_r1.episodes.scoring import Scorers
@@ -47,7 +47,7 @@ class Trainer:
     step: int
     """The number of iterations that the weights have behind them."""
     trained: set[str]
-    """The content keys of the tasks that they have seen."""
+    """The keys of the tasks that they have seen."""
     scorers: Scorers
     teacher: Learner | None = None
 
@@ -60,11 +60,7 @@ class Trainer:
         parts = config, self.backend, self.chat, self.folder, self.terminal, self.event_loop, self._stop, self.scorers
         overlaps = config.trainer.max_staleness > 0
         self._playing = AtOnce(*parts, self.order, self.step, self.total_steps) if overlaps else InTurn(*parts)
-        history = self.folder.metrics()
-        self._diagnosis, self._was_validated = (
-            Diagnosis(history),
-            bool(history) and "timing_s/validation" in history[-1],
-        )
+        self._diagnosis = Diagnosis(self.folder.metrics())
         self._progress = self._progress_now()
         self._saved_at = time.monotonic()
 
@@ -105,7 +101,7 @@ class Trainer:
         if self.step == 0:
             validated = self._validate() if self.config.trainer.val_before_train else {}
             self.folder.append("metrics.jsonl", [{"step": 0, **validated}])
-        elif self._is_due(self.config.trainer.test_freq) and not self._was_validated:
+        elif self._is_due(self.config.trainer.test_freq) and not self.folder.ends_in_validation(self.step):
             self.folder.amend_metrics(self.step, self._validate())
 
     def _advance(self) -> dict[str, float]:
@@ -132,7 +128,7 @@ class Trainer:
         self.terminal.phase("updating")
         metrics = batch.metrics | self._playing.meanwhile(lambda: self._updater.update(batch.trained, step))
         self.step, self._progress = step, self._progress_now()
-        self.trained.update(map(content_key, {each.task.id: each.task for each in batch.trained}.values()))
+        self.trained.update(map(task_key, {each.task.id: each.task for each in batch.trained}.values()))
         updated = time.perf_counter()
         self._write_rollouts("train", batch.episodes)
         metrics |= self._take_metrics() | {

@@ -1,8 +1,8 @@
-"""The weights that a run starts from, where they are another run's."""
+"""The models that a run starts from or learns from. It keeps its own copy of each that another run could delete."""
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
 
 from agent_r1.config.keys import flatten
@@ -10,54 +10,56 @@ from agent_r1.config.load import as_override, load_config
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, Notify
 from agent_r1.files import atomic
-from agent_r1.runs.folder import RunFolder, policy_folder, run_of
-from agent_r1.runs.naming import run_directory
+from agent_r1.runs.folder import START, RunFolder, policy_folder, run_of
+from agent_r1.runs.seen_tasks import trained_keys, write_trained
+from agent_r1.runs.weights import ADAPTER, CRITIC, POLICY, TEACHER, named_models
 
-START_FOLDER = "start"
-SHARED_WITH_THE_WARM_START = ("profile", "imports", "data.train_files", "data.val_files", "trainer.device")
-
-
-def starting_policy(config: Config, home: RunFolder, train: Callable[[Config], Path], say: Notify) -> Path | None:
-    """The folder of another run's policy, or this run's own copy of it once it has begun."""
-    if config.trainer.resume_mode != "disable" and home.checkpoint_steps():
-        return home.start()
-    path = Path(config.actor_rollout_ref.model.path).expanduser()
-    if config.trainer.warm_start and not config.imitates:
-        return policy_folder(_warm_start(config, train, say))
-    return policy_folder(path) if run_of(path) and not (path / "config.json").is_file() else None
+SHARED_WITH_THE_WARM_START = ("profile", "imports", "data.train_files", "data.val_files", "trainer.device", POLICY)
 
 
-def _warm_start(config: Config, train: Callable[[Config], Path], say: Notify) -> Path:
-    if config.task_sources or not (config.data.demonstrator and config.recipe):
-        raise ConfigError(
-            "trainer.warm_start needs a recipe that has a data.demonstrator, and no task_sources. Set it to false."
-        )
-    settings = flatten(config.model_dump(mode="json"))
-    shared = [key for key in settings if key.startswith("recipe.") and key != "recipe.name"]
-    shared += [*SHARED_WITH_THE_WARM_START, "actor_rollout_ref.model.path"]
-    overrides = [as_override(key, settings[key]) for key in shared]
-    warm = load_config([f"recipe={config.recipe['name']}", "algorithm=sft", *overrides])
-    warm._secrets, warm._from_environment = config._secrets, config._from_environment
-    folder, steps = RunFolder(run_directory(warm)), warm.trainer.total_training_steps
-    if steps and max(folder.checkpoint_steps(), default=0) >= steps:
-        say(f"Starting from the warm start in {folder.path}.")
-        return folder.path
-    say("This run begins with a warm start, as run_sft.sh trains it. To go without, add trainer.warm_start=false.")
-    return train(warm)
+def locate_models(config: Config, resumed: RunFolder | None, warm_start: Path | None) -> dict[str, str]:
+    """By setting, where each model is now. A run's name stands for its newest checkpoint."""
+    models = named_models(config) | ({POLICY: str(warm_start)} if warm_start else {})
+    for key, name in models.items():
+        if copy := resumed and resumed.copy_of(key):
+            models[key] = str(copy)
+        elif run_of(path := Path(name).expanduser()):
+            models[key] = str(policy_folder(path).resolve())
+    return models
 
 
-def own_copy(policy: Path, home: RunFolder, trust_remote_code: bool, notify: Notify) -> Path:
-    """The other run may train on and delete that checkpoint, which this one needs as its reference and to resume."""
-    if policy.parent == home.path / START_FOLDER:
+def with_own_copies(models: Mapping[str, str], home: RunFolder, config: Config, notify: Notify) -> dict[str, str]:
+    """The other run may train on and prune a checkpoint that this one needs to resume, or to be exported."""
+    trusted = config.actor_rollout_ref.model.trust_remote_code
+    return {
+        key: str(_own_copy(Path(name), home, key != ADAPTER, trusted, notify)) if run_of(Path(name)) else name
+        for key, name in models.items()
+    }
+
+
+def _own_copy(policy: Path, home: RunFolder, as_whole_model: bool, trusted: bool, notify: Notify) -> Path:
+    if policy.parent == home.path / START:
         return policy
-    with atomic(target := home.unused_subfolder(START_FOLDER)) as partial:
-        if (policy / "adapter_config.json").is_file():
-            from agent_r1.engine.export import export_policy
-
-            export_policy(policy, partial, None, None, trust_remote_code, notify)
+    with atomic(target := home.unused_subfolder(START)) as partial:
+        if as_whole_model and (policy / "adapter_config.json").is_file():
+            write_whole_model(policy, partial, None, trusted, notify)
         else:
             shutil.copytree(policy, partial, copy_function=_link_or_copy)
+            if (keys := trained_keys(policy)) is not None:
+                write_trained(partial, keys)
     return target
+
+
+def write_whole_model(policy: Path, output: Path, dtype: str | None, trusted: bool, notify: Notify) -> float:
+    """With any adapter merged in, and with the tasks that it has seen. Returns its distance from the policy."""
+    from agent_r1.engine.export import export_policy
+
+    run = run_of(policy)
+    origin = str(run.copy_of(POLICY) or run.settings()[POLICY]) if run else None
+    gap = export_policy(policy, output, origin, dtype, trusted, notify)
+    if (keys := trained_keys(policy)) is not None:
+        write_trained(output, keys)
+    return gap
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -67,10 +69,24 @@ def _link_or_copy(source: str, target: str) -> None:
         shutil.copyfile(source, target)
 
 
-def with_model(config: Config, policy: Path | None) -> Config:
-    """For loading only: the run keeps the name that it was given."""
-    if policy is None:
-        return config
+def with_models(config: Config, models: Mapping[str, str]) -> Config:
+    """The settings to load them with. The run's own keep the names that it was given."""
     config = config.model_copy(deep=True)
-    config.actor_rollout_ref.model.path = str(policy)
+    model = config.actor_rollout_ref.model
+    model.path, model.lora_adapter_path = models[POLICY], models.get(ADAPTER)
+    config.critic.model.path, config.teacher.model.path = models.get(CRITIC), models.get(TEACHER)
     return config
+
+
+def warm_start_config(config: Config) -> Config:
+    if config.task_sources or not (config.data.demonstrator and config.recipe):
+        raise ConfigError(
+            "trainer.warm_start needs a recipe that has a data.demonstrator, and no task_sources. Set it to false."
+        )
+    settings = flatten(config.model_dump(mode="json"))
+    shared = [key for key in settings if key.startswith("recipe.") and key != "recipe.name"]
+    overrides = [as_override(key, settings[key]) for key in [*shared, *SHARED_WITH_THE_WARM_START]]
+    warm = load_config([f"recipe={config.recipe['name']}", "algorithm=sft", *overrides])
+    warm.task_reader = config.task_reader
+    warm._secrets, warm._from_environment = config._secrets, config._from_environment
+    return warm

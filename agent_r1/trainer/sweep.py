@@ -10,6 +10,7 @@ from statistics import fmean, stdev
 
 from agent_r1.config.load import choices_in, load_config
 from agent_r1.config.schema import Config
+from agent_r1.data.task_split import VALIDATION_TASKS
 from agent_r1.errors import AgentR1Error, ConfigError, RunError
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.naming import run_directory
@@ -42,14 +43,21 @@ def sweep_configs(overrides: Sequence[str], conf: str | None) -> dict[Varied, Co
 def run_sweep(configs: dict[Varied, Config], train: Callable[[Config], Path]) -> None:
     terminal, failed = Terminal(), []
     results: dict[tuple[str, str], list[float]] = defaultdict(list)
+    validations: dict[str, str] = {}
     for number, (varied, config) in enumerate(configs.items(), 1):
         terminal.say(f"Run {number} of {len(configs)}: {' '.join(varied)}", "bold")
         try:
-            last = RunFolder(train(config)).metrics()[-1]
+            folder = RunFolder(train(config))
         except AgentR1Error as error:
             terminal.warn(f"This run failed, and the sweep goes on: {error}")
             failed.append(" ".join(varied))
             continue
+        last, manifest = folder.metrics()[-1], folder.manifest()
+        assert manifest is not None
+        if manifest.history and manifest.measured_since > last["step"]:
+            failed.append(f"{' '.join(varied)} (not measured since it changed)")
+            continue
+        validations.setdefault(manifest.tasks[VALIDATION_TASKS], " ".join(varied))
         setting = " ".join(text for text in varied if not text.lstrip("+").startswith(SEED)) or "-"
         figures = {f"accuracy on {source}": value for source, value in accuracies(last).items()}
         fallback = next(name for name in ("reward/mean", "val-aux/loss", "actor/loss", "step") if name in last)
@@ -60,5 +68,9 @@ def run_sweep(configs: dict[Varied, Config], train: Callable[[Config], Path]) ->
         for names, values in results.items()
     ]
     terminal.table(["Settings", "At the last step", "Seeds", "Mean", "Standard deviation"], rows)
+    if len(validations) > 1:
+        terminal.warn(
+            f"These runs validate on different tasks, so they do not compare: {'; '.join(validations.values())}."
+        )
     if failed:
         raise RunError(f"These runs failed, and are not in the table: {'; '.join(failed)}. The same command resumes.")

@@ -6,7 +6,7 @@ import pytest
 
 from agent_r1 import cli
 from agent_r1.data import catalog
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from tests.helpers.hub import parquet_bytes, serve_dataset
 from tests.helpers.support import configure, write_jsonl
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from agent_r1 import AgentR1Error, load_config, train
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.env.tools import TOOLS
 from agent_r1.episodes.flows import FlowFactory
 from agent_r1.runs.naming import run_directory

@@ -7,7 +7,7 @@ import pytest
 
 from agent_r1 import AgentR1Error
 from agent_r1.data.order import TaskOrder
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.trainer.preflight import fitting_tasks
 from tests.helpers.support import configure, make_task, write_jsonl
 

@@ -6,7 +6,7 @@ import pytest
 
 from agent_r1 import AgentR1Error
 from agent_r1.data.catalog import dataset_overrides
-from agent_r1.data.tasks import load_tasks, load_validation_tasks
+from agent_r1.data.task_split import load_tasks, load_validation_tasks
 from agent_r1.runs.naming import run_directory
 from tests.helpers.hub import parquet_bytes, serve_dataset
 from tests.helpers.support import configure, play, write_jsonl

@@ -8,7 +8,7 @@ import pytest
 from flask import Flask, request
 
 from agent_r1 import AgentR1Error, cli
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.registry import load_module
 from agent_r1.services import http
 from agent_r1.services.http import ServiceClient, ServiceError

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from agent_r1 import train
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.errors import ConfigError
 from agent_r1.trainer.metrics import validation_metrics
 from agent_r1.trainer.preflight import check_config

@@ -10,7 +10,7 @@ import pytest
 
 from agent_r1 import cli
 from agent_r1.data.held_out import content_key
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.errors import DataError
 from recipes.alfworld.data_preprocess.process_alfworld import build, fetch
 from recipes.alfworld.data_preprocess.rows import prepare_row

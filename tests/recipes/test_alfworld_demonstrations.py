@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from agent_r1 import cli, train
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.errors import DataError
 from benchmarks.alfworld_expert import read_walkthroughs
 from benchmarks.scripted import command_call

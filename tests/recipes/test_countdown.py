@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from agent_r1 import Termination
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from recipes.countdown.data_preprocess import process_countdown
 from recipes.countdown.puzzles import Puzzle, moves
 from recipes.countdown.reward_fn import compute_score

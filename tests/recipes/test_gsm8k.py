@@ -4,7 +4,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from agent_r1 import AgentR1Error, Termination, train
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from recipes.gsm8k.data_preprocess import process_gsm8k
 from recipes.gsm8k.reward_fn import compute_score
 from tests.helpers.hub import parquet_bytes, serve_dataset

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from agent_r1 import cli
 from agent_r1.chat import hermes
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.errors import ConfigError
 from recipes.hotpotqa.env.encoder import Encoder
 from recipes.hotpotqa.env.retriever import Retriever

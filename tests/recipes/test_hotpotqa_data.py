@@ -10,7 +10,8 @@ import faiss
 import numpy as np
 import pytest
 
-from agent_r1.data.tasks import load_tasks, load_training_tasks
+from agent_r1.data.task_split import load_tasks
+from agent_r1.data.tasks import load_training_tasks
 from agent_r1.episodes.flows import FlowFactory
 from agent_r1.errors import DataError
 from recipes.hotpotqa.data_preprocess import process_hotpotqa

@@ -10,7 +10,8 @@ import pandas as pd
 import pytest
 
 from agent_r1 import cli
-from agent_r1.data.tasks import load_tasks, load_training_tasks
+from agent_r1.data.task_split import load_tasks
+from agent_r1.data.tasks import load_training_tasks
 from agent_r1.errors import DataError
 from recipes.paper_search.data_preprocess.rows import read_queries
 from recipes.paper_search.env.corpus import Corpus, Period

@@ -9,7 +9,7 @@ from statistics import fmean
 
 import pytest
 
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.registry import load_module, load_object
 from agent_r1.services.managed import stop_services

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from agent_r1 import train
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.errors import AgentR1Error, ConfigError, DataError
 from agent_r1.services.managed import Service, running_services, stop_services
 from agent_r1.trainer.metrics import validation_metrics

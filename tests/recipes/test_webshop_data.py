@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from agent_r1 import cli
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.errors import DataError
 from recipes.webshop.data_preprocess import process_webshop
 from recipes.webshop.data_preprocess.process_webshop import build, fetch

@@ -11,7 +11,7 @@ from agent_r1 import AgentR1Error, train
 from agent_r1.cli import main
 from agent_r1.config.load import to_yaml
 from agent_r1.config.secrets import without_secrets
-from agent_r1.data.tasks import load_tasks
+from agent_r1.data.task_split import load_tasks
 from agent_r1.engine.network import Network
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.naming import run_directory

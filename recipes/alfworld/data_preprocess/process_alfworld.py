@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.progress import track
 
 from agent_r1.data.release import fetch_release
-from agent_r1.data.tables import Record, write_rows
+from agent_r1.data.tables import Record, require_replaceable, write_rows
 from agent_r1.errors import DataError, exit_on_error
 from agent_r1.files import atomic
 from recipes.alfworld.data_preprocess.demonstrations import import_demonstrations
@@ -34,6 +34,7 @@ def build(source: Path, target: Path) -> None:
     if not folders["train"].is_dir() and (root / "valid_train").is_dir():
         print(f"{root} has no train folder, so the games of valid_train are the training set.")
         folders["train"] = root / "valid_train"
+    require_replaceable(target / f"{split}.parquet" for split, folder in folders.items() if folder.is_dir())
     tables = {split: _copy_split(folder, split, target) for split, folder in folders.items() if folder.is_dir()}
     if not tables:
         raise DataError(f"{source} has none of the folders {', '.join(SPLITS)}. Give ALFWorld's json_2.1.1 folder.")

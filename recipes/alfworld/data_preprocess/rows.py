@@ -1,6 +1,5 @@
 """The rows of a run: the files in recipe.data_dir, each tied to its game."""
 
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,8 +19,8 @@ def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> Record:
         raise ValueError("extra_info.game_relative_path is missing. Make the file with: agent-r1 dataset pull alfworld")
     data_dir = _data_dir(recipe)
     find_game(data_dir, relative_path)
-    # A row with a known answer is told from others by its prompt alone, and games in different rooms share a goal.
-    row = {**row, "reward_model": {"style": "rule", "ground_truth": None}}
+    # Games in different rooms share a goal.
+    row = {**row, "task_key": relative_path, "reward_model": {"style": "rule", "ground_truth": None}}
     return {**row, "data_source": row.get("data_source") or "alfworld", "data_dir": str(data_dir)}
 
 
@@ -30,20 +29,7 @@ def stored_rows(split: str, recipe: Mapping[str, Any]) -> list[Record]:
     paths = [data_dir / f"{name}.parquet" for name in (["train"] if split == "train" else VALIDATION_SPLITS)]
     present = [path for path in paths if path.is_symlink() or path.exists()]
     require_data("alfworld", data_dir, present or paths, RELEASE_MEGABYTES)
-    files = [[row for _, row in read_rows(path, VERL_COLUMNS)] for path in present]
-    return files[0] if split == "train" else _in_turns(files)
-
-
-def _in_turns(files: list[list[Record]]) -> list[Record]:
-    """So that the first data.val_max_samples hold seen and unseen games, and every task type."""
-    placed = []
-    for rows in files:
-        counts: Counter[str] = Counter()
-        for row in rows:
-            family = str((row.get("extra_info") or {}).get("task_family"))
-            counts[family] += 1
-            placed.append(((counts[family], family), row))
-    return [row for _, row in sorted(placed, key=lambda pair: pair[0])]
+    return [row for path in present for _, row in read_rows(path, VERL_COLUMNS)]
 
 
 def _data_dir(recipe: Mapping[str, Any]) -> Path:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from agent_r1.data.download import download_dataset_files
 from agent_r1.data.layouts import VERL_COLUMNS
-from agent_r1.data.tables import iter_rows, write_rows
+from agent_r1.data.tables import iter_rows, require_replaceable, write_rows
 from agent_r1.data.tasks import parse_structured, row_errors
 from agent_r1.errors import DataError, exit_on_error
-from recipes.countdown.data_preprocess.rows import prepare_row
+from recipes.countdown.data_preprocess.rows import worded
 from recipes.countdown.prompts import STYLES
 from recipes.countdown.puzzles import Puzzle
 
@@ -37,7 +37,7 @@ def write_splits(puzzles: list[Puzzle], test_size: int | None, style: str, folde
         raise DataError(f"Cannot take {test_size} test puzzles out of {len(puzzles)}. Check --test_size and --numbers.")
     for split, members in (("train", puzzles[:-test_size]), ("test", puzzles[-test_size:])):
         rows = [
-            prepare_row({"target": puzzle.target, "nums": puzzle.numbers}, {"prompt_style": style})
+            worded({"target": puzzle.target, "nums": puzzle.numbers}, style)
             | {"ability": "math", "extra_info": {"split": split, "index": index}}
             for index, puzzle in enumerate(members)
         ]
@@ -55,8 +55,9 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     with exit_on_error():
         paths = [args.source.expanduser()] if args.source else download_dataset_files(REPOSITORY, "*train*.parquet")
-        puzzles = read_puzzles(paths, args.numbers)
-        write_splits(puzzles, args.test_size, args.prompt_style, args.local_save_dir.expanduser())
+        folder = args.local_save_dir.expanduser()
+        require_replaceable([folder / "train.parquet", folder / "test.parquet"], paths)
+        write_splits(read_puzzles(paths, args.numbers), args.test_size, args.prompt_style, folder)
 
 
 if __name__ == "__main__":

@@ -11,11 +11,17 @@ GENERATED = {"val": (0, 500), "train": (500, 8500)}
 
 
 def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """A prompt that this recipe wrote follows `recipe.prompt_style`. Anyone else's is kept as it is."""
+    """A puzzle is one task, however it is worded and in whichever order its numbers stand."""
+    row = worded(row, recipe["prompt_style"])
+    return row | {"task_key": f"countdown {Puzzle(row['target'], tuple(row['nums'])).key}"}
+
+
+def worded(row: Mapping[str, Any], prompt_style: str) -> dict[str, Any]:
+    """A prompt that this recipe wrote follows the style. Anyone else's is kept as it is."""
     puzzle = Puzzle.from_row(row)
     prompt = row.get("prompt")
     if not prompt or any(prompt == prompts.whole_puzzle(puzzle, style) for style in prompts.STYLES):
-        prompt = prompts.whole_puzzle(puzzle, recipe["prompt_style"])
+        prompt = prompts.whole_puzzle(puzzle, prompt_style)
     return {
         **row,
         "target": puzzle.target,

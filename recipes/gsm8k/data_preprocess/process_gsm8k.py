@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1.data.splits import data_files, one_format
-from agent_r1.data.tables import iter_rows, table_stem, write_rows
+from agent_r1.data.tables import iter_rows, require_replaceable, table_stem, write_rows
 from agent_r1.data.tasks import require_columns, row_errors
 from agent_r1.errors import DataError, exit_on_error
 from recipes.gsm8k.data_preprocess.rows import RAW_COLUMNS, download_split, stored_row
@@ -49,10 +49,11 @@ def main(argv: list[str] | None = None, mode: str = "single") -> None:
     args = parser.parse_args(argv)
     with exit_on_error():
         sources = find_splits(args.source and args.source.expanduser())
+        targets = {split: args.local_save_dir.expanduser() / f"{split}.parquet" for split in sources}
+        require_replaceable(targets.values(), [path for paths in sources.values() for path in paths])
         for split, rows in {split: read_split(paths, mode, split) for split, paths in sources.items()}.items():
-            path = args.local_save_dir.expanduser() / f"{split}.parquet"
-            write_rows(rows, path)
-            print(f"{len(rows)} problems in {path}")
+            write_rows(rows, targets[split])
+            print(f"{len(rows)} problems in {targets[split]}")
 
 
 if __name__ == "__main__":

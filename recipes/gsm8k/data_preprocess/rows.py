@@ -23,6 +23,8 @@ def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, 
     question, prompt = str(row.get("question") or ""), row.get("prompt")
     prepared = {**row, "data_source": row.get("data_source") or REPOSITORY}
     prepared["reward_model"] = {"style": "rule", "ground_truth": label}
+    if asked := question or (row.get("extra_info") or {}).get("question"):
+        prepared["task_key"] = asked
     if not prompt or any(prompt == question_prompt(question, mode) for mode in REQUESTS):
         prepared["prompt"] = compact_prompt(question) if is_compact else question_prompt(question, recipe["mode"])
         if (is_compact or recipe["mode"] != "tool") and row.get("agent_name") == "gsm8k_tool":
@@ -49,6 +51,7 @@ def stored_row(row: Mapping[str, Any], mode: str, split: str, index: int) -> dic
     """With all the columns of the published files."""
     raw = {column: str(row[column]) for column in RAW_COLUMNS}
     prepared = prepare_row(raw, {"mode": mode})
+    del prepared["task_key"]
     label = prepared["reward_model"]["ground_truth"]
     prepared |= {"ability": "math", "ground_truth": label}
     prepared["extra_info"] = {"split": split, "index": index, **raw, "ground_truth": label}

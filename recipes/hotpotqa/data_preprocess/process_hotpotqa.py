@@ -11,7 +11,7 @@ from typing import Any
 
 from agent_r1.data.download import download_dataset_files
 from agent_r1.data.release import fetch_release
-from agent_r1.data.tables import write_rows
+from agent_r1.data.tables import require_replaceable, write_rows
 from agent_r1.data.tasks import row_errors
 from agent_r1.errors import DataError, exit_on_error
 from recipes.hotpotqa.data_preprocess.raw import find_splits, read_records
@@ -39,8 +39,10 @@ def build(dataset: Dataset, data_dir: Path, sources: Mapping[str, list[Path]], o
     splits = [split for split in sources if split in dataset.question_files]
     if not splits:
         raise DataError(f"{dataset.name} is for evaluation, so its --source needs a dev or validation file.")
+    raw = [path for paths in sources.values() for path in paths]
+    require_replaceable([dataset.questions(data_dir, split) for split in splits], raw)
     questions = {split: _read_questions(sources[split], dataset, split) for split in splits}
-    build_corpus([path for paths in sources.values() for path in paths], data_dir / dataset.corpus_folder, overwrite)
+    build_corpus(raw, data_dir / dataset.corpus_folder, overwrite)
     for split, rows in questions.items():
         write_rows(rows, dataset.questions(data_dir, split))
         print(f"{len(rows)} questions in {dataset.questions(data_dir, split)}")

@@ -1,7 +1,6 @@
 """Questions as verl-style rows."""
 
 from collections.abc import Mapping
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -65,9 +64,8 @@ def default_rows(split: str, recipe: Mapping[str, Any]) -> list[dict[str, Any]]:
     data_dir = Path(recipe["data_dir"]).expanduser()
     if split == "train":
         return _questions(HOTPOTQA, data_dir, "train")
-    tables = [_questions(dataset, data_dir, "validation") for dataset in validated_on(recipe["cross_eval"])]
-    # In turns, so that data.val_max_samples leaves some of each data set.
-    return [row for turn in zip_longest(*tables) for row in turn if row]
+    datasets = validated_on(recipe["cross_eval"])
+    return [row for dataset in datasets for row in _questions(dataset, data_dir, "validation")]
 
 
 def _questions(dataset: Dataset, data_dir: Path, split: str) -> list[dict[str, Any]]:

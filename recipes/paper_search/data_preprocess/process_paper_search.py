@@ -6,7 +6,7 @@ The release has no papers. --corpus builds the local paper service's corpus from
 import argparse
 from pathlib import Path
 
-from agent_r1.data.tables import write_rows
+from agent_r1.data.tables import require_replaceable, write_rows
 from agent_r1.errors import DataError, exit_on_error
 from recipes.paper_search.data_preprocess.build_corpus import build_corpus
 from recipes.paper_search.data_preprocess.rows import TEST_FILE, TRAIN_FILE, Query, fetch_queries, read_queries
@@ -50,6 +50,7 @@ def _require_apart(training: list[Query], earlier_test: Path) -> None:
 def prepare(args: argparse.Namespace) -> None:
     data_dir = args.local_save_dir
     sources = _query_files(args.source) if args.source else {}
+    require_replaceable([data_dir / name for name in sources], sources.values())
     queries = {name: read_queries(path) for name, path in sources.items()}
     if queries and TEST_FILE not in queries and (data_dir / TEST_FILE).exists():
         _require_apart(queries[TRAIN_FILE], data_dir / TEST_FILE)

@@ -18,7 +18,7 @@ from agent_r1.errors import RunError
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.terminal import Terminal
 from agent_r1.services.endpoint import Endpoint
-from agent_r1.trainer.evaluation import WITHOUT_TRAINING, player
+from agent_r1.trainer.evaluation import player
 from agent_r1.trainer.metrics import too_many_failed
 from agent_r1.trajectory import Task
 from recipes.paper_search.data_preprocess.rows import DATA_SOURCE, Query, prepare_row, read_queries
@@ -41,7 +41,7 @@ def _configure(args: argparse.Namespace) -> Config:
         model = str(policy_folder(folder).resolve()) if folder.is_dir() and not args.base_url else args.model
         overrides.append(f"actor_rollout_ref.model.path={quoted(model)}")
     one_each = [f"{ROLLOUT}.val_kwargs.n=1", f"{ROLLOUT}.agent.max_concurrency={args.concurrency}"]
-    config = load_config([*overrides, *args.overrides, *one_each, *WITHOUT_TRAINING])
+    config = load_config([*overrides, *args.overrides, *one_each])
     check_agent(config)
     return config
 

@@ -14,7 +14,7 @@ from filelock import FileLock
 from rich.progress import track
 
 from agent_r1.data.release import fetch_release
-from agent_r1.data.tables import write_rows
+from agent_r1.data.tables import keep_earlier, require_replaceable, write_rows
 from agent_r1.data.tasks import row_errors
 from agent_r1.errors import DataError, exit_on_error
 from agent_r1.files import write_text
@@ -48,6 +48,7 @@ def build(source: Path, target: Path, kind: str | None = None) -> None:
         raise DataError(f"{raw.catalogue.parent} has no items_human_ins.json. Add it, or pass --goals synthetic.")
     if (target / STORE).exists() and not was_built_here(target / STORE):
         raise DataError(f"{target} holds the release's shop. Remove it, or set --local_save_dir.")
+    require_replaceable(target / name for name in TASK_FILES.values())
     target.mkdir(parents=True, exist_ok=True)
     with FileLock(target / ".build.lock"):
         goals: list[Goal] = []
@@ -59,7 +60,7 @@ def build(source: Path, target: Path, kind: str | None = None) -> None:
 
 
 def _products(raw: RawFiles, kind: str, goals: list[Goal], target: Path) -> Generator[Product, None, None]:
-    """Fills `goals` on the way. Only once all is read does it remove the goals of an earlier build from `target`."""
+    """Fills `goals` on the way. Only once all is read does it move the goals of an earlier build aside."""
     instructions = str(raw.human_instructions if kind == "human" else raw.attributes)
     for listing in track(read_listings(raw), raw.catalogue.name, transient=True):
         with row_errors(instructions, listing.product.asin):
@@ -69,8 +70,8 @@ def _products(raw: RawFiles, kind: str, goals: list[Goal], target: Path) -> Gene
         yield listing.product
     if len(goals) < 2:
         raise DataError(f"{instructions} gives {len(goals)} goals for {raw.catalogue}, and two splits need 2 or more.")
-    for name in (*TASK_FILES.values(), GOALS):
-        (target / name).unlink(missing_ok=True)
+    for path in filter(Path.exists, (target / name for name in (*TASK_FILES.values(), GOALS))):
+        keep_earlier(path)
 
 
 def _write_goals(goals: list[Goal], target: Path, label: str) -> None:
