@@ -7,6 +7,11 @@ from typing import Any
 from agent_r1.packed import unpacks_prompt
 
 Message = dict[str, Any]
+CORRECTNESS_KEYS = (
+    ("acc", "is_correct", "correct"),
+    ("success", "is_success", "solved", "is_solved", "won", "is_won", "passed", "is_passed", "accuracy"),
+)
+"""The metrics that say whether an episode is correct, by precedence. Those of one rank must all say so."""
 
 
 class Termination(StrEnum):
@@ -20,6 +25,15 @@ class Termination(StrEnum):
     POLICY_ERROR = "policy_error"
     TIMEOUT = "timeout"
     ERROR = "error"
+
+
+CUT_SHORT = (
+    Termination.MAX_STEPS,
+    Termination.PROMPT_TOO_LONG,
+    Termination.RESPONSE_TOO_LONG,
+    Termination.POLICY_ERROR,
+)
+"""The endings that may come before an answer does."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +53,11 @@ class Task:
 
     def get(self, column: str, default: Any = None) -> Any:
         return self.metadata.get(column, default)
+
+    @property
+    def source_name(self) -> str:
+        """The name under which its rewards are compared and reported."""
+        return self.source or self.data_source
 
     @property
     def instruction(self) -> str:
@@ -79,6 +98,8 @@ class Step:
     """With trainer.max_staleness, the number of iterations behind the weights that sampled it."""
     results: list[str] = field(default_factory=list)
     """What the environment's tools answered to the reply's calls, for a person to read."""
+    by_policy: bool = True
+    """False if a role's own endpoint wrote it."""
 
     @property
     def is_trained(self) -> bool:
@@ -106,6 +127,32 @@ class Trajectory:
 
 
 @dataclass(kw_only=True)
+class Outcome:
+    """The record of an episode's scoring, from which the run settles its verdict and its charge."""
+
+    answered: bool = True
+    is_mistake: bool = False
+    """It ended in an exception for which the policy is to blame."""
+    has_set_reward: bool = False
+    """`agent.policy_error_reward` has paid for that mistake."""
+    reward: float | None = None
+    last_rewards: list[float] = field(default_factory=list)
+    penalties: list[float] = field(default_factory=list)
+    """For each of the policy's trajectories, the sum of its negative rewards."""
+    claims: dict[str, float] = field(default_factory=dict)
+    """What its scorer reported, which goes before the episode's other metrics."""
+    stated: bool | None = None
+    """Whether it is correct, where user code has said so."""
+    empty_answer_reward: float = 0.0
+    charge: float = 0.0
+    """What has been added to its reward for ending without an answer."""
+
+    @property
+    def is_charged(self) -> bool:
+        return not (self.answered or self.has_set_reward)
+
+
+@dataclass(kw_only=True)
 class Episode:
     """One attempt at a task. A failed episode has an `error` and is never trained on."""
 
@@ -113,7 +160,8 @@ class Episode:
     task: Task = field(default_factory=lambda: Task("", []))
     trajectories: list[Trajectory] = field(default_factory=list)
     termination: Termination = Termination.STOP
-    is_correct: bool = False
+    is_correct: bool | None = None
+    """None where nothing says so, and the rewards are not on a scale from 0 to 1."""
     metrics: dict[str, float] = field(default_factory=dict)
     artifacts: dict[str, Any] = field(default_factory=dict)
     """From the flow to the evaluator. A reward function is given `answer`."""
@@ -123,10 +171,25 @@ class Episode:
     traceback: str | None = None
     seconds: float = field(default=0.0, compare=False)
     """How long it took, waiting for the model included."""
+    outcome: Outcome = field(default_factory=Outcome, compare=False, repr=False)
 
     @property
     def steps(self) -> list[Step]:
         return [step for trajectory in self.trajectories for step in trajectory.steps]
+
+    @property
+    def policy_trajectories(self) -> list[Trajectory]:
+        """All but those of roles that have an endpoint of their own."""
+        return [each for each in self.trajectories if any(step.by_policy for step in each.steps)]
+
+    @property
+    def policy_steps(self) -> list[Step]:
+        return [step for step in self.steps if step.by_policy]
+
+    @property
+    def last_reply(self) -> str:
+        """The policy's."""
+        return steps[-1].model_response if (steps := self.policy_steps) else ""
 
     @property
     def reward(self) -> float:

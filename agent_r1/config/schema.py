@@ -172,7 +172,7 @@ class EpisodeConfig(Section):
     process_timeout: Operational[PositiveFloat] = 300.0
     process_memory_gb: Operational[PositiveFloat] = 4.0
     policy_errors: Names = []
-    policy_error_reward: float = 0.0
+    policy_error_reward: float | None = None
     num_workers: Operational[Count] = 8
 
     def sends_only_the_prompt(self, flow: str | None = None) -> bool:

@@ -40,8 +40,9 @@ class Action:
 Transition = tuple[Observation | None, float | None, bool, dict[str, Any]]
 """The next observation (unused once done), the reward (None runs the reward function on the reply), done, and info.
 
-Numbers in info become the episode's metrics, the latest winning. `acc` says whether the episode succeeded, and
-`termination` replaces the reason `env_done`. The viewer shows `tool_results`, a list of texts, under the reply's calls.
+Numbers in info become the episode's metrics, the latest winning. A key such as `acc` or `success` says whether the
+episode succeeded, and `termination` replaces the reason `env_done`. The viewer shows `tool_results`, a list of texts,
+under the reply's calls.
 """
 
 
@@ -64,9 +65,9 @@ class AgentEnv(ABC):
     def step(self, action: Action) -> Transition | Awaitable[Transition]:
         """The next observation, the reward, whether the episode is done, and a dict whose numbers become metrics."""
 
-    async def _reward_if_cut_short(self) -> float:
-        """Added to the last step of an episode that ends before the environment is done."""
-        return 0.0
+    async def _reward_if_cut_short(self) -> float | None:
+        """Added to the last step of an episode that is cut short. None has it charged for giving no answer."""
+        return None
 
     async def close(self) -> None:  # noqa: B027
         """Called when the episode ends, for whatever reason."""

@@ -38,4 +38,8 @@ class CommandEnv(ToolEnv):
         self.tool_metrics["tool_calls"] += 1
         return self._malformed(f"the reply held no call of {self._tool_name}")[0]
 
+    async def _reward_if_cut_short(self) -> float:
+        """Every step has had its reward, and there is no answer to wait for."""
+        return 0.0
+
     _run_command = run_command  # Copies of the first release's recipes call it so.

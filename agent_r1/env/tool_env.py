@@ -13,14 +13,16 @@ from agent_r1.chat import hermes
 from agent_r1.chat.format import EXAMPLE_CALL
 from agent_r1.chat.reply import read_reply
 from agent_r1.env.base import Action, AgentEnv, Observation, Transition, register_env
+from agent_r1.env.copies import CURRENT_TASK, copy_task
 from agent_r1.env.isolated import ToolCaller
 from agent_r1.env.tools import BaseTool, FunctionTool, ToolError, ToolSpec, find_tool, make_tool
 from agent_r1.errors import ConfigError
 from agent_r1.isolation.wire import Overrun
-from agent_r1.trajectory import Message, Termination
+from agent_r1.trajectory import CORRECTNESS_KEYS, Message, Task, Termination
 
 Outcome = tuple[str, float]
 MAX_COMPLAINT_CHARACTERS = 300
+SAID_OF_A_CALL = {key for keys in CORRECTNESS_KEYS for key in keys} - {"acc"}
 
 
 @register_env("tool")
@@ -33,6 +35,9 @@ class ToolEnv(AgentEnv):
     """The episode's counts of calls and errors, and what its tools have reported."""
     results_if_malformed: str
     """The last reply's results if a call was malformed, and otherwise empty. It serves prompts without a history."""
+    _episode_task: Task | None = None
+    """Set in a worker process, which has no current task."""
+    _task_copy: Task | None = None
 
     # Copies of the first release's recipes read these.
     _row = property(attrgetter("task_row"))
@@ -74,7 +79,7 @@ class ToolEnv(AgentEnv):
         self._caller = ToolCaller(tool_timeout, objects, may_leave=not self.stays_in_trainer)
 
     async def reset(self, **row: Any) -> Observation:
-        self.task_row = row
+        self.task_row, self._task_copy = row, None
         self._turns: list[list[Message]] = []
         self.tool_metrics = dict.fromkeys(("tool_calls", "malformed_tool_calls", "tool_errors", "tool_timeouts"), 0)
         return Observation(messages=row["raw_prompt"])
@@ -131,10 +136,11 @@ class ToolEnv(AgentEnv):
         return await self._execute(tool, call.arguments)
 
     async def _execute(self, tool: BaseTool, arguments: dict[str, Any]) -> Outcome:
+        kwargs = {"row": self.task_row, **self._tools_kwargs}
+        if isinstance(tool, FunctionTool) and tool.task_parameters:
+            kwargs["task"] = self._task()
         try:
-            response, reward, info = await self._caller.execute(
-                tool, arguments, {"row": self.task_row, **self._tools_kwargs}
-            )
+            response, reward, info = await self._caller.execute(tool, arguments, kwargs)
         except ToolError as error:
             self.tool_metrics["tool_errors"] += 1
             return f"Error: {error}", 0.0
@@ -146,8 +152,14 @@ class ToolEnv(AgentEnv):
             self.tool_metrics["tool_timeouts" if is_late else "tool_errors"] += 1
             problem = f"gave no answer within {self._timeout:g} s" if is_late else "ran out of memory"
             return f"Error: the tool {tool.name} {problem}.", 0.0
-        self.tool_metrics.update(info)
+        # A tool's `success` is that of its call, and must not pass for the episode's.
+        self.tool_metrics |= {f"tool_{key}" if key in SAID_OF_A_CALL else key: value for key, value in info.items()}
         return response.text, 0.0 if reward is None else reward
+
+    def _task(self) -> Task | None:
+        if self._task_copy is None and (task := self._episode_task or CURRENT_TASK.get()):
+            self._task_copy = copy_task(task)
+        return self._task_copy
 
     def _malformed(self, problem: str) -> Outcome:
         self.tool_metrics["malformed_tool_calls"] += 1

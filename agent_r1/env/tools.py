@@ -57,9 +57,9 @@ class FunctionTool(BaseTool):
         self.description = inspect.getdoc(function) or ""
         hints = get_type_hints(function, include_extras=True)
         fields: dict[str, Any] = {}
-        self._given_the_task = [key for key, hint in hints.items() if hint is Task and key != "return"]
+        self.task_parameters = [key for key, hint in hints.items() if hint is Task and key != "return"]
         for key, parameter in inspect.signature(function).parameters.items():
-            if key in self._given_the_task:
+            if key in self.task_parameters:
                 continue
             if key not in hints or parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise ConfigError(f"The tool '{name}' needs named, typed parameters, but '{parameter}' is not one.")
@@ -81,11 +81,14 @@ class FunctionTool(BaseTool):
         return FunctionTool, (self._function, self.name)
 
     def _checked(self, args: dict[str, Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        row = kwargs.get("row", {})
-        truth = (row.get("reward_model") or {}).get("ground_truth")
-        task = Task("", row.get("raw_prompt", []), row.get("data_source") or "default", truth, row)
+        task = kwargs.get("task")
+        if self.task_parameters and task is None:
+            # Outside an episode, as in a test of the tool, there is only the row.
+            row = kwargs.get("row", {})
+            truth = (row.get("reward_model") or {}).get("ground_truth")
+            task = Task("", row.get("raw_prompt", []), row.get("data_source") or "default", truth, row)
         try:
-            return dict(self._arguments.model_validate(args)) | dict.fromkeys(self._given_the_task, task)
+            return dict(self._arguments.model_validate(args)) | dict.fromkeys(self.task_parameters, task)
         except ValidationError as error:
             raise ToolError(error.errors()[0]["msg"]) from error
 

@@ -1,7 +1,6 @@
 """Playing flows that reach the model through the gateway."""
 
 import asyncio
-import copy
 import inspect
 import random
 import sys
@@ -11,6 +10,7 @@ from typing import Any
 
 from agent_r1.concurrency import call, call_aside
 from agent_r1.config.schema import Config
+from agent_r1.env.copies import copy_task
 from agent_r1.errors import ConfigError
 from agent_r1.flow.functions import AgentConfig, Rollout
 from agent_r1.gateway import pairing
@@ -53,7 +53,7 @@ class ClientPlayer:
                 **settings,
             )
             try:
-                result = await _run(flow.function, copy.deepcopy(episode.task), config)
+                result = await _run(flow.function, copy_task(episode.task), config)
             except Exception as error:
                 if session.failure is None:
                     if any(call.delivered for lane in session.lanes for call in lane.calls):

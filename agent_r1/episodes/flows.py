@@ -8,6 +8,7 @@ from typing import Any
 from agent_r1.config.schema import EpisodeConfig
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.env.base import AgentEnv
+from agent_r1.env.copies import copy_data, copy_settings
 from agent_r1.env.tools import TOOLS
 from agent_r1.errors import ConfigError
 from agent_r1.flow import command  # noqa: F401  (registers the flow "command")
@@ -24,6 +25,7 @@ ONE_STEP_FLOWS = ("single_step_agent", "single_turn_agent")
 class FlowFactory:
     def __init__(self, config: EpisodeConfig) -> None:
         self._config = config
+        self._flow_args = copy_settings(config.flow_args)
         self._declared = _read_declarations(config.agent_flow_config_path) if config.agent_flow_config_path else {}
 
     def name_for(self, task: Task) -> str:
@@ -44,10 +46,10 @@ class FlowFactory:
 
     def build(self, task: Task) -> AgentFlowBase | Rollout:
         name = self.name_for(task)
-        args = dict(self._declared.get(name, {}))
+        args = copy_settings(self._declared.get(name, {}))
         found = load_object(args.pop("_target_")) if "_target_" in args else self._find(name)
         if name == self._config.default_agent_flow or found is _ToolAgent:
-            args.update(self._config.flow_args)
+            args.update(copy_settings(self._flow_args))
         if inspect.isclass(found) and issubclass(found, AgentFlowBase):
             return found(**args)
         if inspect.isclass(found) and issubclass(found, Workflow):
@@ -67,7 +69,7 @@ class FlowFactory:
             try:
                 flow = self.build(task)
                 if isinstance(flow, AgentEnvLoop):
-                    flow.make_env(**task.metadata)
+                    flow.make_env(**copy_data(task.metadata))
             except SystemExit as error:
                 raise ConfigError(f"Building the agent flow '{name}' raised {error!r}. Remove that exit.") from error
             except TypeError as error:

@@ -4,10 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from agent_r1.episodes.outcomes import record_outcome
 from agent_r1.errors import AgentR1Error
 from agent_r1.flow.base import PromptTooLongError
 from agent_r1.gateway.structured import MisfitError
-from agent_r1.trajectory import Episode, Termination
+from agent_r1.trajectory import Episode, Outcome, Termination
 
 LAST_REPLY = "last_reply"
 """The artifact of a failed episode for which a reply may be to blame."""
@@ -46,12 +47,14 @@ def ending_of_mistake(error: BaseException, policy_errors: Sequence[str]) -> Ter
     return None
 
 
-def end_in_mistake(episode: Episode, ending: Termination, reward: float) -> None:
-    for trajectory in episode.trajectories:
-        trajectory.steps[-1].reward += reward
-        trajectory.reward = reward
-    episode.termination, episode.is_correct = ending, False
-    episode.score = episode.trajectories[-1].total_reward
+def end_in_mistake(episode: Episode, ending: Termination, reward: float | None) -> None:
+    """Without a `reward`, it is charged as any episode without an answer is."""
+    for trajectory in episode.policy_trajectories:
+        trajectory.reward = reward or 0.0
+        trajectory.steps[-1].reward += trajectory.reward
+    episode.termination, episode.score = ending, episode.policy_trajectories[-1].total_reward
+    episode.outcome = Outcome(answered=False, is_mistake=True, has_set_reward=reward is not None)
+    record_outcome(episode)
 
 
 def advice(failed: Episode) -> str:

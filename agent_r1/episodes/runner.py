@@ -1,11 +1,11 @@
 """From tasks to scored episodes."""
 
 import asyncio
-import copy
 import random
 import traceback
+import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, replace
 from functools import cache
@@ -16,11 +16,13 @@ from agent_r1.concurrency import being_cancelled, deadline, watched
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import hide
 from agent_r1.config.task_sources import by_source
+from agent_r1.env.copies import CURRENT_TASK, copy_data, copy_settings, copy_task
 from agent_r1.episodes import mistakes
 from agent_r1.episodes.clients import ClientPlayer
 from agent_r1.episodes.endpoint_recorder import EndpointRecorder
 from agent_r1.episodes.flows import FlowFactory
 from agent_r1.episodes.history_budget import HistoryBudget
+from agent_r1.episodes.outcomes import RewardScales
 from agent_r1.episodes.recorder import Recorder, ScriptedRecorder
 from agent_r1.episodes.scoring import Scorer, Scorers
 from agent_r1.episodes.stragglers import Stragglers
@@ -31,7 +33,7 @@ from agent_r1.gateway.responders import OtherModel, OwnModel
 from agent_r1.isolation.calls import isolated_in, start_pool, supervising
 from agent_r1.model.sampler import Sampler, SamplingParams
 from agent_r1.services.endpoint import Endpoint
-from agent_r1.trajectory import Episode, Step, Task, Termination, Trajectory
+from agent_r1.trajectory import CUT_SHORT, Episode, Outcome, Step, Task, Termination, Trajectory
 
 IDLE_SECONDS = 5.0
 """For the history budget: longer than an environment's step."""
@@ -69,7 +71,10 @@ class EpisodeRunner:
         notify: Callable[[str], None] = lambda message: None,
         demonstrator: Callable[[Task, dict[str, Any]], Any] | None = None,
         scorers: Scorers | None = None,
+        scales: RewardScales | None = None,
     ) -> None:
+        self._scales = scales or RewardScales()
+        self._earlier: dict[tuple[str, bool], list[weakref.ref[Episode]]] = {}
         self._demonstrator = demonstrator
         self._config = config
         self._rollout = config.actor_rollout_ref.rollout
@@ -91,9 +96,12 @@ class EpisodeRunner:
         seed: str = "",
         is_validation: bool = False,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
-        on_group: Callable[[list[Episode]], None] = lambda group: None,
+        on_group: Callable[[list[Episode]], None] | None = None,
     ) -> list[Episode]:
-        """Every rollout of every task, in order. An episode that fails comes back with its error."""
+        """Every rollout of every task, in order. An episode that fails comes back with its error.
+
+        A caller that takes groups as they end, through `on_group`, settles the batches that it makes of them.
+        """
         attempts = self._rollout.val_kwargs.n if is_validation else self._rollout.n
         groups = [[Episode(id=f"{task.id}:{attempt}", task=task) for attempt in range(attempts)] for task in tasks]
         episodes = [episode for group in groups for episode in group]
@@ -113,7 +121,8 @@ class EpisodeRunner:
                 if ended[number] == attempts:
                     if not is_validation:
                         await self._score_group(groups[number], seed)
-                    on_group(groups[number])
+                    if on_group:
+                        on_group(groups[number])
 
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(supervising(self._pool))
@@ -132,7 +141,16 @@ class EpisodeRunner:
         self._unseen_roles -= {trajectory.name for episode in episodes for trajectory in episode.trajectories}
         for role in self._unseen_roles:
             self._notify_once(f"agent.roles names '{role}', but no trajectory so far has that name.")
+        if not on_group:
+            self._settle(episodes, seed, is_validation)
         return episodes
+
+    def _settle(self, episodes: list[Episode], seed: str, is_validation: bool) -> None:
+        """Runs with one seed are parts of one batch, and a later part may show more of the rewards' scale."""
+        earlier = (reference() for reference in self._earlier.get((seed, is_validation), []))
+        batch = [*filter(None, earlier), *episodes]
+        self._earlier = {(seed, is_validation): [weakref.ref(episode) for episode in batch]}
+        self._scales.settle(batch, is_validation)
 
     def _sampling_params(self, config: Config, is_validation: bool) -> SamplingParams:
         settings = self._rollout.val_kwargs if is_validation else self._rollout
@@ -145,7 +163,9 @@ class EpisodeRunner:
         )
 
     async def _fill(self, episode: Episode, seed: str, batch: _Batch) -> None:
-        flow = self._sources[episode.task.source].flows.name_for(episode.task)
+        source = self._sources[episode.task.source]
+        flow = source.flows.name_for(episode.task)
+        CURRENT_TASK.set(episode.task)
         try:
             async with deadline(self._rollout.agent.episode_timeout) as time_allowed:
                 await watched(self._play(episode, seed, batch), f"the flow {flow}")
@@ -157,19 +177,24 @@ class EpisodeRunner:
                 raise
             if time_allowed.has_passed or not self._was_a_mistake(episode, error):
                 self._fail(episode, error, time_allowed.has_passed)
+        if episode.outcome.is_charged:
+            await self._score_or_fail([episode], source.scorer.score_empty_answer(episode), "the reward function")
 
     async def _score_group(self, group: list[Episode], seed: str) -> None:
         task, finished = group[0].task, [episode for episode in group if not episode.error]
         if not (reward := self._sources[task.source].scorer.group_reward) or not finished:
             return
+        with isolated_in(self._pool, f"{seed}/{task.id}"):
+            await self._score_or_fail(finished, reward.add_to(finished), "the group reward")
+
+    async def _score_or_fail(self, episodes: list[Episode], scoring: Coroutine[Any, Any, None], name: str) -> None:
         try:
-            with isolated_in(self._pool, f"{seed}/{task.id}"):
-                async with deadline(self._rollout.agent.episode_timeout) as time_allowed:
-                    await watched(reward.add_to(finished), "the group reward")
+            async with deadline(self._rollout.agent.episode_timeout) as time_allowed:
+                await watched(scoring, name)
         except FatalError:
             raise
         except Exception as error:
-            for episode in finished:
+            for episode in episodes:
                 self._fail(episode, error, time_allowed.has_passed)
 
     def _fail(self, episode: Episode, error: BaseException, is_late: bool) -> None:
@@ -178,21 +203,23 @@ class EpisodeRunner:
         cause = f"no end within agent.episode_timeout ({self._rollout.agent.episode_timeout} s)" if is_late else error
         episode.error = hide(f"{type(error).__name__}: {cause}", self._config._secrets)
         episode.traceback = hide(traceback.format_exc(), self._config._secrets)
-        episode.trajectories, episode.metrics, episode.score, episode.is_correct = [], {}, None, False
+        episode.trajectories, episode.metrics, episode.score, episode.outcome = [], {}, None, Outcome()
 
     def _was_a_mistake(self, episode: Episode, error: BaseException) -> bool:
         """If so, the episode keeps its steps and gets the reward for that."""
         agent = self._sources[episode.task.source].config.actor_rollout_ref.rollout.agent
-        if not episode.steps or episode.termination in (Termination.ERROR, Termination.TIMEOUT):
+        if not episode.policy_steps or episode.termination in (Termination.ERROR, Termination.TIMEOUT):
             return False
         if ending := mistakes.ending_of_mistake(error, agent.policy_errors):
             mistakes.end_in_mistake(episode, ending, agent.policy_error_reward)
+            reward = agent.policy_error_reward
+            paid = "are scored as having no answer" if reward is None else f"get the reward {reward:g}"
             self._notify_once(
-                f"Episodes that end in {type(error).__name__} count as the policy's mistake, and get the reward "
-                f"{agent.policy_error_reward:g} (agent.policy_error_reward)."
+                f"Episodes that end in {type(error).__name__} count as the policy's mistake, and {paid} "
+                "(agent.policy_error_reward)."
             )
         elif not mistakes.is_outage(error):
-            episode.artifacts = {mistakes.LAST_REPLY: episode.steps[-1].model_response}
+            episode.artifacts = {mistakes.LAST_REPLY: episode.last_reply}
         return ending is not None
 
     async def _play(self, episode: Episode, seed: str, batch: _Batch) -> None:
@@ -201,7 +228,7 @@ class EpisodeRunner:
         idle_seconds = IDLE_SECONDS if isinstance(flow, AgentFlowBase) else CLIENT_IDLE_SECONDS
         recorder, responder = self._model_for_episode(source.config, seed, batch, idle_seconds)
         if self._demonstrator and isinstance(recorder, ScriptedRecorder):
-            recorder.player = self._demonstrator(episode.task, source.config.recipe)
+            recorder.player = self._demonstrator(copy_task(episode.task), copy_settings(source.config.recipe))
         with closing(recorder):
             if isinstance(flow, AgentFlowBase):
                 return await self._play_steps(flow, episode, recorder, seed, batch.is_validation)
@@ -228,9 +255,8 @@ class EpisodeRunner:
         source = self._sources[episode.task.source]
         flow.config, flow.tokenizer, flow._model = source.config, self._chat and self._chat.tokenizer, recorder
         flow.rng = random.Random(f"{seed}/flow")
-        # A copy: flows append to raw_prompt, and the task is shared by its whole group.
         task = episode.task
-        row = copy.deepcopy({**task.metadata, "raw_prompt": task.messages, "is_validation": validating})
+        row = copy_data({**task.metadata, "raw_prompt": task.messages, "is_validation": validating})
         row |= {"is_demonstration": True} if self._demonstrator else {}
         try:
             output = await flow.run(recorder.sampling_params, **row)
@@ -256,7 +282,15 @@ class EpisodeRunner:
         episode.termination = Termination(
             output.termination or ("response_too_long" if steps[-1].truncated else "stop")
         )
+        episode.outcome.answered = _has_answer(output)
         await source.scorer.score_steps(episode, unscored)
+
+
+def _has_answer(output: AgentFlowOutput) -> bool:
+    last = output.steps[-1].reward_score
+    if last is None or output.answered is None:
+        return last != 0 or output.termination not in CUT_SHORT
+    return output.answered
 
 
 def _rewarded_so_far(recorder: Recorder | EndpointRecorder) -> list[Step]:

@@ -1,16 +1,18 @@
 """Giving a played episode its rewards."""
 
-import copy
-
 from agent_r1.config.schema import Config
+from agent_r1.episodes.mistakes import is_outage
+from agent_r1.episodes.outcomes import record_outcome
 from agent_r1.errors import ConfigError
-from agent_r1.flow.evaluators import FULL_REWARD, EvalOutput, load_evaluator
+from agent_r1.flow.evaluators import EvalOutput, load_evaluator
 from agent_r1.flow.group_reward import GroupReward
 from agent_r1.flow.reward import RewardFunction, finite_reward
 from agent_r1.trajectory import Episode, Step
 
 
 class Scorer:
+    """The reward function, the evaluator and the group reward of one task source."""
+
     def __init__(self, config: Config) -> None:
         self._evaluator = load_evaluator(config)
         self._function = RewardFunction.from_config(config.custom_reward_function)
@@ -24,15 +26,17 @@ class Scorer:
         if self._evaluator:
             return await self.score_episode(episode)
         for step in [] if self._needs_no_reward else unscored:
-            step.reward, extra = await self._function.score(episode.task, step.model_response)
-            episode.metrics |= extra
-        episode.is_correct = episode.metrics.get("acc", episode.reward) >= FULL_REWARD
-        return None
+            step.reward = await self._score_reply(episode, step.model_response)
+        return record_outcome(episode, has_reward=not (self._needs_no_reward and unscored))
 
     async def score_episode(self, episode: Episode) -> None:
         """A trajectory without a reward of its own gets the episode's. Either goes on its last step."""
-        output = await self._evaluate(episode)
-        episode.score, episode.is_correct = output.reward, bool(output.is_correct)
+        said_by_flow = episode.is_correct
+        evaluated = await self._evaluate(episode)
+        output = evaluated or EvalOutput(0.0)
+        episode.score = output.reward
+        if (verdict := said_by_flow if output.is_correct is None else output.is_correct) is not None:
+            episode.outcome.claims = {"acc": float(verdict)}
         episode.metrics |= {signal.name: signal.value for signal in output.signals}
         episode.artifacts |= output.metadata or {}
         for trajectory in episode.trajectories:
@@ -41,29 +45,45 @@ class Scorer:
             for step in trajectory.steps:
                 step.reward = finite_reward(step.reward, "The evaluator")
             trajectory.steps[-1].reward += trajectory.reward
+        record_outcome(episode, has_reward=evaluated is not None)
 
-    async def _evaluate(self, episode: Episode) -> EvalOutput:
-        own = [trajectory.reward for trajectory in episode.trajectories if trajectory.reward is not None]
-        if episode.score is not None:
-            reward = episode.score
-        elif self._evaluator:
-            return await self._evaluator(copy.deepcopy(episode.task), episode)
-        elif own:
-            reward = own[-1]
-        elif self._has_function:
-            answer = episode.artifacts.get("answer", episode.steps[-1].model_response)
+    async def score_empty_answer(self, episode: Episode) -> None:
+        """Ask the reward function what an episode without an answer is worth."""
+        if self._evaluator or not self._has_function:
+            return
+        try:
+            episode.outcome.empty_answer_reward, _ = await self._function.score(episode.task, "")
+        except Exception as error:
+            # A function need not take an empty reply. The answers that it has scored then decide alone.
+            if is_outage(error):
+                raise
+
+    async def _evaluate(self, episode: Episode) -> EvalOutput | None:
+        """None in a run that needs no reward, and has none."""
+        own = [each.reward for each in (*episode.trajectories, *episode.policy_trajectories) if each.reward is not None]
+        if episode.score is None and self._evaluator:
+            episode.outcome.answered = True
+            output = await self._evaluator(episode)
+            episode.outcome.claims = {signal.name: signal.value for signal in output.signals}
+            return output
+        if episode.score is not None or own:
+            return EvalOutput(finite_reward(own[-1] if episode.score is None else episode.score, "The flow"))
+        if self._has_function:
+            answer = episode.artifacts.get("answer", episode.last_reply)
             text = answer if isinstance(answer, str) else "" if answer is None else str(answer)
-            reward, extra = await self._function.score(episode.task, text)
-            episode.metrics |= extra
-        elif self._needs_no_reward:
-            reward = 0.0
-        else:
-            raise ConfigError(
-                "The episode has no reward. Set actor_rollout_ref.rollout.agent.evaluator or "
-                "custom_reward_function.path, or return a Trajectory with a reward."
-            )
-        reward = finite_reward(reward, "The flow")
-        return EvalOutput(reward, episode.is_correct or episode.metrics.get("acc", reward) >= FULL_REWARD)
+            return EvalOutput(await self._score_reply(episode, text))
+        if self._needs_no_reward:
+            return None
+        raise ConfigError(
+            "The episode has no reward. Set actor_rollout_ref.rollout.agent.evaluator or "
+            "custom_reward_function.path, or return a Trajectory with a reward."
+        )
+
+    async def _score_reply(self, episode: Episode, reply: str) -> float:
+        reward, extra = await self._function.score(episode.task, reply)
+        episode.metrics |= extra
+        episode.outcome.claims = extra
+        return reward
 
 
 Scorers = dict[str, Scorer]

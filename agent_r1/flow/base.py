@@ -43,6 +43,8 @@ class AgentFlowOutput:
     metrics: dict[str, Any] = field(default_factory=dict)
     termination: Termination | None = None
     """By default `stop`, or `response_too_long` when the last reply was cut off."""
+    answered: bool | None = None
+    """By default true, unless `termination` says that it was cut short and its last reward is 0."""
 
 
 class ModelHandle(Protocol):

@@ -8,11 +8,12 @@ from typing import Any
 from agent_r1.concurrency import being_cancelled, call
 from agent_r1.env import service_env, tool_env  # noqa: F401  (registers the environments "env_service" and "tool")
 from agent_r1.env.base import ENVS, Action, AgentEnv, Observation
+from agent_r1.env.copies import CURRENT_TASK
 from agent_r1.env.isolated import EnvInWorker
 from agent_r1.errors import ConfigError
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, Prompt, PromptTooLongError, register_flow
 from agent_r1.isolation.calls import WORKERS
-from agent_r1.trajectory import Termination
+from agent_r1.trajectory import CUT_SHORT, Task, Termination
 
 CLOSE_SECONDS = 30
 
@@ -81,8 +82,13 @@ class AgentEnvLoop(AgentFlowBase):
             output.steps.append(step)
             output.metrics.update(info)
             if done:
-                return Termination(info.get("termination", Termination.ENV_DONE))
-        if late_reward := await env._reward_if_cut_short():
+                ending = Termination(info.get("termination", Termination.ENV_DONE))
+                if ending not in CUT_SHORT or step.reward_score != 0:
+                    return ending
+                break
+        late_reward = await env._reward_if_cut_short()
+        output.answered = late_reward is not None
+        if late_reward:
             output.steps[-1].reward_score = (output.steps[-1].reward_score or 0.0) + late_reward
         return ending
 
@@ -92,7 +98,15 @@ def place_env(kind: type[AgentEnv], build: Callable[[], AgentEnv]) -> AgentEnv:
     workers = WORKERS.get()
     if workers is None or kind is tool_env.ToolEnv or getattr(kind, "stays_in_trainer", False):
         return build()
+    if issubclass(kind, tool_env.ToolEnv):
+        build = partial(_with_task, build, CURRENT_TASK.get())
     return EnvInWorker(workers, kind, build)
+
+
+def _with_task(build: Callable[[], Any], task: Task | None) -> AgentEnv:
+    env = build()
+    env._episode_task = task
+    return env
 
 
 async def close_env(env: AgentEnv) -> None:

@@ -2,20 +2,21 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from agent_r1.concurrency import call, then
 from agent_r1.config.schema import Config
+from agent_r1.env.copies import copy_task
 from agent_r1.errors import ConfigError
 from agent_r1.flow.reward import finite_reward
 from agent_r1.flow.workflow import as_evaluator
 from agent_r1.isolation.calls import WORKERS
 from agent_r1.registry import Registry
 from agent_r1.trajectory import Episode, Task
-
-FULL_REWARD = 1 - 1e-9
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,13 @@ class EvalOutput:
 
     reward: float
     is_correct: bool | None = None
-    """By default, whether the reward is at least 1."""
+    """By default, on a scale from 0 to 1, whether the reward is 1."""
     signals: Sequence[Signal] = ()
     metadata: dict[str, Any] | None = None
     """Added to the episode's artifacts."""
 
 
-Evaluator = Callable[[Task, Episode], Awaitable[EvalOutput]]
+Evaluator = Callable[[Episode], Awaitable[EvalOutput]]
 EVALUATORS: Registry[Any] = Registry("evaluator", "agent_r1.evaluators")
 _JUDGES_OF_WORKER: dict[str, Callable[..., Any]] = {}
 
@@ -72,11 +73,14 @@ def load_evaluator(config: Config) -> Evaluator | None:
             f"compute_reward(workflow_task, workflow_output): {error}."
         ) from error
 
-    async def evaluate(task: Task, episode: Episode) -> EvalOutput:
-        if (workers := WORKERS.get()) is None:
-            return _as_output(await call(function, task, episode))
-        work = partial(_evaluate_in_worker, name, found, None if function is found else config, task, episode)
-        output, changed = await workers.run(f"the evaluator {name}", work)
+    async def evaluate(episode: Episode) -> EvalOutput:
+        if workers := WORKERS.get():
+            judges_config = None if function is found else config
+            work = partial(_evaluate_in_worker, name, found, judges_config, episode.task, episode)
+            output, changed = await workers.run(f"the evaluator {name}", work)
+        else:
+            changed = replace(episode, task=copy_task(episode.task))
+            output = _as_output(await call(function, changed.task, changed))
         # An evaluator may give steps and trajectories their rewards.
         vars(episode).update(vars(changed), task=episode.task)
         return output
@@ -93,10 +97,12 @@ def _evaluate_in_worker(name: str, found: Any, judges_config: Config | None, tas
 def _as_output(result: Any) -> EvalOutput:
     if isinstance(result, tuple) and len(result) == 2:
         result = EvalOutput(*result)
+    if isinstance(result, bool | np.bool_):
+        result = EvalOutput(float(result), bool(result))
     output = result if isinstance(result, EvalOutput) else EvalOutput(result)
     reward = finite_reward(output.reward, "The evaluator")
     if output.is_correct is not None and output.is_correct not in (0, 1):
         raise TypeError(f"The evaluator's is_correct must be true or false, not {output.is_correct!r:.60}.")
     signals = [Signal(each.name, finite_reward(each.value, f"The signal {each.name}")) for each in output.signals]
-    correct = reward >= FULL_REWARD if output.is_correct is None else bool(output.is_correct)
+    correct = None if output.is_correct is None else bool(output.is_correct)
     return EvalOutput(reward, correct, signals, output.metadata)

@@ -1,9 +1,10 @@
 """A reward that sees all the rollouts of a task at once, such as a judge that ranks them."""
 
-import copy
 import inspect
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
+from agent_r1.env.copies import copy_task
 from agent_r1.errors import ConfigError
 from agent_r1.flow.reward import finite_reward
 from agent_r1.isolation.calls import call_isolated
@@ -20,8 +21,9 @@ class GroupReward:
             raise ConfigError(f"agent.group_reward: {reference} must take (task, episodes): {error}.") from None
 
     async def add_to(self, episodes: list[Episode]) -> None:
+        task = copy_task(episodes[0].task)
         # A tuple, since sorting it in place would give each reward to another episode.
-        given = await call_isolated(self._function, copy.deepcopy(episodes[0].task), tuple(episodes))
+        given = await call_isolated(self._function, task, tuple(replace(each, task=task) for each in episodes))
         is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping | set)
         rewards = [finite_reward(each, "The group reward") for each in given] if is_list else []
         if len(rewards) != len(episodes):

@@ -1,16 +1,15 @@
 """Running a reward function, and checking what it gives."""
 
-import copy
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from agent_r1.config.schema import RewardFunctionConfig
+from agent_r1.env.copies import copy_data, copy_settings
 from agent_r1.errors import ConfigError
 from agent_r1.isolation.calls import call_isolated
 from agent_r1.registry import load_object
@@ -18,8 +17,9 @@ from agent_r1.trajectory import Task
 
 
 class RewardFunction:
-    def __init__(self, function: Callable[..., Any] | None) -> None:
+    def __init__(self, function: Callable[..., Any] | None, kwargs: Mapping[str, Any] | None = None) -> None:
         self._function = function
+        self._kwargs = copy_settings(dict(kwargs or {}))
 
     @classmethod
     def from_config(cls, config: RewardFunctionConfig) -> "RewardFunction":
@@ -35,19 +35,16 @@ class RewardFunction:
                 f"{config.name} in {config.path} must take (data_source, solution_str, ground_truth, extra_info)"
                 f"{more}: {error}."
             ) from None
-        return cls(partial(function, **own) if own else function)
+        return cls(function, own)
 
     async def score(self, task: Task, reply: str) -> tuple[float, dict[str, float]]:
         """The reward, and the metrics that came with it."""
         if self._function is None:
             raise ConfigError("A step has no reward, and there is no reward function. Set custom_reward_function.path.")
-        result = await call_isolated(
-            self._function,
-            data_source=task.data_source,
-            solution_str=reply,
-            ground_truth=task.ground_truth,
-            extra_info=copy.copy(info) if isinstance(info := task.get("extra_info"), dict) else {},
-        )
+        info = task.get("extra_info")
+        of_task = copy_data({"ground_truth": task.ground_truth, "extra_info": info if isinstance(info, dict) else {}})
+        arguments = copy_settings(self._kwargs) | of_task
+        result = await call_isolated(self._function, data_source=task.data_source, solution_str=reply, **arguments)
         if not isinstance(result, Mapping):
             return finite_reward(result, "The reward function"), {}
         if "score" not in result:

@@ -49,8 +49,9 @@ class GymEnv:
         self._total_reward, self._done = self._total_reward + reward, done
         return [] if observation is None else _messages(observation), reward, done, info
 
-    async def _final_reward(self) -> float:
-        return self._total_reward + (0.0 if self._done else await self._env._reward_if_cut_short())
+    async def _score(self, episode: Episode) -> None:
+        late_reward = 0.0 if self._done else await self._env._reward_if_cut_short()
+        episode.score, episode.outcome.answered = self._total_reward + (late_reward or 0.0), late_reward is not None
 
 
 @dataclass(frozen=True)
@@ -131,9 +132,10 @@ def as_rollout(workflow: Workflow, has_judge: bool) -> Rollout:
             output = await call(workflow.execute, workflow_task, Tuner(config))
             if not isinstance(output, WorkflowOutput):
                 raise TypeError(f"execute() must return a WorkflowOutput, not {output!r:.80}.")
-            left_to_env = output.reward is None and not has_judge
-            score = await gym_env._final_reward() if gym_env and left_to_env else output.reward
-            return _episode(output, score, gym_env._info if gym_env else {})
+            episode = _episode(output, gym_env._info if gym_env else {})
+            if gym_env and output.reward is None and not has_judge:
+                await gym_env._score(episode)
+            return episode
         finally:
             if env is not None:
                 await close_env(env)
@@ -141,11 +143,10 @@ def as_rollout(workflow: Workflow, has_judge: bool) -> Rollout:
     return Rollout(play, trained=workflow.trainable_targets)
 
 
-def _episode(output: WorkflowOutput, score: float | None, env_info: dict[str, Any]) -> Episode:
-    episode = Episode(artifacts=dict(output.metadata), metrics=env_info | output.log_metrics, score=score)
+def _episode(output: WorkflowOutput, env_info: dict[str, Any]) -> Episode:
+    episode = Episode(artifacts=dict(output.metadata), metrics=env_info | output.log_metrics, score=output.reward)
     episode.termination = env_info.get("termination", episode.termination)
-    if episode.score is not None and output.is_success is not None:
-        episode.metrics["acc"] = float(output.is_success)
+    episode.is_correct = None if output.is_success is None else bool(output.is_success)
     return episode
 
 

@@ -7,7 +7,7 @@ from agent_r1.flow.functions import DEFAULT_ROLE
 from agent_r1.flow.reward import finite_reward, numbers_in
 from agent_r1.gateway.session import Lane, Session
 from agent_r1.packed import packed_prompt
-from agent_r1.trajectory import Episode, Step, Termination, Trajectory
+from agent_r1.trajectory import CUT_SHORT, Episode, Step, Termination, Trajectory
 
 NO_CALL = (
     "Build its client from config.base_url. If it is, a cache has answered in the model's place: turn that off, as "
@@ -27,10 +27,10 @@ def fill(episode: Episode, result: Any, session: Session) -> None:
     if given.steps:
         available = {call_id: answer.step for call_id, answer in answers.items()}
         trajectories = [replace(each, steps=[_claim(s, available) for s in each.steps]) for each in given.trajectories]
-        unused = sum(step.id in available for trajectory in recorded for step in trajectory.steps)
+        unused = sum(step.id in available and step.by_policy for trajectory in recorded for step in trajectory.steps)
     else:
-        # The URL that was called last goes last, so that the episode's last step is its last reply.
-        latest = max(range(len(lanes)), key=lambda at: max((call.number for call in lanes[at].calls), default=-1))
+        # The URL at which the policy spoke last goes last, so that the episode's last step is its last reply.
+        latest = max(range(len(lanes)), key=lambda at: _last_call_of_policy(lanes[at]))
         recorded.append(recorded.pop(latest))
         trajectories, unused = _described([each for each in recorded if each.steps], given.trajectories), 0
     episode.trajectories = [trajectory for trajectory in trajectories if trajectory.steps]
@@ -46,8 +46,15 @@ def fill(episode: Episode, result: Any, session: Session) -> None:
     episode.metrics = {"tool_calls": tool_calls} | numbers_in(given.metrics) | counts
     episode.artifacts, episode.score, episode.is_correct = given.artifacts, given.score, given.is_correct
     episode.termination = Termination(given.termination)
-    if episode.termination == Termination.STOP and episode.steps[-1].truncated:
+    episode.outcome.answered = given.outcome.answered
+    if episode.termination in CUT_SHORT and 0 in (given.score, *(each.reward for each in trajectories[-1:])):
+        episode.outcome.answered = False
+    if episode.termination == Termination.STOP and any(step.truncated for step in episode.policy_steps[-1:]):
         episode.termination = Termination.RESPONSE_TOO_LONG
+
+
+def _last_call_of_policy(lane: Lane) -> int:
+    return max((call.number for call in lane.calls if call.answer and call.answer.step.by_policy), default=-1)
 
 
 def _name_after_urls(trajectories: list[Trajectory], lanes: list[Lane]) -> None:

@@ -189,5 +189,6 @@ class OtherModel:
             chat_completions=request.plain_messages(),
             tools=fields.get("tools"),
             truncated=choice["finish_reason"] == "length",
+            by_policy=self.params is not None,
         )
         return Answer(step, choice, usage)

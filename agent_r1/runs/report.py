@@ -9,6 +9,9 @@ from statistics import NormalDist, fmean
 from agent_r1.trajectory import Episode
 
 Z_95 = NormalDist().inv_cdf(0.975)
+NO_ACCURACY = (
+    "Rewards that are not on a scale from 0 to 1 give no accuracy. For one, return `is_correct` beside the score."
+)
 
 
 @dataclass(frozen=True)
@@ -16,29 +19,42 @@ class Report:
     tasks: int
     episodes: int
     errors: int
-    accuracy: float
-    """The mean over tasks of the share of correct attempts."""
-    interval: tuple[float, float]
+    accuracy: float | None
+    """The mean over tasks of the share of correct attempts. None where no episode has a verdict."""
+    interval: tuple[float, float] | None
     pass_at: dict[int, float]
+    mean_reward: float | None = None
+    """Of the episodes that did not fail."""
+    tasks_without_verdict: int = 0
 
     @classmethod
     def of(cls, episodes: Sequence[Episode]) -> "Report":
         outcomes = defaultdict(list)
         for episode in episodes:
-            outcomes[episode.task.id].append(episode.is_correct)
-        tasks = list(outcomes.values())
+            if episode.is_correct is not None:
+                outcomes[episode.task.id].append(episode.is_correct)
+        tasks, played = list(outcomes.values()), len({episode.task.id for episode in episodes})
+        rewards = [episode.reward for episode in episodes if not episode.error]
+        counts = played, len(episodes), len(episodes) - len(rewards)
+        mean_reward = fmean(rewards) if rewards else None
+        if not tasks:
+            return cls(*counts, None, None, {}, mean_reward, played)
         accuracy, most = fmean(map(fmean, tasks)), max(map(len, tasks))
         sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
         pass_at = {k: fmean(_passes(attempts, k) for attempts in tasks if len(attempts) >= k) for k in sizes}
-        errors = sum(bool(episode.error) for episode in episodes)
-        return cls(len(tasks), len(episodes), errors, accuracy, _wilson(accuracy, len(tasks)), pass_at)
+        return cls(*counts, accuracy, _wilson(accuracy, len(tasks)), pass_at, mean_reward, played - len(tasks))
 
     def __str__(self) -> str:
+        errors = f"Errors: {self.errors} of {self.episodes} episodes"
+        if self.accuracy is None or self.interval is None:
+            reward = "No reward" if self.mean_reward is None else f"Mean reward {self.mean_reward:.3f}"
+            return f"{reward} on {self.tasks} tasks\n{NO_ACCURACY}\n{errors}"
         low, high = self.interval
+        judged = f"{self.tasks - self.tasks_without_verdict} of " if self.tasks_without_verdict else ""
         return (
-            f"Accuracy {self.accuracy:.1%} on {self.tasks} tasks (95% interval {low:.1%} to {high:.1%})\n"
+            f"Accuracy {self.accuracy:.1%} on {judged}{self.tasks} tasks (95% interval {low:.1%} to {high:.1%})\n"
             + "  ".join(f"pass@{k} {share:.1%}" for k, share in self.pass_at.items())
-            + f"\nErrors: {self.errors} of {self.episodes} episodes"
+            + f"\n{errors}"
             + (", which count as not correct" if self.errors else "")
         )
 

@@ -54,6 +54,8 @@ SCHEMA = pa.schema(
         "calls": pa.list_(pa.struct(dict.fromkeys(("name", "arguments", "problem"), pa.string()))),
         "results": pa.list_(pa.string()),
         "task_key": pa.string(),
+        "source": pa.string(),
+        "by_policy": pa.bool_(),
     }
 )
 
@@ -171,6 +173,7 @@ def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict
                         map(encodable, step.results or _sent_back(trajectory.steps[index + 1 : index + 2]))
                     ),
                     "task_key": keys[episode.task.id],
+                    "source": episode.task.source_name,
                 }
 
 

@@ -1,5 +1,6 @@
 """What a person watching a run sees."""
 
+import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from rich.text import Text
 
 from agent_r1.episodes.mistakes import advice, by_cause
 from agent_r1.runs.diagnosis import Finding
+from agent_r1.runs.report import NO_ACCURACY
 from agent_r1.trajectory import Episode
 
 SAMPLE_EVERY = 10
@@ -29,6 +31,12 @@ HEADLINE = {
 def accuracies(metrics: Mapping[str, float]) -> dict[str, float]:
     """Validation accuracy by data source."""
     return {key[len("val-core/") :].rpartition("/acc/")[0]: metrics[key] for key in metrics if "val-core/" in key}
+
+
+def rewards_without_accuracy(metrics: Mapping[str, float]) -> dict[str, float]:
+    """The mean validation reward of each data source that has no accuracy."""
+    found = {match[1]: metrics[key] for key in metrics if (match := re.fullmatch(r"val-aux/(.+)/reward/mean@\d+", key))}
+    return {source: reward for source, reward in found.items() if source not in accuracies(metrics)}
 
 
 class Terminal:
@@ -99,7 +107,7 @@ class Terminal:
                 self.warn(f"{finding.problem} {finding.advice}")
 
     def _sample(self, episode: Episode, was_played: bool) -> None:
-        replies = " | ".join(step.model_response for step in episode.steps)
+        replies = " | ".join(step.model_response for step in episode.policy_steps)
         question = _excerpt(episode.task.instruction or episode.task.id)
         reward = f"  (reward {episode.reward:.2g})" if was_played else ""
         self.say(f"    {question}  ->  {_excerpt(replies)}{reward}", "dim")
@@ -112,6 +120,8 @@ class Terminal:
     def validation(self, step: int, metrics: Mapping[str, float]) -> None:
         for source, accuracy in accuracies(metrics).items():
             self.say(f"validation at step {step}: accuracy {accuracy:.1%} on {source}{_failed(metrics)}", "bold cyan")
+        for source, reward in rewards_without_accuracy(metrics).items():
+            self.say(f"validation at step {step}: reward {reward:.3f} on {source}", "bold cyan")
         for name in metrics.keys() & {"val-aux/loss", "val-aux/teacher_kl"}:
             self.say(f"validation at step {step}: {name.removeprefix('val-aux/')} {metrics[name]:.3f}", "bold cyan")
 
@@ -120,6 +130,12 @@ class Terminal:
         for source, after in accuracies(history[-1]).items():
             start = f"{before[source]:.1%} before, " if source in before else ""
             self.say(f"Accuracy on {source}: {start}{after:.1%} after training{_failed(history[-1])}.", "bold green")
+        before = rewards_without_accuracy(history[0]) if history[0]["step"] == 0 else {}
+        for source, after in (rewards := rewards_without_accuracy(history[-1])).items():
+            start = f"{before[source]:.3f} before, " if source in before else ""
+            self.say(f"Mean reward on {source}: {start}{after:.3f} after training.", "bold green")
+        if rewards:
+            self.say(NO_ACCURACY, "dim")
 
 
 def _failed(metrics: Mapping[str, float]) -> str:

@@ -23,8 +23,8 @@ def transcript(episode: Episode, chat: ChatFormat) -> Iterator[Piece]:
             yield from _step(step, history, chat)
             history = step.prompt_ids + step.response_ids
     metrics = "".join(f", {name} {value:g}" for name, value in episode.metrics.items())
-    verdict = "correct" if episode.is_correct else "not correct"
-    yield f"Ended by {episode.termination}: reward {episode.reward:g}, {verdict}{metrics}\n", "bold"
+    verdict = {True: ", correct", False: ", not correct", None: ""}[episode.is_correct]
+    yield f"Ended by {episode.termination}: reward {episode.reward:g}{verdict}{metrics}\n", "bold"
 
 
 def _step(step: Step, history: list[int], chat: ChatFormat) -> Iterator[Piece]:

@@ -17,6 +17,8 @@ from agent_r1.packed import packed_prompt
 from agent_r1.trajectory import Episode, Step
 
 GAP_STEPS = 64
+DISCOUNTS_BY_STEP = ("gae", "gigpo", "reinforce")
+DISCOUNTS_BY_TOKEN = ("token_gae", "reinforce_plus_plus")
 
 
 @dataclass
@@ -29,6 +31,8 @@ class TrainingStep:
     trajectory_name: str
     row: Row
     token_rewards: np.ndarray
+    charge: float = 0.0
+    """The part of its trajectory's last reward that is for ending without an answer."""
     critic_row: Row | None = None
 
     @property
@@ -47,7 +51,7 @@ def training_steps(episodes: Sequence[Episode]) -> list[TrainingStep]:
                     prompt = packed_prompt(step)
                     row = Row(prompt.extended(step.response_ids).array, trained + len(prompt), {})
                     names = episode.task.id, f"{episode.id}:{number}", trajectory.compared_as
-                    items.append(TrainingStep(step, *names, row, np.zeros(len(trained))))
+                    items.append(TrainingStep(step, *names, row, np.zeros(len(trained)), episode.outcome.charge))
                 # A wholly masked step still earns its reward: it goes to the nearest trained step before it, or after.
                 unplaced += step.reward
                 if len(items) > first:
@@ -85,7 +89,7 @@ def assign_credit(
             critic_rows.append(item.critic_row)
         _set_field(critic_rows, "old_values", learners.critic.score(critic_rows))
 
-    estimate = estimator.estimate(_trajectories(items), config.algorithm)
+    estimate = estimator.estimate(_trajectories(items, config.algorithm), config.algorithm)
     _set_field(rows, "advantages", _per_target(estimate.advantages, rows, f"The advantages of {name}"))
     if teacher is not None:
         gaps = teacher_gaps(items, teacher)
@@ -115,7 +119,7 @@ def teacher_gaps(items: list[TrainingStep], teacher: Learner) -> list[np.ndarray
 
 def has_signal(group: Sequence[Episode], config: AlgorithmConfig) -> bool:
     """Whether comparing a task's rollouts favours any step. With GiGPO it can, though all outcomes are equal."""
-    trajectories = _trajectories(training_steps(group))
+    trajectories = _trajectories(training_steps(group), config)
     estimate = ESTIMATORS.get(config.adv_estimator).estimate
     return bool(trajectories) and any(np.any(each) for each in estimate(trajectories, config).advantages)
 
@@ -152,18 +156,28 @@ def _charge_kl(items: list[TrainingStep], config: Config) -> float:
     return float(np.concatenate(estimates).mean())
 
 
-def _trajectories(items: list[TrainingStep]) -> list[RewardedTrajectory]:
+def _trajectories(items: list[TrainingStep], config: AlgorithmConfig) -> list[RewardedTrajectory]:
     return [
-        RewardedTrajectory(trajectory_id, (task_id, name), [_rewarded(item) for item in members])
+        RewardedTrajectory(trajectory_id, (task_id, name), _rewarded(list(members), config))
         for (trajectory_id, task_id, name), members in groupby(
             items, lambda item: (item.trajectory_id, item.task_id, item.trajectory_name)
         )
     ]
 
 
-def _rewarded(item: TrainingStep) -> RewardedStep:
-    values = item.critic_row.fields["old_values"] if item.critic_row else None
-    return RewardedStep(item.token_rewards, values, item.step.anchor)
+def _rewarded(items: list[TrainingStep], config: AlgorithmConfig) -> list[RewardedStep]:
+    """A charge reaches every reward-to-go undiscounted, or putting off an answer would beat a wrong one now."""
+    steps = []
+    for item in items:
+        rewards, is_last = item.token_rewards.copy(), item is items[-1]
+        lost_to_discount = (1 - config.gamma) * item.charge
+        if config.adv_estimator in DISCOUNTS_BY_TOKEN:
+            rewards[: -1 if is_last else None] += lost_to_discount
+        elif config.adv_estimator in DISCOUNTS_BY_STEP and not is_last:
+            rewards[-1] += lost_to_discount
+        values = item.critic_row.fields["old_values"] if item.critic_row else None
+        steps.append(RewardedStep(rewards, values, item.step.anchor))
+    return steps
 
 
 def _per_target(

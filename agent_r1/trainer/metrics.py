@@ -1,7 +1,7 @@
 """Numbers that describe a batch of episodes. A failed one counts as not correct, and enters no other mean."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress, groupby
 from statistics import fmean, median
 
@@ -31,17 +31,17 @@ def too_many_failed(episodes: Sequence[Episode], allowed_share: float) -> bool:
 
 def rollout_metrics(episodes: Sequence[Episode], config: Config | None = None) -> dict[str, float]:
     finished = [episode for episode in episodes if not episode.error]
-    steps = [step for episode in finished for step in episode.steps]
+    steps = [step for episode in finished for step in episode.policy_steps]
     endings = Counter(episode.termination.value for episode in episodes)
     return {
         "reward/mean": fmean(episode.reward for episode in finished),
-        "reward/acc": fmean(episode.is_correct for episode in episodes),
+        **_accuracy("reward/acc", episodes),
         "actor/entropy": sampled_entropy(finished),
         "rollout/errors": len(episodes) - len(finished),
         "rollout/no_signal_groups": _no_signal_share(finished, config),
         "rollout/steps_per_episode": len(steps) / len(finished),
-        "response_length/clip_ratio": fmean(step.truncated for step in steps),
-        "response_length/ended_in_reasoning": fmean(
+        "response_length/clip_ratio": _mean(step.truncated for step in steps),
+        "response_length/ended_in_reasoning": _mean(
             read_reply(step.model_response).ended_in_reasoning for step in steps
         ),
         "timing_s/episode_median": median(episode.seconds for episode in episodes),
@@ -53,22 +53,33 @@ def rollout_metrics(episodes: Sequence[Episode], config: Config | None = None) -
     }
 
 
+def _accuracy(name: str, episodes: Sequence[Episode]) -> dict[str, float]:
+    """Nothing where no episode has a verdict."""
+    verdicts = [episode.is_correct for episode in episodes if episode.is_correct is not None]
+    return {name: fmean(verdicts)} if verdicts else {}
+
+
+def _mean(values: Iterable[float]) -> float:
+    """Over the policy's steps, of which there are none if only other endpoints spoke."""
+    return fmean(list(values) or [0.0])
+
+
 def _source_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     metrics = {}
     for name in sorted({episode.task.source for episode in episodes} - {""}):
         own = [episode for episode in episodes if episode.task.source == name]
         metrics[f"source/{name}/share"] = len(own) / len(episodes)
-        metrics[f"source/{name}/acc"] = fmean(episode.is_correct for episode in own)
+        metrics |= _accuracy(f"source/{name}/acc", own)
         if rewards := [episode.reward for episode in own if not episode.error]:
             metrics[f"source/{name}/reward"] = fmean(rewards)
     return metrics
 
 
 def length_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    steps = [step for episode in episodes for step in episode.steps]
+    steps = [step for episode in episodes for step in episode.policy_steps]
     return {
-        "prompt_length/mean": fmean(len(packed_prompt(step)) for step in steps),
-        "response_length/mean": fmean(len(step.response_ids) for step in steps),
+        "prompt_length/mean": _mean(len(packed_prompt(step)) for step in steps),
+        "response_length/mean": _mean(len(step.response_ids) for step in steps),
         "tokens/flat": sum(len(packed_prompt(step)) + len(step.response_ids) for step in steps),
     }
 
@@ -76,12 +87,12 @@ def length_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 def validation_metrics(episodes: Sequence[Episode], attempts: int) -> dict[str, float]:
     by_source = defaultdict(list)
     for episode in episodes:
-        by_source[episode.task.source or episode.task.data_source].append(episode)
+        by_source[episode.task.source_name].append(episode)
     metrics: dict[str, float] = {"val-aux/errors": sum(bool(episode.error) for episode in episodes)}
     for source, members in by_source.items():
-        metrics[f"val-core/{source}/acc/mean@{attempts}"] = fmean(episode.is_correct for episode in members)
+        metrics |= _accuracy(f"val-core/{source}/acc/mean@{attempts}", members)
         finished = [episode for episode in members if not episode.error]
-        others = {"reward": fmean(episode.reward for episode in finished), **_own_metrics(finished)} if finished else {}
+        others = _own_metrics(finished) | {"reward": fmean(each.reward for each in finished)} if finished else {}
         metrics |= {f"val-aux/{source}/{name}/mean@{attempts}": value for name, value in others.items()}
     return metrics
 

@@ -24,6 +24,7 @@ from agent_r1.model.backend import Backend
 from agent_r1.model.sampler import Sampler
 from agent_r1.registry import load_object
 from agent_r1.runs.folder import RunFolder
+from agent_r1.runs.reward_scales import RewardScaleLog
 from agent_r1.runs.terminal import Terminal
 from agent_r1.trainer.metrics import rollout_metrics, too_many_failed
 from agent_r1.trainer.overlap import Lookahead, VersionedSampler, staleness
@@ -52,8 +53,13 @@ class InTurn:
     def __post_init__(self) -> None:
         self._runner = self._runner_with(self.backend.sampler)
 
+    @cached_property
+    def _scale_log(self) -> RewardScaleLog:
+        return RewardScaleLog(self.folder, self.terminal.warn)
+
     def _runner_with(self, sampler: Sampler, demonstrator: Callable[..., Any] | None = None) -> EpisodeRunner:
-        return EpisodeRunner(self.config, self.chat, sampler, self.terminal.warn, demonstrator, self.scorers)
+        scales = self._scale_log.scales
+        return EpisodeRunner(self.config, self.chat, sampler, self.terminal.warn, demonstrator, self.scorers, scales)
 
     @property
     def pending(self) -> list[Task]:
@@ -118,6 +124,7 @@ class InTurn:
                 f"Tracebacks are in {self.folder.path / 'errors.jsonl'}. Mend the cause and run the same command again."
             )
         self.terminal.failures(episodes)
+        self._scale_log.record(step)
         return episodes
 
 
@@ -143,7 +150,9 @@ class AtOnce(InTurn):
     def next_batch(self, source: EpisodeSource, step: int) -> Batch:
         self.terminal.phase("sampling")
         with self._sampling(step - 1):
-            episodes = self._accounted_for(self.stop.run(self.event_loop, self._ahead.batch(step)), step, False)
+            episodes = self.stop.run(self.event_loop, self._ahead.batch(step))
+        self._scale_log.scales.settle(episodes, is_validation=False)
+        self._accounted_for(episodes, step, False)
         return Batch(episodes, episodes, rollout_metrics(episodes, self.config) | staleness(episodes, step - 1))
 
     def meanwhile(self, work: Callable[[], T]) -> T:

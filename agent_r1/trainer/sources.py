@@ -66,9 +66,13 @@ def _groups(episodes: list[Episode]) -> list[list[Episode]]:
     return [list(group) for _, group in groupby(episodes, lambda episode: episode.task.id)]
 
 
+def _is_worth_imitating(episode: Episode) -> bool:
+    return episode.reward > 0 if episode.outcome.stated is None else episode.outcome.stated
+
+
 @dataclass
 class Demonstrations:
-    """A task that is no demonstration itself is played by data.demonstrator, and kept if that earns a reward."""
+    """A task that is no demonstration itself is played by data.demonstrator, and kept if that succeeds."""
 
     config: Config
     order: TaskOrder
@@ -88,11 +92,11 @@ class Demonstrations:
             tasks += (batch := self.order.take())
             if to_play := [task for task in batch if not is_demonstration(task)]:
                 played += play(to_play)
-            trained = self.shown(batch) + [episode for episode in played if episode.is_correct or episode.reward > 0]
+            trained = self.shown(batch) + list(filter(_is_worth_imitating, played))
         metrics = {
             "demonstrations/kept": len(trained) / (sum(map(is_demonstration, tasks)) + len(played)),
             "rollout/errors": sum(bool(episode.error) for episode in played),
-            "rollout/steps_per_episode": fmean(len(episode.steps) for episode in trained),
+            "rollout/steps_per_episode": fmean(len(episode.policy_steps) for episode in trained),
         }
         return Batch(trained, trained, metrics | length_metrics(trained))
 

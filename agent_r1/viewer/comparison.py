@@ -1,5 +1,6 @@
 """The same tasks in two validations."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 from agent_r1.viewer.trajectories import PAGE, Row, TrajectoryIndex, paging
 
 CHANGES = ("gained", "lost", "unsolved", "kept")
+NO_VERDICT = "no verdict"
 
 
 @dataclass(frozen=True)
@@ -17,16 +19,23 @@ class Validation:
     iteration: int
 
     def tasks(self) -> dict[str, Row]:
-        """Each task's first episode, by its last trajectory, and how each attempt went. One that failed is None."""
+        """Each task's first episode, by the policy's last trajectory, and how its attempts went."""
         episodes: dict[str, dict[str, Row]] = defaultdict(dict)
         for row in self.index.summary("val", self.iteration).to_pylist():
-            episodes[row["task"]][row["episode"]] = row
-        return {
-            task: next(iter(own.values()))
-            | {"accuracy": fmean(row["correct"] for row in own.values())}
-            | {"attempts": [row["correct"] if row["steps"] else None for row in own.values()]}
-            for task, own in episodes.items()
-        }
+            if row["by_policy"] or row["episode"] not in episodes[row["task"]]:
+                episodes[row["task"]][row["episode"]] = row
+        return {task: _summary(list(own.values())) for task, own in episodes.items()}
+
+
+def _summary(attempts: list[Row]) -> Row:
+    """In `attempts`, one that failed is None."""
+    marks = [(NO_VERDICT if row["correct"] is None else row["correct"]) if row["steps"] else None for row in attempts]
+    rewards = [row["reward"] for row in attempts if row["steps"]]
+    return attempts[0] | {
+        "accuracy": None if NO_VERDICT in marks else fmean(map(bool, marks)),
+        "mean_reward": fmean(rewards) if rewards else None,
+        "attempts": marks,
+    }
 
 
 def compare(before: Validation, after: Validation, change: str, task: str, page: int) -> dict[str, Any]:
@@ -68,6 +77,9 @@ def _by_id(old: dict[str, Row], new: dict[str, Row], *sides: Validation) -> list
 
 
 def _change(before: Row, after: Row) -> str:
+    if before["accuracy"] is None or after["accuracy"] is None:
+        old, new = (-math.inf if side["mean_reward"] is None else side["mean_reward"] for side in (before, after))
+        return "kept" if math.isclose(old, new) else "gained" if new > old else "lost"
     if after["accuracy"] == before["accuracy"]:
         return "kept" if after["accuracy"] else "unsolved"
     return "gained" if after["accuracy"] > before["accuracy"] else "lost"

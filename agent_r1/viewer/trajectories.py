@@ -24,7 +24,7 @@ LABELS = {
 }
 SUMMARY = pa.schema(
     dict.fromkeys(("task", "episode", "role", "ending", "key"), pa.string())
-    | {"correct": pa.bool_(), "signal": pa.bool_(), "reward": pa.float64()}
+    | {"correct": pa.bool_(), "signal": pa.bool_(), "by_policy": pa.bool_(), "reward": pa.float64()}
     | {"iteration": pa.int32(), "row": pa.int64(), "steps": pa.int32()}
 )
 """`row` is that of the first step in the file. A failed episode has no steps, and ~row is its line's offset."""
@@ -116,14 +116,15 @@ class TrajectoryIndex:
 
 
 def _summarise(file: pq.ParquetFile, iteration: int) -> pa.Table:
-    keys = ["task_key"] if "task_key" in file.schema_arrow.names else []
-    steps = file.read([*LABELS, *keys, "step_index", "reward", "advantage"], use_threads=False)
+    newer = [name for name in ("task_key", "by_policy") if name in file.schema_arrow.names]
+    steps = file.read([*LABELS, *newer, "step_index", "reward", "advantage"], use_threads=False)
     starts = np.flatnonzero(steps["step_index"].to_numpy() == 0)
     firsts = steps.take(starts)
     # Not by the rewards: GiGPO, a critic and a teacher all find a signal among equal ones.
     favoured = steps["task_id"].filter(pc.not_equal(steps["advantage"], 0.0))
     columns = {short: firsts[name] for name, short in LABELS.items()} | {
-        "key": firsts["task_key"] if keys else pa.nulls(len(starts)),
+        "key": firsts["task_key"] if "task_key" in newer else pa.nulls(len(starts)),
+        "by_policy": firsts["by_policy"] if "by_policy" in newer else np.full(len(starts), True),
         "signal": pc.is_in(firsts["task_id"], favoured.unique()),
         "iteration": np.full(len(starts), iteration),
         "row": starts,

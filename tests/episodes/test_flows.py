@@ -29,6 +29,7 @@ from agent_r1 import (
     rollout,
     train,
 )
+from agent_r1.config.schema import AlgorithmConfig
 from agent_r1.flow.evaluators import EVALUATORS
 from agent_r1.trainer.credit import _trajectories, training_steps
 from agent_r1.trainer.main_agent_ppo import main
@@ -93,7 +94,7 @@ def test_each_reward_sits_on_its_own_tokens_and_an_extra_call_is_reported(chat):
 
 @pytest.mark.parametrize(
     ("result", "reward", "correct"),
-    [(True, 1, True), (0.1, 0.1, False), (np.float32(2), 2, True), ((0.3, True), 0.3, True), ((1, 0), 1, False)],
+    [(True, 1, True), (0.1, 0.1, False), (np.float32(2), 2, None), ((0.3, True), 0.3, True), ((1, 0), 1, False)],
 )
 def test_what_an_evaluator_may_return(chat, result, reward, correct):
     async def flow(task, config):
@@ -167,7 +168,7 @@ def test_a_role_may_be_untrained_or_served_elsewhere(chat, monkeypatch):
         oracle = f"agent.roles.oracle={{base_url:'{endpoint.url}',model:big,api_key_env:ORACLE_KEY}}"
         (episode,), prompts = play_flow(chat, ["a", "b"], flow, "agent.roles.critic.train=false", oracle)
         assert (endpoint.requests[0]["model"], endpoint.keys) == ("big", ["Bearer secret"])
-    assert [step.model_response for step in episode.steps] == ["a", "b", "from afar"] and len(prompts) == 2
+    assert [step.model_response for step in episode.steps] == ["a", "from afar", "b"] and len(prompts) == 2
     assert [item.trajectory_name for item in training_steps([episode])] == ["solver"]
 
 
@@ -260,7 +261,8 @@ def test_the_judge_scores_only_by_naming_a_right_candidate(chat, verdict, accura
 def test_groups_are_by_task_and_name(chat):
     tasks = [countdown_task(), replace(countdown_task(), id="u")]
     groups = Counter(
-        each.group for each in _trajectories(training_steps(solver_judge(chat, "1", tasks, "rollout.n=4")))
+        each.group
+        for each in _trajectories(training_steps(solver_judge(chat, "1", tasks, "rollout.n=4")), AlgorithmConfig())
     )
     assert list(groups.items()) == [
         (("t", "solver"), 8),

@@ -4,7 +4,7 @@ import { askAbout, askRun } from "./api.js";
 import { attemptOf, episodeCard, groundTruth, openingPrompt, sharedOpening } from "./cards.js";
 import { input, runPicker, select, switcher } from "./controls.js";
 import { emptyState, h, redraw } from "./dom.js";
-import { count, percent } from "./format.js";
+import { count, number, percent } from "./format.js";
 import { NO_ROWS, pickList, verdict } from "./list.js";
 import { NO_SELECTION, get, pin } from "./state.js";
 import { colourControl } from "./tokens.js";
@@ -74,8 +74,8 @@ export function comparisonView() {
     const tasks = [picked.before.task, picked.after.task];
     const group = ({ run, iteration }, side) => askRun(run, "group", { split: "val", iteration, task: tasks[side] });
     const groups = await wait(Promise.all(sides.map(group)));
-    const accuracy = `Accuracy ${percent(picked.before.accuracy)} → ${percent(picked.after.accuracy)}`;
-    redraw(heading, picked, () => [h("h2", [...new Set(tasks)].join(" → ")), h("p", accuracy), groundTruth(groups[1])]);
+    const change = figures(picked);
+    redraw(heading, picked, () => [h("h2", [...new Set(tasks)].join(" → ")), h("p", change), groundTruth(groups[1])]);
     if (redraw(body, [groups, moments], () => sideBySide(sides, groups))) body.scrollTop = 0;
   }
 
@@ -108,7 +108,14 @@ async function validations(runs) {
   return (await Promise.all(runs.map(ofRun))).flat();
 }
 
-function marks({ attempts }) {
+function figures({ before, after }) {
+  return before.accuracy === null || after.accuracy === null
+    ? `Reward ${number(before.mean_reward)} → ${number(after.mean_reward)}`
+    : `Accuracy ${percent(before.accuracy)} → ${percent(after.accuracy)}`;
+}
+
+function marks({ attempts, accuracy, mean_reward: reward }) {
+  if (accuracy === null) return h("span.marks", number(reward));
   const correct = attempts.filter(Boolean).length;
   return h("span.marks", attempts.length > MOST_MARKS ? `${correct}/${attempts.length}` : attempts.map(verdict));
 }

@@ -6,7 +6,7 @@ import { input } from "./controls.js";
 import { emptyState, fill, h, redraw, svg } from "./dom.js";
 import { percent, seconds } from "./format.js";
 import { isTicked, missingRun, swatch, tickedNames } from "./runs.js";
-import { VALIDATION, standingsTable } from "./standings.js";
+import { VALIDATION, VALIDATION_REWARD, standingsTable } from "./standings.js";
 import { FRESH_RUN, get, set } from "./state.js";
 import { hideTooltip } from "./tooltip.js";
 
@@ -19,6 +19,7 @@ const HEADLINES = [
   { title: "Reward", pattern: /^reward\/mean$/ },
   { title: "Training accuracy", pattern: /^reward\/acc$/, format: percent },
   { title: "Validation accuracy", pattern: VALIDATION, format: percent },
+  { title: "Validation reward", pattern: VALIDATION_REWARD, onlyWithout: "reward/acc" },
   { title: "Loss", pattern: /^(actor\/loss|val-aux\/loss)$/, onlyWithout: "reward/mean" },
   { title: "Entropy", pattern: /^actor\/entropy$/ },
   { title: "KL from the reference", pattern: /^actor\/(kl_loss|reward_kl)$/ },
@@ -122,7 +123,7 @@ function withSeries(panel, runs) {
 }
 
 const shortName = (name) =>
-  name.match(VALIDATION)?.slice(1).join(" ") ??
+  (name.match(VALIDATION) ?? name.match(VALIDATION_REWARD))?.slice(1).join(" ") ??
   `${name.startsWith("val-") ? "validation " : ""}${name.split("/").at(-1)}`;
 
 function figure(title) {

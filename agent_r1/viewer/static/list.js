@@ -65,13 +65,17 @@ export function pickList({ noun, keyOf, describe }) {
 
 export const NO_ROWS = { rows: [], total: 0, page: 0, pages: 1 };
 
+const NO_VERDICT = "no verdict";
+const VERDICTS = new Map([
+  [true, [".good", "✓", "is correct"]],
+  [false, ["", "✕", "is not correct"]],
+  [null, [".bad", "!", "failed"]],
+  [NO_VERDICT, ["", "·", "has a reward, but no verdict"]],
+]);
+
 /** null stands for an episode that failed. */
 export function verdict(isCorrect) {
-  const [kind, sign, words] = isCorrect
-    ? [".good", "✓", "is correct"]
-    : isCorrect === null
-      ? [".bad", "!", "failed"]
-      : ["", "✕", "is not correct"];
+  const [kind, sign, words] = VERDICTS.get(isCorrect);
   return h(
     `span.verdict${kind}`,
     { role: "img", "aria-label": `the episode ${words}`, title: `the episode ${words}` },
@@ -79,4 +83,4 @@ export function verdict(isCorrect) {
   );
 }
 
-export const verdictOf = (row) => verdict(row.ending === "failed" ? null : row.correct);
+export const verdictOf = (row) => verdict(row.ending === "failed" ? null : (row.correct ?? NO_VERDICT));

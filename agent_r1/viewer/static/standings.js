@@ -6,6 +6,7 @@ import { toggle } from "./runs.js";
 import { FRESH_RUN, address } from "./state.js";
 
 export const VALIDATION = /^val-core\/(.*)\/acc\/(mean@\d+)$/;
+export const VALIDATION_REWARD = /^val-aux\/(.*)\/reward\/(mean@\d+)$/;
 const HEADINGS = [
   "Run",
   "State",
@@ -27,17 +28,21 @@ export function standingsTable(runs) {
 function standing(run) {
   const last = (name) => run.curves[name]?.last;
   const link = (view, text) => h("a", { href: address({ ...FRESH_RUN, view, run: run.name }) }, text);
-  const sources = Object.keys(run.curves).filter((name) => VALIDATION.test(name));
+  const sources = Object.keys(run.curves).filter((name) => VALIDATION.test(name) || lacksAccuracy(run, name));
   const validation = (name) => {
     const { first, last, x } = run.curves[name];
-    const source = sources.length > 1 && h("span.quiet", `${name.match(VALIDATION)[1]} `);
-    return h("div", source, x.length > 1 ? link("compare", `${percent(first)} → ${percent(last)}`) : percent(last));
+    const [pattern, unit, show] = VALIDATION.test(name)
+      ? [VALIDATION, "", percent]
+      : [VALIDATION_REWARD, "reward ", number];
+    const source = sources.length > 1 && h("span.quiet", `${name.match(pattern)[1]} `);
+    const figures = x.length > 1 ? link("compare", `${unit}${show(first)} → ${show(last)}`) : unit + show(last);
+    return h("div", source, figures);
   };
   const cells = [
     progress(run),
     number(last("reward/mean")),
     percent(last("reward/acc")),
-    sources.length ? [sources.map(validation), run.report && reportLine(run.report)] : MISSING,
+    sources.length ? [sources.map(validation), run.report?.interval && reportLine(run.report)] : MISSING,
     number(last("actor/entropy")),
     seconds(last("timing_s/step")),
     run.failures ? link("failures", count(run.failures, "episode")) : "0",
@@ -49,6 +54,10 @@ function standing(run) {
     run.error ? h("td.damaged", { colspan: cells.length }, run.error) : cells.map((cell) => h("td", cell)),
   );
 }
+
+/** Whether this curve is the validation reward of a source that has no accuracy. */
+const lacksAccuracy = (run, name) =>
+  VALIDATION_REWARD.test(name) && !(name.replace(VALIDATION_REWARD, "val-core/$1/acc/$2") in run.curves);
 
 function stateTag({ state, cause, idle_seconds: idle }) {
   const why = cause ?? (state === "unknown" ? UNKNOWN : "");

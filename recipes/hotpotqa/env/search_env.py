@@ -18,8 +18,8 @@ from recipes.hotpotqa.env.retriever import Retriever
 MAX_QUERY_CHARACTERS = 300
 TEMPLATE_TOKENS = 128
 CHARACTERS_PER_TOKEN = 3
-UNANSWERED = {"acc": 0.0, "f1": 0.0}
-"""Until the reward function replaces them: an episode that never answers counts in the mean F1 too."""
+UNANSWERED = {"f1": 0.0}
+"""Until the reward function replaces it: an episode that never answers counts in the mean F1 too."""
 
 Found = dict[str, tuple[Passage, ...]]
 

@@ -78,9 +78,16 @@ class PaperSearchEnv(ToolEnv):
         _, _, done, info = await super().step(action)
         reward = math.fsum(map(self._settle, self._calls))
         info = {**info, **self._counts, **self._figures()}
+        if self.task_row.get("is_demonstration"):
+            # A demonstration is worth keeping for what it earns, though it seldom finds every paper.
+            del info["acc"]
         if done:
             return None, reward, True, info
         return self._observe(self.results_if_malformed), reward, False, info
+
+    async def _reward_if_cut_short(self) -> float:
+        """The calls have had their rewards, and there is no answer to wait for."""
+        return 0.0
 
     # Calls start in the order written, so what these two do before they first wait is done in that order.
     async def _search(self, call: Call) -> None:

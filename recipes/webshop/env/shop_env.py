@@ -60,6 +60,9 @@ class ShopEnv(CommandEnv):
         info = (
             self.tool_metrics | scores | {"purchases": int(self._shop.bought), "refused_commands": self._shop.refused}
         )
+        if self.task_row.get("is_demonstration") and self._rewarded != "acc":
+            # Where a partial match is paid, it is worth demonstrating too.
+            del info["acc"]
         return self._observe(notice), self._scale * scores[self._rewarded] - penalty, self._shop.bought, info
 
     def _observe(self, notice: str) -> Observation:
