@@ -1,4 +1,4 @@
-"""The ways in which model families write tool calls. The `renderers` library reads those that it knows."""
+"""The ways in which model families write tool calls. Each is read as leniently as vLLM's parser for it reads it."""
 
 import ast
 import json
@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from agent_r1.chat import hermes
-from agent_r1.chat.hermes import Call, MalformedCall
+from agent_r1.chat.hermes import Call, MalformedCall, ToolCall
+from agent_r1.chat.tagged_calls import NOT_WELL_FORMED, Reading, Tools, read_glm, read_qwen, typed_call
 
-Tools = list[dict[str, Any]]
-Reading = tuple[str, list[Call]]
-"""The prose, and the calls."""
 FIRST_TAG = 0x110000
-NO_REASONING = {"think_id": -1, "think_end_id": -2}
+CALL_LIST = re.compile(r"(?:<\|tool_call\|>|\bfunctools)\s*(?=\[\s*\{)")
+"""How Granite 3 and Phi-4-mini begin a list of calls, whichever format the prompt has taught."""
+BARE_RECIPIENT = re.compile(
+    r"(<\|(?:start\|>assistant|channel\|>\w+) to=)(?!functions\.|(?:assistant|python|browser|container)\b)"
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class CallFormat:
     """From a reply without its reasoning."""
     turn_ends: tuple[str, ...] = ()
     """Tokens with which the model hands over to the tool."""
+    may_lack_opening: bool = False
+    """Where tools are offered, a call counts without it."""
 
 
 class _Spelling:
@@ -70,27 +74,64 @@ def _from_library(parsed: Any) -> Reading:
             calls.append(_checked(call.name, call.arguments))
         else:
             text = call.arguments if isinstance(call.arguments, str) else call.raw
-            calls.append(MalformedCall("the call is not well formed", call.name, text))
+            calls.append(MalformedCall(NOT_WELL_FORMED, call.name, text))
     return parsed.content, calls
 
 
-def _library(parser: str, takes: tuple[str, ...] = (), **tags: str) -> Callable[[str, Tools | None], Reading]:
-    def read(text: str, tools: Tools | None) -> Reading:
-        from renderers import parsing
+def _deepseek(text: str, tools: Tools | None) -> Reading:
+    from renderers.parsing import parse_deepseek_v3
 
-        spelling = _Spelling(**tags)
-        optional = {name: value for name, value in {"tools": tools, **NO_REASONING}.items() if name in takes}
-        ids = spelling.encode(text.removeprefix("<|python_tag|>"))
-        return _from_library(getattr(parsing, parser)(spelling, ids, stop_ids=set(), **spelling.ids, **optional))
+    spelling = _Spelling(**_DEEPSEEK_TAGS)
+    return _from_library(parse_deepseek_v3(spelling, spelling.encode(text), stop_ids=set(), **spelling.ids))
 
-    return read
+
+def _llama(text: str, tools: Tools | None) -> Reading:
+    """Every JSON object with a name and parameters, wherever it stands."""
+    calls: list[Call] = []
+    prose, position = text, 0
+    for _ in range(0 if hermes.OPEN in text else hermes.MAX_CALLS):
+        if (start := text.find("{", position)) < 0:
+            break
+        try:
+            content, position = json.JSONDecoder().raw_decode(text, start)
+        except ValueError:
+            position = start + 1
+            continue
+        if "name" in content and content.keys() & {"parameters", "arguments"}:
+            prose = prose if calls else text[:start].replace("<|python_tag|>", "").strip()
+            calls += _listed(content)
+    return prose, calls
+
+
+def _listed(content: Any) -> list[Call]:
+    """Calls as JSON objects, whose arguments may be called parameters, or be left out."""
+    members = content if isinstance(content, list) else [content]
+    return hermes.read_calls(
+        [{"arguments": each.get("parameters", {})} | each if isinstance(each, dict) else each for each in members]
+    )
+
+
+def read_call_list(text: str) -> Reading:
+    if not (opening := CALL_LIST.search(text)):
+        return text, []
+    try:
+        calls = _listed(json.JSONDecoder().raw_decode(text, opening.end())[0])
+    except ValueError:
+        calls = [MalformedCall("the call is not valid JSON", text=text[opening.end() :])]
+    return text[: opening.start()].strip(), calls[: hermes.MAX_CALLS]
 
 
 def _gemma(text: str, tools: Tools | None) -> Reading:
     from renderers.gemma4 import Gemma4Renderer
 
     spelling = _Spelling(opening="<|tool_call>", closing="<tool_call|>")
-    return _from_library(Gemma4Renderer(spelling).parse_response(spelling.encode(text), tools=tools))
+    if text.rstrip().endswith("}") and text.rfind("<|tool_call>") > text.rfind("<tool_call|>"):
+        text += "<tool_call|>"
+    prose, calls = _from_library(Gemma4Renderer(spelling).parse_response(spelling.encode(text), tools=tools))
+    return prose, [
+        typed_call(call.name, call.arguments, tools, guesses=False) if isinstance(call, ToolCall) else call
+        for call in calls
+    ]
 
 
 def read_channels(text: str) -> tuple[str | None, bool, Reading]:
@@ -99,7 +140,8 @@ def read_channels(text: str) -> tuple[str | None, bool, Reading]:
 
     names = ("return", "call", "start", "end", "channel", "message", "constrain")
     spelling = _Spelling(**{name: f"<|{name}|>" for name in names})
-    parsed = parse_gpt_oss(spelling, spelling.encode(f"<|start|>assistant{text}"), **spelling.ids)
+    whole = BARE_RECIPIENT.sub(r"\1functions.", f"<|start|>assistant{text}")
+    parsed = parse_gpt_oss(spelling, spelling.encode(whole), **spelling.ids)
     return parsed.reasoning_content, parsed.reasoning_complete, _from_library(parsed)
 
 
@@ -117,20 +159,27 @@ def _json_after(opening: str, head: str) -> Callable[[str, Tools | None], Readin
             except ValueError:
                 calls.append(MalformedCall("the call is not valid JSON", named and named[1], body))
             else:
-                calls += [_checked(named[1], content)] if named else hermes.read_calls(content)
+                calls += [_checked(named[1], content)] if named else _listed(content)
         return prose.removesuffix("<｜tool▁calls▁begin｜>").strip(), calls
 
     return read
 
 
-def _python_calls(name: str, opening: str, closing: str) -> CallFormat:
+def _python_calls(name: str, opening: str, closing: str, may_lack_opening: bool = False) -> CallFormat:
     """Calls such as `add(a=1)`, in a list or a line each. They are parsed, and never run."""
 
     def read(text: str, tools: Tools | None) -> Reading:
         prose, *parts = text.split(opening, hermes.MAX_CALLS)
+        if not parts:
+            # Without tags, only the tools' names tell calls from an answer in Python.
+            calls, offered = (
+                _parse_python(text.strip()),
+                [tool.get("function", tool).get("name") for tool in tools or []],
+            )
+            return ("", calls) if all(call.name and call.name in offered for call in calls) else (text, [])
         return prose.strip(), [call for part in parts for call in _parse_python(part.partition(closing)[0].strip())]
 
-    return CallFormat(name, opening, closing, read)
+    return CallFormat(name, opening, closing, read, (), may_lack_opening)
 
 
 class _JsonConstants(ast.NodeTransformer):
@@ -138,10 +187,17 @@ class _JsonConstants(ast.NodeTransformer):
         return ast.Constant(json.loads(node.id)) if node.id in ("true", "false", "null") else node
 
 
+def _statements(source: str) -> list[ast.stmt]:
+    try:
+        return ast.parse(source).body
+    except IndentationError:
+        return ast.parse("\n".join(map(str.strip, source.splitlines()))).body
+
+
 def _parse_python(source: str) -> list[Call]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            lines: list[Any] = [_JsonConstants().visit(line) for line in ast.parse(source).body]
+            lines: list[Any] = [_JsonConstants().visit(line) for line in _statements(source)]
         nodes = [node for line in lines for node in getattr(line.value, "elts", [line.value])]
         if not nodes or any(node.args for node in nodes):
             raise ValueError
@@ -161,9 +217,6 @@ def write_deepseek_call(name: str, arguments: dict[str, Any]) -> str:
     return f"{DEEPSEEK.opening}<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
 
 
-_TYPED = ("tools", *NO_REASONING)
-_TAGGED = {"tool_call": hermes.OPEN, "tool_call_end": hermes.CLOSE}
-_GLM_TAGS = {f"arg_{part}{end}": f"<{'/' * bool(end)}arg_{part}>" for part in ("key", "value") for end in ("", "_end")}
 _DEEPSEEK_TAGS = {
     name: f"<｜{name.replace('_', '▁')}｜>"
     for name in ("tool_calls_begin", "tool_calls_end", "tool_call_begin", "tool_call_end", "tool_sep")
@@ -174,22 +227,22 @@ HERMES = CallFormat(
     "Hermes", hermes.OPEN, hermes.CLOSE, lambda text, _: (hermes.split_reply(text)[0], hermes.parse_calls(text))
 )
 HARMONY = CallFormat("Harmony", " to=functions.", "}", lambda text, _: read_channels(text)[2], ("<|call|>",))
-LLAMA = CallFormat("Llama 3", '{"name"', "}", _library("parse_llama_3"), ("<|eom_id|>", "<|eot_id|>"))
+LLAMA = CallFormat("Llama 3", '{"name"', "}", _llama, ("<|eom_id|>", "<|eot_id|>"), may_lack_opening=True)
 LFM2 = _python_calls("LFM2", "<|tool_call_start|>", "<|tool_call_end|>")
-DEEPSEEK = CallFormat("DeepSeek V3", *_DEEPSEEK, _library("parse_deepseek_v3", (), **_DEEPSEEK_TAGS))
+DEEPSEEK = CallFormat("DeepSeek V3", *_DEEPSEEK, _deepseek)
 FORMATS = (
     HERMES,
-    CallFormat("Qwen XML", hermes.OPEN, hermes.CLOSE, _library("parse_qwen35", _TYPED, **_TAGGED)),
-    CallFormat(
-        "GLM", hermes.OPEN, hermes.CLOSE, _library("parse_glm", _TYPED, **_TAGGED, **_GLM_TAGS), ("<|observation|>",)
-    ),
+    CallFormat("Qwen XML", hermes.OPEN, hermes.CLOSE, read_qwen, may_lack_opening=True),
+    CallFormat("GLM", hermes.OPEN, hermes.CLOSE, read_glm, ("<|observation|>",)),
     DEEPSEEK,
-    CallFormat("DeepSeek V3.1", *_DEEPSEEK, _json_after(_DEEPSEEK_TAGS["tool_call_begin"], r"([\w.-]+)<｜tool▁sep｜>")),
-    CallFormat("Mistral", "[TOOL_CALLS]", "}", _json_after("[TOOL_CALLS]", r"([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")),
+    CallFormat("DeepSeek V3.1", *_DEEPSEEK, _json_after(_DEEPSEEK_TAGS["tool_call_begin"], r"([^\s<]+)<｜tool▁sep｜>")),
+    CallFormat(
+        "Mistral", "[TOOL_CALLS]", "}", _json_after("[TOOL_CALLS]", r"([\w.-]+)(?:\[CALL_ID\]\w*)?(?:\[ARGS\]|(?=\{))")
+    ),
     CallFormat("Mistral 7B", "[TOOL_CALLS]", "]", _json_after("[TOOL_CALLS]", r"(?!)")),
     CallFormat("Gemma 4", "<|tool_call>", "<tool_call|>", _gemma, ("<|tool_response>",)),
     HARMONY,
     LFM2,
-    _python_calls("OLMo 3", "<function_calls>", "</function_calls>"),
+    _python_calls("OLMo 3", "<function_calls>", "</function_calls>", may_lack_opening=True),
     LLAMA,
 )

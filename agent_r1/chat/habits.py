@@ -148,13 +148,7 @@ def _refined(habits: Habits, render: Render) -> Habits:
 
 def as_object(arguments: Any) -> Any:
     """Text stays text unless it is a JSON object."""
-    if not isinstance(arguments, str):
-        return arguments or {}
-    try:
-        content = json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
-        return arguments
-    return content if isinstance(content, dict) else arguments
+    return hermes.unquoted(arguments or {})
 
 
 def _as_text(arguments: Any) -> str:

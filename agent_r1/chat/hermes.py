@@ -59,7 +59,8 @@ def read_calls(content: Any) -> list[Call]:
 def _read_call(content: Any) -> ToolCall | MalformedCall:
     if not isinstance(content, dict) or not isinstance(content.get("name"), str):
         return MalformedCall('the call has no "name"')
-    if not isinstance(content.get("arguments"), dict):
+    content = content | {"arguments": unquoted(content.get("arguments"))}
+    if not isinstance(content["arguments"], dict):
         return MalformedCall('the call needs "arguments" that are a JSON object')
     if nests_too_deep(content):
         return MalformedCall(f"the call nests more than {MAX_NESTING} levels deep")
@@ -69,6 +70,17 @@ def _read_call(content: Any) -> ToolCall | MalformedCall:
         return MalformedCall("the call holds a number that is not finite")
     # JSON can spell half of a character, which no tokenizer or file takes. It becomes a question mark.
     return ToolCall(*json.loads(text.encode(errors="replace")))
+
+
+def unquoted(arguments: Any) -> Any:
+    """Granite 4 writes a call's arguments as JSON inside a string. Text stays text unless it is a JSON object."""
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        content = json.loads(arguments or "{}")
+    except (ValueError, RecursionError):
+        return arguments
+    return content if isinstance(content, dict) else arguments
 
 
 def nests_too_deep(value: Any) -> bool:
@@ -105,10 +117,12 @@ def _named_call(text: str, position: int) -> tuple[list[tuple[str, str]], int] |
     if not (head := NAMED_CALL.match(text, position)):
         return None
     try:
-        end = json.JSONDecoder().raw_decode(text, head.end())[1]
+        arguments, end = json.JSONDecoder().raw_decode(text, head.end())
     except (ValueError, RecursionError):
         end = close if (close := text.find(CLOSE, head.end())) >= 0 else len(text)
         return [(head[1], text[head.end() : end].rstrip().removesuffix("}"))], end
+    if isinstance(arguments, str) and isinstance(unquoted(arguments), dict):
+        return [(head[1], arguments.encode(errors="replace").decode() or "{}")], end
     return [(head[1], text[head.end() : end])], end
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agent_r1.chat import hermes
-from agent_r1.chat.call_formats import HARMONY, HERMES, LLAMA, CallFormat, Tools, read_channels
+from agent_r1.chat.call_formats import HARMONY, HERMES, LLAMA, CallFormat, Reading, Tools, read_call_list, read_channels
 from agent_r1.chat.hermes import Call, MalformedCall, ToolCall
 from agent_r1.trajectory import Message
 
@@ -83,8 +83,14 @@ def parse(text: str, form: CallFormat, tools: Tools | None = None, opened: tuple
     else:
         reply.reasoning, closed, reply.visible = _split_reasoning(text, form, opened)
         # Llama's calls are bare JSON, which without tools is an answer like any other.
-        has_calls = form is not HARMONY and form.opening in reply.visible and (form is not LLAMA or tools)
-        reading = _guarded(form.read, reply.visible, tools) or _TOO_DEEP if has_calls else ("", [])
+        is_opened = form not in (HARMONY, LLAMA) and form.opening in reply.visible
+        reading: Reading = "", []
+        if is_opened:
+            reading = _guarded(form.read, reply.visible, tools) or _TOO_DEEP
+        elif tools and form.may_lack_opening:
+            reading = _guarded(form.read, reply.visible, tools) or reading
+        elif tools and form is HERMES:
+            reading = _guarded(read_call_list, reply.visible) or _TOO_DEEP
         reply.content, reply.calls = reading if reading[1] else (reply.visible, [])
     reply.ended_in_reasoning, reply.is_hermes = not closed, form is HERMES
     # A prompt may teach Hermes, whatever the template does.

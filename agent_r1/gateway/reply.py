@@ -16,7 +16,7 @@ class ClientReply:
     def __init__(self, request: ChatRequest, reply: Reply) -> None:
         self.reasoning, self.content = reply.reasoning, reply.visible
         self.calls: list[tuple[str, str]] = []
-        if request.takes_calls and reply.is_hermes:
+        if request.takes_calls and reply.is_hermes and hermes.OPEN in reply.visible:
             self.content, self.calls = hermes.split_reply(reply.visible)
         elif request.takes_calls:
             self.calls = [(call.name, _arguments(call)) for call in reply.calls if call.name]

@@ -1,5 +1,6 @@
 """Each family's stock template, and a call as the family's own documents spell it."""
 
+import json
 import re
 
 from agent_r1.chat.format import ChatFormat
@@ -55,6 +56,50 @@ FAMILIES = {
     "Phi-4-mini": ("phi4_mini", "Hermes", HERMES, THINK),
     "SmolLM2": ("smollm2", "Hermes", HERMES, THINK),
 }
+TYPES = {"a": "integer", "unit": "string", "exact": "boolean"}
+PROPERTIES = {name: {"type": kind} for name, kind in TYPES.items()}
+PROPERTIES["note"] = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+ADD = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": PROPERTIES}}
+ADD_TOOL = [{"type": "function", "function": ADD}]
+USUAL = {"a": 2, "unit": "7"}
+WHOLE = f'{{"name": "add", "arguments": {JSON}}}'
+LLAMA = f'{{"name": "add", "parameters": {JSON}}}'
+SPELLINGS = [
+    # What models write beside their template's spelling: the family, vLLM's parser, a reply, and its calls' arguments.
+    ("Qwen2.5", "hermes", f"<tool_call>{WHOLE}", [USUAL]),
+    ("Qwen2.5", "granite4", f'<tool_call>\n{{"name": "add", "arguments": {json.dumps(JSON)}}}\n</tool_call>', [USUAL]),
+    ("Gemma 3", "granite", f"<|tool_call|>[{WHOLE}]", [USUAL]),
+    ("Phi-4-mini", "phi4_mini_json", f"Well. functools[{WHOLE}, {LLAMA}]", [USUAL] * 2),
+    ("Phi-4-mini", "phi4_mini_json", "Use functools.reduce.", []),
+    ("Llama 3.1", "llama3_json", f"<|python_tag|>{LLAMA}; {WHOLE}", [USUAL] * 2),
+    ("Llama 3.1", "llama3_json", f"Sure:\n```json\n{json.dumps(json.loads(LLAMA), indent=2)}\n```", [USUAL]),
+    ("Llama 3.1", "llama3_json", f'{{"type": "function", {LLAMA[1:]}', [USUAL]),
+    ("Llama 3.1", "llama3_json", '{"name": "Bob", "age": 3}', []),
+    ("OLMo 3", "olmo3", 'add(a=2, unit="7")', [USUAL]),
+    (
+        "OLMo 3",
+        "olmo3",
+        "<function_calls>\n  add(a=2)\n  add(exact=true)\n</function_calls>",
+        [{"a": 2}, {"exact": True}],
+    ),
+    ("OLMo 3", "olmo3", "It is 9.", []),
+    ("LFM2", "lfm2", "<|tool_call_start|> [add(a=2, unit='7')]", [USUAL]),
+    ("DeepSeek V3", "deepseek_v3", FAMILIES["DeepSeek V3"][2].removesuffix("<｜tool▁calls▁end｜>"), [USUAL]),
+    ("DeepSeek V3.1", "deepseek_v31", DEEPSEEK.format(f"add<｜tool▁sep｜> {JSON} "), [USUAL]),
+    ("Mistral", "mistral", f"[TOOL_CALLS]add{JSON}[TOOL_CALLS]add[ARGS]{JSON}", [USUAL] * 2),
+    ("Mistral", "mistral", '[TOOL_CALLS][{"name": "add"}]', [{}]),
+    ("Qwen3-Coder", "qwen3_coder", XML.removeprefix("<tool_call>\n"), [USUAL]),
+    ("Qwen3-Coder", "qwen3_coder", XML.removesuffix("</tool_call>"), [USUAL]),
+    ("Qwen3-Coder", "qwen3_coder", XML.replace("</parameter>\n", "", 1), [USUAL]),
+    ("Qwen3-Coder", "qwen3_coder", XML.replace("=a>\n2", "=exact>\nFalse"), [{"exact": False, "unit": "7"}]),
+    ("Qwen3-Coder", "qwen3_coder", XML.replace("=unit>\n7", "=note>\n3.10"), [{"a": 2, "note": "3.10"}]),
+    ("GLM-4.5", "glm45", GLM.removesuffix("</tool_call>"), [USUAL]),
+    ("GLM-4.5", "glm45", GLM.replace(">7<", ">  x = 1\n<").replace(">2<", ">02<"), [{"a": 2, "unit": "  x = 1\n"}]),
+    ("GLM-4.5", "glm45", GLM.replace(">a<", ">exact<").replace(">2<", ">True<"), [{"exact": True, "unit": "7"}]),
+    ("Gemma 4", "gemma4", '<|tool_call>call:add{a:<|"|>2<|"|>,unit:7}', [USUAL]),
+    ("gpt-oss", None, f"<|channel|>commentary to=add <|constrain|>json<|message|>{JSON}", [USUAL]),
+    ("gpt-oss", None, f"<|channel|>analysis to=functions.add<|message|>{JSON}", [USUAL]),
+]
 TAG = re.compile(r"<[|｜/]?[a-z_▁\"]+[|｜]?>|\[/?[A-Z_]+]")
 
 
