@@ -20,6 +20,7 @@ from agent_r1.chat.reply import (
     parse,
     read_reply,
 )
+from agent_r1.chat.turn_end import find_turn_end
 from agent_r1.chat.turns import Turn
 from agent_r1.packed import Packed
 from agent_r1.trajectory import Message
@@ -57,7 +58,9 @@ class ChatFormat:
         self._habits = self._settle_format(force_hermes)
         self.call_format = self._habits.form if self._habits else HERMES
         turn_ends = (self._encode(token) for token in self.call_format.turn_ends)
+        self.turn_end = find_turn_end(tokenizer)
         self.eos_ids = frozenset([*eos_ids, *(ids[0] for ids in turn_ends if len(ids) == 1)])
+        self.eos_ids |= set() if self.turn_end is None else {self.turn_end}
         # The rollouts of a group send the same prompt.
         self._render_cached = lru_cache(CACHED_PROMPTS)(lambda request: self._render(*json.loads(request)))
         self._encode_cached = lru_cache(CACHED_PROMPTS)(self._encode)
@@ -118,7 +121,8 @@ class ChatFormat:
         if end := next((at + 1 for at, token in enumerate(ids) if token in self.eos_ids), None):
             return ids[:end]
         own_end = [each for token in self.call_format.turn_ends[: len(calls)] for each in self._encode(token)]
-        return ids + (own_end if len(own_end) == 1 else [self.tokenizer.eos_token_id])
+        usual_end = self.tokenizer.eos_token_id if self.turn_end is None else self.turn_end
+        return ids + (own_end if len(own_end) == 1 else [usual_end])
 
     def _in_own_format(self, message: Message) -> Message:
         """A demonstration may spell its calls in Hermes, whichever model it is for."""

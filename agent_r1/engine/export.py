@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
+from agent_r1.chat.turn_end import stop_at_turn_end
 from agent_r1.engine.models import copy_weights, load_model
 from agent_r1.engine.multimodal import PROCESSOR_FILES, copy_processor, is_multimodal
 from agent_r1.errors import ConfigError, Notify, RunError
@@ -52,6 +53,7 @@ def export_policy(
         whole.to(getattr(torch, dtype or "float32")).save_pretrained(output)
     if not has_tokenizer:
         tokenizer.save_pretrained(output)
+    stop_at_turn_end(output, tokenizer)
     if is_multimodal(whole.config):
         _add_processor(origin, output, notify)
     del model, whole

@@ -14,6 +14,7 @@ from agent_r1.config.schema import AlgorithmConfig, Config
 from agent_r1.errors import RunError
 from agent_r1.model.learner import Learner, Learners, Row
 from agent_r1.packed import packed_prompt
+from agent_r1.trainer.teacher import Teacher, with_stops_merged
 from agent_r1.trajectory import Episode, Step
 
 GAP_STEPS = 64
@@ -92,7 +93,7 @@ def assign_credit(
     estimate = estimator.estimate(_trajectories(items, config.algorithm), config.algorithm)
     _set_field(rows, "advantages", _per_target(estimate.advantages, rows, f"The advantages of {name}"))
     if teacher is not None:
-        gaps = teacher_gaps(items, teacher)
+        gaps = teacher_gaps(items, teacher, learners.policy)
         _set_field(
             rows,
             "advantages",
@@ -108,13 +109,17 @@ def assign_credit(
     return metrics | estimate.metrics
 
 
-def teacher_gaps(items: list[TrainingStep], teacher: Learner) -> list[np.ndarray]:
-    """Per token, the policy's log-prob less the teacher's. Over its own samples, the mean is the reverse KL."""
-    theirs = teacher.score([item.row for item in items])
-    return [
-        item.row.fields.get("old_logprobs", item.sampler_logprobs) - own
-        for item, own in zip(items, theirs, strict=True)
-    ]
+def teacher_gaps(items: list[TrainingStep], teacher: Learner, policy: Learner | None = None) -> list[np.ndarray]:
+    """Per token, the policy's log-prob less the teacher's. Over its own samples, the mean is the reverse KL.
+
+    Stopping is one choice, whichever token says it. `policy` scores the stop tokens that it did not sample.
+    """
+    rows = [item.row for item in items]
+    ours = [item.row.fields.get("old_logprobs", item.sampler_logprobs) for item in items]
+    if policy is not None and isinstance(teacher, Teacher):
+        ours = with_stops_merged(policy, rows, teacher.policy_stops, ours)
+    theirs = teacher.score(rows)
+    return [np.where(np.isnan(other), 0.0, own - other) for own, other in zip(ours, theirs, strict=True)]
 
 
 def has_signal(group: Sequence[Episode], config: AlgorithmConfig) -> bool:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from agent_r1.backends.local.learner import LocalLearner
 from agent_r1.chat.format import ChatFormat
+from agent_r1.chat.turn_end import stop_at_turn_end
 from agent_r1.config.schema import Config
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.cpu_tuning import keep_freed_memory, speed_up_training
@@ -129,6 +130,7 @@ class LocalLearners:
     def save(self, folder: Path) -> None:
         self.save_policy(folder / POLICY_FOLDER)
         self._chat.tokenizer.save_pretrained(folder / POLICY_FOLDER)
+        stop_at_turn_end(folder / POLICY_FOLDER, self._chat.tokenizer)
         if is_multimodal(self.policy.network.model.config):
             copy_processor(self._config.actor_rollout_ref.model.path, folder / POLICY_FOLDER)
         exact = replace(self.policy.network, dtype=torch.float32, temperature=1.0)
