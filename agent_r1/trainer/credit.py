@@ -161,7 +161,8 @@ def _charge_kl(items: list[TrainingStep], config: Config) -> float:
     return float(np.concatenate(estimates).mean())
 
 
-def _trajectories(items: list[TrainingStep], config: AlgorithmConfig) -> list[RewardedTrajectory]:
+def _trajectories(items: list[TrainingStep], config: AlgorithmConfig | None = None) -> list[RewardedTrajectory]:
+    config = config or AlgorithmConfig()
     return [
         RewardedTrajectory(trajectory_id, (task_id, name), _rewarded(list(members), config))
         for (trajectory_id, task_id, name), members in groupby(

@@ -29,7 +29,6 @@ from agent_r1 import (
     rollout,
     train,
 )
-from agent_r1.config.schema import AlgorithmConfig
 from agent_r1.flow.evaluators import EVALUATORS
 from agent_r1.trainer.credit import _trajectories, training_steps
 from agent_r1.trainer.main_agent_ppo import main
@@ -261,8 +260,7 @@ def test_the_judge_scores_only_by_naming_a_right_candidate(chat, verdict, accura
 def test_groups_are_by_task_and_name(chat):
     tasks = [countdown_task(), replace(countdown_task(), id="u")]
     groups = Counter(
-        each.group
-        for each in _trajectories(training_steps(solver_judge(chat, "1", tasks, "rollout.n=4")), AlgorithmConfig())
+        each.group for each in _trajectories(training_steps(solver_judge(chat, "1", tasks, "rollout.n=4")))
     )
     assert list(groups.items()) == [
         (("t", "solver"), 8),
