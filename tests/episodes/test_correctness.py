@@ -98,8 +98,14 @@ def test_each_source_has_its_own_scale(chat):
     assert "Accuracy 50.0% on 2 of 5 tasks" in str(Report.of(episodes))
 
 
+def by_reply(data_source, solution_str, ground_truth, extra_info):
+    return int(solution_str)
+
+
 def test_the_report_and_the_viewer_show_rewards_in_its_place(chat, tmp_path):
-    before, after = rewarded(chat, 1, 3, 2), rewarded(chat, 2, 1, 2)
+    tasks = [make_task(f"question {number}", name=str(number)) for number in range(3)]
+    settings = f"custom_reward_function={{path:{__name__},name:by_reply}}", "agent.max_concurrency=1"
+    before, after = (play(chat, replies, tasks, *settings)[0] for replies in ("132", "212"))
     report = Report.of(before)
     assert (report.accuracy, report.pass_at) == (None, {}) and "reward/acc" not in rollout_metrics(before)
     assert str(report).startswith("Mean reward 2.000 on 3 tasks") and "%" not in str(report)
