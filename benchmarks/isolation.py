@@ -1,4 +1,4 @@
-"""What `agent.isolation=process` adds to an iteration of the default Countdown run.
+"""The ratio of an iteration of the default Countdown run with workers to one under `agent.isolation=thread`.
 
 Each batch is sampled in both ways, in turns and on the same weights, and then trained on once.
 """
@@ -26,7 +26,7 @@ from agent_r1.trainer.update import Updater
 from benchmarks.common import print_table
 
 DEFAULT_RUN = ["recipe=countdown", "profile=cpu"]
-WAYS = ["thread", "process"]
+WAYS = ["thread", "workers"]
 Times = dict[str, list[float]]
 
 
@@ -45,18 +45,20 @@ def timed(name: str, wall: Times, cpu: Times) -> Iterator[None]:
 
 
 def summary(times: Times) -> list[str]:
-    thread, process, update = (times[name][1:] for name in [*WAYS, "update"])
-    added = [ours - plain for ours, plain in zip(process, thread, strict=True)]
+    thread, workers, update = (times[name][1:] for name in [*WAYS, "update"])
+    added = [ours - plain for ours, plain in zip(workers, thread, strict=True)]
     iteration, error = fmean(thread) + fmean(update), stdev(added) / len(added) ** 0.5
-    share = f"{fmean(added) / iteration:+.1%} ± {error / iteration:.1%}"
-    return [f"{iteration:.2f} s", f"{iteration + fmean(added):.2f} s", share]
+    ratio = f"{1 + fmean(added) / iteration:.3f} ± {error / iteration:.3f}"
+    return [f"{iteration:.2f} s", f"{iteration + fmean(added):.2f} s", ratio]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--iterations", type=int, default=20, help="after one that warms up")
-    iterations = parser.parse_args().iterations
-    configs = {way: load_config([*DEFAULT_RUN, f"actor_rollout_ref.rollout.agent.isolation={way}"]) for way in WAYS}
+    parser.add_argument("--isolation", choices=["auto", "process"], default="auto", help="default: %(default)s")
+    args = parser.parse_args()
+    iterations, modes = args.iterations, {"thread": "thread", "workers": args.isolation}
+    configs = {way: load_config([*DEFAULT_RUN, f"agent.isolation={modes[way]}"]) for way in WAYS}
     config = configs["thread"]
     check_agent(config)
     chat = load_chat_format(config.actor_rollout_ref.model.path)
@@ -79,7 +81,7 @@ def main() -> None:
             with timed("update", wall, cpu):
                 updater.update(episodes, step)
     rows = [["wall time", *summary(wall)], ["CPU time of all processes", *summary(cpu)]]
-    print_table([f"An iteration, mean of {iterations}", "Threads", "Processes", "Added, with its standard error"], rows)
+    print_table([f"An iteration, mean of {iterations}", *modes.values(), "Ratio, with its standard error"], rows)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ def tiny_run(tiny_model, tmp_path):
         "data.max_response_length=5",
         "data.val_max_samples=4",
         "rollout.n=4",
+        "agent.isolation=thread",
         "actor.optim.lr=1e-2",
         "actor.optim.lr_warmup_steps=0",
         "trainer.total_training_steps=2",

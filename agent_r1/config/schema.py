@@ -167,7 +167,7 @@ class EpisodeConfig(Section):
     max_steps: Count = 10
     max_concurrency: Operational[Count] = 512
     episode_timeout: Operational[PositiveFloat | None] = None
-    isolation: Operational[Literal["auto", "thread", "process", "cluster"]] = "thread"
+    isolation: Operational[Literal["auto", "thread", "process", "cluster"]] = "auto"
     max_processes: Operational[Count] = 128
     process_timeout: Operational[PositiveFloat] = 300.0
     process_memory_gb: Operational[PositiveFloat] = 4.0

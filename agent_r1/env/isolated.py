@@ -1,5 +1,6 @@
-"""Environments and tools under `agent.isolation=process`."""
+"""Environments and tools in worker processes."""
 
+import asyncio
 import math
 from collections.abc import Callable
 from functools import partial
@@ -8,22 +9,55 @@ from typing import Any
 
 from agent_r1.concurrency import call, deadline, name_of, then
 from agent_r1.env.base import Action, AgentEnv, Observation, Transition
-from agent_r1.env.tools import BaseTool, FunctionTool, ToolResponse, ToolResult, ToolSpec, make_tool
+from agent_r1.env.tools import TOOLS, BaseTool, FunctionTool, ToolResponse, ToolResult, ToolSpec, find_tool, make_tool
 from agent_r1.errors import RunError
 from agent_r1.isolation.calls import WORKERS, Resident, Workers
+from agent_r1.isolation.members import is_definition, members
+from agent_r1.isolation.shared import SharedObjects, keeps_state
 from agent_r1.isolation.wire import Limit, OutOfTime, dumps
 from agent_r1.isolation.worker import Worker, this_worker
+from agent_r1.trajectory import Task
 
 GRACE_SECONDS = 1.0
 
 
 class EnvInWorker(AgentEnv):
     def __init__(self, workers: Workers, kind: type[AgentEnv], build: Callable[[], AgentEnv]) -> None:
-        self._name = name_of(kind)
-        self._resident = Resident(workers, build, write_call=lambda *call: self.write_call(*call))
+        self._name, self._shared = name_of(kind), workers.shared
+        self._code: list[Any] = [kind]
+        self._data: dict[str, Any] = {}
+        has_tools = any(base.__module__ == "agent_r1.env.tool_env" for base in kind.__mro__)
+        if has_tools and isinstance(build, partial) and (named := build.keywords.get("tools")):
+            # A worker could not look up the objects that train() was given.
+            specs = [named] if isinstance(named, str) else named
+            tools = [find_tool(spec) if isinstance(spec, str) and ":" in spec else spec for spec in specs]
+            self._code += [tool for tool in tools if isinstance(tool, BaseTool)]
+            build = partial(build, tools=tools)
+        self._made = None if isinstance(build, partial) else build()
+        self._given = build.keywords if isinstance(build, partial) else {self._name: self._made}
+        if self._shared:
+            self._shared.hand_over([value for _, value in members(self._given, lambda value: True)])
+            if has_tools:
+                # It may name any of them, and a worker has not run the script that registered them.
+                registered = {name: tool for name in TOOLS.names() if not _stays(tool := TOOLS.get(name))}
+                self._code += registered.values()
+                build = partial(_build_with_tools, registered, build)
+        self._resident = Resident(
+            workers, build, self._code, self._data, write_call=lambda *call: self.write_call(*call)
+        )
 
     async def reset(self, **row: Any) -> Observation:
+        if shared := self._shared:
+            # The other episodes of the batch build their environments meanwhile.
+            await asyncio.sleep(0)
+            for name, value in members(self._given, lambda value: not shared.is_shared(value)):
+                if is_definition(value):
+                    self._code.append(value)
+                elif shared.is_shared(value):
+                    self._data[name] = value
         await self._resident.call(f"{self._name}.__init__", partial(_equip, self.rng))
+        if shared and self._made is not None and not shared.is_shared(self._made):
+            _refuse_further_use(self._made, shared)
         return await self._call("reset", **row)
 
     async def step(self, action: Action) -> Transition:
@@ -47,6 +81,24 @@ class EnvInWorker(AgentEnv):
         return result[0]
 
 
+def _build_with_tools(tools: dict[str, Any], build: Callable[[], AgentEnv]) -> AgentEnv:
+    TOOLS._entries.update(tools)
+    return build()
+
+
+def _refuse_further_use(env: AgentEnv, shared: SharedObjects) -> None:
+    """A flow that has kept what its `make_env` made would read a state that no step changes."""
+    kind = type(env)
+
+    def read(self: AgentEnv, name: str) -> Any:
+        if name.startswith("__"):
+            return object.__getattribute__(self, name)
+        shared.failure = keeps_state(f"The flow reads `{name_of(kind)}.{name}` of an environment that is in a worker")
+        raise shared.failure
+
+    env.__class__ = type(kind.__name__, (kind,), {"__getattribute__": read, "__slots__": ()})
+
+
 def _equip(rng: Any, env: AgentEnv) -> None:
     env.rng, env.write_call = rng, partial(this_worker().ask, "write_call")
 
@@ -59,22 +111,28 @@ class ToolCaller:
     """Runs one episode's tools within their time, wherever the episode has them run."""
 
     def __init__(self, seconds: float, objects: dict[str, ToolSpec], may_leave: bool) -> None:
-        self._seconds, self._objects, self._may_leave = seconds, objects, may_leave
+        self._seconds, self._may_leave = seconds, may_leave
+        self._objects = {name: each for name, each in objects.items() if not _stays(each)}
         self._limit = None if seconds == math.inf else seconds
         self._home: Resident | None = None
 
     async def execute(self, tool: BaseTool, arguments: dict[str, Any], kwargs: dict[str, Any]) -> ToolResult:
-        label, workers = f"the tool {tool.name}", WORKERS.get() if self._may_leave else None
+        label, workers = f"the tool {tool.name}", WORKERS.get() if self._may_leave and not _stays(tool) else None
         if isinstance(tool, FunctionTool) and (workers or (Worker.current and tool.stands_alone)):
             function = tool.bound(arguments, kwargs)
+            code, checked = function.args  # type: ignore[attr-defined]
+            watched = {name: value for name, value in checked.items() if isinstance(value, Task)}
             if workers:
-                return ToolResponse(await workers.run(label, function, self._limit)), None, {}
-            return ToolResponse(this_worker().ask("run", label, dumps(function, label), self._limit)), None, {}
+                return ToolResponse(await workers.run(label, function, self._limit, [code], watched)), None, {}
+            pickled = dumps((function, watched | {tool.name: code} if this_worker().checks_state else {}), label)
+            return ToolResponse(this_worker().ask("run", label, pickled, self._limit)), None, {}
         execute = partial(tool.execute, arguments, **kwargs)
         if workers:
             # One worker for them all: episodes that each waited for a second one could wait for ever.
-            self._home = self._home or Resident(workers, partial(_build_all, self._objects))
-            return await self._home.call(label, partial(_execute_kept, tool.name, arguments, kwargs), self._limit)
+            build, code = partial(_build_all, self._objects), list(self._objects.values())
+            self._home = self._home or Resident(workers, build, code, {})
+            use = partial(_execute_kept, tool.name, arguments, kwargs)
+            return await self._home.call(label, use, self._limit, kwargs)
         if not Worker.current:
             return await self._here(label, execute)
         this_worker().tell(Limit(self._limit and self._limit + GRACE_SECONDS, label))
@@ -96,6 +154,10 @@ class ToolCaller:
     def release(self) -> None:
         if self._home:
             self._home.release()
+
+
+def _stays(tool: ToolSpec) -> bool:
+    return getattr(tool, "stays_in_trainer", False)
 
 
 def _build_all(objects: dict[str, ToolSpec]) -> dict[str, BaseTool]:

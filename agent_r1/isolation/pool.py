@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import os
 import pickle
 import signal
 import sys
@@ -16,19 +17,20 @@ from agent_r1.concurrency import in_thread
 from agent_r1.config.schema import EpisodeConfig
 from agent_r1.errors import RunError
 from agent_r1.isolation.nodes import servers_on_nodes
-from agent_r1.isolation.wire import LENGTH, SETTINGS, Limit, Outcome, OutOfMemory, OutOfTime, Question, frame
+from agent_r1.isolation.shared import SharedObjects, surroundings
+from agent_r1.isolation.wire import LENGTH, SETTINGS, Call, Limit, Outcome, OutOfMemory, OutOfTime, Question, frame
 from agent_r1.isolation.worker_server import WorkerServer
 
 PATIENCE_SECONDS = 0.05
 """A call waits this long for a busy worker before another is started, so quick calls share a few."""
+LOADING_AT_ONCE = min(8, max(2, (os.cpu_count() or 1) // 2))
+"""New workers, which may have heavy libraries to import. More would only slow each other, and fill the memory."""
+LOADING_POLL_SECONDS = 0.002
 
 
 @dataclass(frozen=True)
 class Request:
-    label: str
-    pickled: bytes
-    seed: str | None
-    seconds: float | None = None
+    call: Call
     offers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """What the worker may call in the run's process meanwhile."""
 
@@ -40,14 +42,21 @@ class Process:
     writer: asyncio.StreamWriter
     is_alive: bool = True
     peak_bytes: int = 0
+    has_zombies: bool = False
+    is_checked: bool = True
+    surroundings: object = None
 
     async def receive(self) -> bytes:
         return await self.reader.readexactly(LENGTH.unpack(await self.reader.readexactly(LENGTH.size))[0])
 
 
 class Pool:
-    def __init__(self, config: EpisodeConfig, modules: Sequence[str]) -> None:
-        self._config = config
+    def __init__(self, config: EpisodeConfig, modules: Sequence[str], shared: SharedObjects | None) -> None:
+        self._config, self._starts_early = config, bool(modules)
+        self.shared = shared
+        self.batches = 0
+        """Those that are under way."""
+        self.releases: set[Future[None]] = set()
         self._cap = config.process_memory_gb * 1e9
         on_nodes = servers_on_nodes(modules) if config.isolation == "cluster" else None
         self._server = on_nodes or WorkerServer(modules)
@@ -56,7 +65,26 @@ class Pool:
         self._idle: asyncio.LifoQueue[Process] = asyncio.LifoQueue()
         self._turn = asyncio.Lock()
         self._busy: set[Process] = set()
+        self._loading: set[Process] = set()
         self._weighing: asyncio.Task[None] | None = None
+
+    def prepare(self) -> None:
+        """The user's modules are imported while the first replies are sampled."""
+        if self._starts_early:
+            self._server.start()
+
+    async def run_in_unchecked(self, request: Request) -> None:
+        """In each idle worker that has put off a check."""
+        async with self._turn:
+            idle = [self._idle.get_nowait() for _ in range(self._idle.qsize())]
+            try:
+                runs = [self.run_in(process, request) for process in idle if not process.is_checked]
+                results = await asyncio.gather(*runs, return_exceptions=True)
+            finally:
+                for process in reversed(idle):
+                    self._keep_or_end(process)
+        if failure := next(filter(None, results), None):
+            raise failure
 
     async def run(self, request: Request) -> Any:
         process = await self.take(for_episode=False)
@@ -75,21 +103,31 @@ class Pool:
 
     async def _find(self, patience: float) -> Process:
         async with self._turn:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    while (process := await self._idle.get()).reader.at_eof():
-                        self._end(process)
-                    return process
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(patience):
+                        while (process := await self._idle.get()).reader.at_eof():
+                            self._end(process)
+                        return process
+                if len(self._loading) < LOADING_AT_ONCE:
+                    break
+                patience = LOADING_POLL_SECONDS
             number, connection = await asyncio.wrap_future(in_thread(self._server.fork))
-            return Process(number, *await asyncio.open_unix_connection(sock=connection))
+            self._loading.add(process := Process(number, *await asyncio.open_unix_connection(sock=connection)))
+            return process
 
     def give_back(self, process: Process, for_episode: bool) -> None:
+        self._loading.discard(process)
+        self._keep_or_end(process)
+        self._places[for_episode].release()
+
+    def _keep_or_end(self, process: Process) -> None:
         # One that has grown is replaced, so that a slow leak does not fail whichever call comes last.
-        if process.is_alive and process.peak_bytes < self._cap / 2:
+        is_worn = process.peak_bytes >= self._cap / 2 or process.has_zombies
+        if process.is_alive and not (is_worn and process.is_checked):
             self._idle.put_nowait(process)
         elif process.is_alive:
             self._end(process)
-        self._places[for_episode].release()
 
     async def run_in(self, process: Process, request: Request) -> Any:
         self._busy.add(process)
@@ -101,17 +139,19 @@ class Pool:
             code = await asyncio.wrap_future(self._end(process))
             if process.peak_bytes > self._cap:
                 cap = f"{self._config.process_memory_gb:g} GB ({SETTINGS}.process_memory_gb)"
-                raise OutOfMemory(f"{request.label} used more memory than {cap}") from None
+                raise OutOfMemory(f"{request.call.label} used more memory than {cap}") from None
             if isinstance(error, asyncio.IncompleteReadError | ConnectionError):
                 cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-                raise RunError(f"The worker process of {request.label} died ({cause}).") from None
+                raise RunError(f"The worker process of {request.call.label} died ({cause}).") from None
             raise
         finally:
             self._busy.discard(process)
         return outcome.result()
 
     async def _converse(self, process: Process, request: Request) -> Outcome:
-        process.writer.write(frame((sys.path, request.seed, request.seconds, request.pickled), request.label))
+        known, process.surroundings = process.surroundings, self.shared and surroundings()
+        news = None if known == process.surroundings else process.surroundings
+        process.writer.write(frame((sys.path, news, request.call), request.call.label))
         limit = Limit()
         while True:
             seconds = limit.seconds or self._config.process_timeout
@@ -119,15 +159,18 @@ class Pool:
                 async with asyncio.timeout(seconds):
                     data = await process.receive()
             except TimeoutError:
+                label = limit.label or request.call.label
                 advice = "" if limit.seconds else f" ({SETTINGS}.process_timeout)"
-                raise OutOfTime(f"{limit.label or request.label} gave no answer within {seconds:g} s{advice}") from None
+                raise OutOfTime(f"{label} gave no answer within {seconds:g} s{advice}") from None
             message = pickle.loads(data)
             if isinstance(message, Limit):
                 limit = message
+                self._loading.discard(process)
             elif isinstance(message, Question):
-                process.writer.write(frame(await _answer(message, request), request.label))
+                process.writer.write(frame(await _answer(message, request), request.call.label))
             else:
                 process.peak_bytes = max(process.peak_bytes, message.peak_bytes)
+                process.has_zombies, process.is_checked = message.has_zombies, message.is_checked
                 if process.peak_bytes > self._cap:
                     raise MemoryError
                 return message

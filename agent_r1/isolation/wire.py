@@ -6,10 +6,10 @@ import re
 import struct
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, cached_property, lru_cache, reduce
 from itertools import pairwise
 from types import FunctionType, ModuleType
 from typing import Any
@@ -23,6 +23,16 @@ from agent_r1.registry import load_module
 LENGTH = struct.Struct("Q")
 SETTINGS = "actor_rollout_ref.rollout.agent"
 LOADED_BY_PATH = re.compile(r".+_[0-9a-f]{8}")
+CACHED_FUNCTION: Any = type(cache(len))
+
+
+class NotPicklable(ConfigError):
+    def __init__(self, what: str, cause: object) -> None:
+        super().__init__(
+            f"Cannot pass {what} between processes: {cause}. Create that object where it is used, or set "
+            f"{SETTINGS}.isolation=thread."
+        )
+        self.what, self.cause = what, str(cause)
 
 
 class Overrun(Exception):
@@ -42,8 +52,20 @@ class WorkerTraceback(Exception):
 
 
 @dataclass(frozen=True)
+class Call:
+    label: str
+    pickled: bytes
+    """A function without parameters, and by name those of its arguments that it must not change."""
+    seed: str | None = None
+    seconds: float | None = None
+    shared: Sequence[int] | None = None
+    """The numbers of the shared objects that it uses, or None where state is not checked."""
+    checks_thoroughly: bool = False
+
+
+@dataclass(frozen=True)
 class Limit:
-    """From now on the worker has so many seconds, or else the usual time."""
+    """The worker has loaded its call. From now on it has so many seconds, or else the usual time."""
 
     seconds: float | None = None
     label: str | None = None
@@ -64,6 +86,9 @@ class Outcome:
     """The exception and then its causes, which tell an outage from a mistake. Each comes with a summary."""
     trace: str = ""
     peak_bytes: int = 0
+    has_zombies: bool = False
+    is_checked: bool = True
+    """False while the worker has put off the check of a large variable."""
 
     @classmethod
     def failed(cls, error: BaseException) -> "Outcome":
@@ -111,32 +136,82 @@ def _rebuilt(pickled: bytes, summary: str) -> BaseException:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """A file that was loaded by its path cannot be imported by its name."""
-        if isinstance(value, type | FunctionType | ModuleType):
+        if isinstance(value, type | FunctionType | ModuleType | CACHED_FUNCTION):
             is_module = isinstance(value, ModuleType)
             name = (value.__name__ if is_module else value.__module__) or ""
-            if LOADED_BY_PATH.fullmatch(name) and (path := getattr(sys.modules.get(name), "__file__", None)):
-                names = [] if is_module else value.__qualname__.split(".")  # type: ignore[union-attr]
-                module: Any = sys.modules[name]
-                if reduce(lambda owner, each: getattr(owner, each, None), names, module) is value:
-                    return _from_file, (path, names)
+            names = [] if is_module else getattr(value, "__qualname__", "").split(".")
+            module: Any = sys.modules.get(name)
+            is_named = reduce(lambda owner, each: getattr(owner, each, None), names, module) is value
+            if is_named and name != "__main__":
+                is_by_path = LOADED_BY_PATH.fullmatch(name) and getattr(module, "__file__", None)
+                self.modules.append(module.__file__ if is_by_path else name)
+                # A file that was loaded by its path cannot be imported by its name.
+                if is_by_path:
+                    return _from_file, (module.__file__, names)
+            elif isinstance(value, CACHED_FUNCTION):
+                return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
+
+    @cached_property
+    def modules(self) -> list[str]:
+        return []
+
+
+class _SharingPickler(_Pickler):
+    numbers: Mapping[int, int]
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self.numbers.get(id(value))
 
 
 def _from_file(path: str, names: list[str]) -> Any:
     return reduce(getattr, names, load_module(path))
 
 
-def dumps(value: Any, what: str) -> bytes:
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
+def dumps(value: Any, what: str, numbers: Mapping[int, int] | None = None) -> bytes:
+    """An object whose id is in `numbers` is left out, as the worker has it already."""
     buffer = io.BytesIO()
+    pickler = _SharingPickler(buffer) if numbers else _Pickler(buffer)
+    pickler.numbers = numbers or {}
     try:
-        _Pickler(buffer).dump(value)
+        pickler.dump(value)
     except Exception as error:
-        raise ConfigError(
-            f"Cannot pass {what} between processes: {error}. Create that object where it is used, or set "
-            f"{SETTINGS}.isolation=thread."
-        ) from error
+        raise NotPicklable(what, error) from error
     return buffer.getvalue()
+
+
+class _Unpickler(pickle.Unpickler):
+    shared: Mapping[int, Any]
+
+    def persistent_load(self, number: int) -> Any:
+        return self.shared[number]
+
+
+def loads(pickled: bytes, what: str, shared: Mapping[int, Any]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(pickled))
+    unpickler.shared = shared
+    try:
+        return unpickler.load()
+    except Exception as error:
+        raise NotPicklable(what, f"{type(error).__name__}: {error}") from error
+
+
+def is_picklable(value: Any) -> bool:
+    with suppress(NotPicklable):
+        return bool(dumps(value, ""))
+    return False
+
+
+def modules_needed_by(value: Any) -> list[str]:
+    """Those that a worker would import to unpickle it."""
+    pickler = _Pickler(io.BytesIO())
+    with suppress(Exception):
+        pickler.dump(value)
+    return pickler.modules
 
 
 def frame(value: Any, what: str) -> bytes:

@@ -8,14 +8,16 @@ import resource
 import signal
 import socket
 import sys
-from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from agent_r1.isolation.wire import LENGTH, Limit, Outcome, Question, frame
+from agent_r1.isolation.shared import Copies, adopt_surroundings
+from agent_r1.isolation.wire import LENGTH, Call, Limit, Outcome, Question, frame, loads
+from agent_r1.processes.tree import has_zombies
 
+T = TypeVar("T")
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -28,6 +30,8 @@ class Worker:
         self._incoming = connection.makefile("rb")
         self.kept: Any = None
         """The environment or tool that lives here for an episode."""
+        self.copies = Copies(self.ask)
+        self.checks_state = False
 
     def serve(self) -> None:
         Worker.current = self
@@ -36,25 +40,36 @@ class Worker:
                 outcome = Outcome(self._run(*pickle.loads(data)))
             except BaseException as error:
                 outcome = Outcome.failed(error)
+            outcome.has_zombies = has_zombies()
             if self.kept is None:
                 # An alarm that one call left set must not go off in another episode's.
                 signal.alarm(0)
             outcome.peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * RSS_UNIT
+            outcome.is_checked = self.copies.are_checked
             try:
                 self.tell(outcome)
             except Exception as error:
                 self.tell(Outcome.failed(error))
 
-    def _run(self, path: list[str], seed: str | None, seconds: float | None, pickled: bytes) -> Any:
+    def _run(self, path: list[str], surroundings: tuple[dict[str, str], str] | None, call: Call) -> Any:
         sys.path += [place for place in path if place not in sys.path]
-        function: Callable[[], Any] = pickle.loads(pickled)
-        if seed is not None:
-            _seed_globals(seed)
-        if seconds is not None:
-            # Only now, so that a tool's time does not include importing it.
-            self.tell(Limit(seconds))
-        result = function()
-        return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+        self.checks_state = call.shared is not None
+        if surroundings:
+            adopt_surroundings(*surroundings)
+        function, watched = loads(call.pickled, call.label, self.copies.load(call.label, call.shared or ()))
+        self.copies.watch(watched)
+        if call.seed is not None:
+            _seed_globals(call.seed)
+        # Only now, so that a tool's time does not include importing it.
+        self.tell(Limit(call.seconds))
+        try:
+            result = function()
+            return self._loop.run_until_complete(result) if inspect.isawaitable(result) else result
+        finally:
+            if self.checks_state:
+                if call.seconds is not None:
+                    self.tell(Limit())
+                self.copies.check_call(call.label, call.checks_thoroughly)
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -76,6 +91,13 @@ class Worker:
 def this_worker() -> Worker:
     assert Worker.current is not None
     return Worker.current
+
+
+def built_once(name: str, built: T) -> T:
+    """Mark an object that a worker builds for all its calls, so that it is held to keep no state either."""
+    if this_worker().checks_state:
+        this_worker().copies.keep(name, built)
+    return built
 
 
 def _seed_globals(seed: str) -> None:

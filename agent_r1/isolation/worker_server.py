@@ -35,12 +35,15 @@ class WorkerServer:
         self._lock = threading.Lock()
         self._running: tuple[Child, ForkServer] | None = None
         self._workers: dict[int, Child] = {}
+        self._has_forked = False
 
     def start(self) -> tuple[Child, ForkServer]:
         """It does not wait for the imports."""
         with self._lock:
             code = self._running[0].poll() if self._running else None
-            if self._running is None or code is not None:
+            # One that has failed in its imports would only fail again.
+            if self._running is None or code == CANNOT_PRELOAD or (code is not None and self._has_forked):
+                self._has_forked = False
                 self._preloads &= code != CANNOT_PRELOAD
                 ours, theirs = socket.socketpair()
                 with theirs:
@@ -63,7 +66,7 @@ class WorkerServer:
                 "The process that starts workers has ended or hangs, perhaps while importing your code. See its "
                 f"output above, or set {SETTINGS}.isolation=thread."
             ) from error
-        self._workers[worker.pid] = worker
+        self._workers[worker.pid], self._has_forked = worker, True
         return worker.pid, ours
 
     def end(self, worker: int) -> int:

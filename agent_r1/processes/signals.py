@@ -19,7 +19,8 @@ ECHO_SECONDS = 1.0
 READER_SECONDS = 0.25
 
 _listeners: list[Callable[[int], object]] = []
-_asked_at: float | None = None
+_request: tuple[int, float] | None = None
+"""The first signal, and when it came."""
 _handling = threading.Lock()
 
 
@@ -32,7 +33,7 @@ class RunInterrupted(KeyboardInterrupt):
 @contextmanager
 def on_stop_signal(listener: Callable[[int], object]) -> Iterator[None]:
     """The innermost listener is told of the first signal. Later ones leave the run to save, but for another Ctrl-C."""
-    global _asked_at
+    global _request
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -43,11 +44,13 @@ def on_stop_signal(listener: Callable[[int], object]) -> Iterator[None]:
         try:
             for number in numbers:
                 signal.signal(number, _handle)
+            if _request:
+                listener(_request[0])
             yield
         finally:
             _listeners.pop()
             if not _listeners:
-                _asked_at = None
+                _request = None
 
 
 @contextmanager
@@ -71,10 +74,12 @@ def interrupted_by_signals() -> Iterator[None]:
             yield
         except BaseException as error:
             # A library may have turned it into an error of its own.
-            if not received or isinstance(error, RunInterrupted):
-                raise
-        if received:
-            interrupt()
+            if received and not isinstance(error, RunInterrupted):
+                interrupt()
+            raise
+        if _request and threading.current_thread() is threading.main_thread():
+            # The work was done before it could stop, but a sweep must not go on to its next run.
+            raise RunInterrupted(_request[0])
 
 
 @contextmanager
@@ -91,7 +96,7 @@ def handlers_restored() -> Iterator[None]:
 
 def _handle(number: int, frame: object) -> None:
     # Python would run one handler within the other, for as many signals as come.
-    if _handling.acquire(blocking=False):
+    if _listeners and _handling.acquire(blocking=False):
         try:
             _respond(number)
         finally:
@@ -99,12 +104,12 @@ def _handle(number: int, frame: object) -> None:
 
 
 def _respond(number: int) -> None:
-    global _asked_at
-    if _asked_at is None and _listeners:
-        _asked_at = time.monotonic()
+    global _request
+    if _request is None:
+        _request = number, time.monotonic()
         _discard_unread_output()
         _listeners[-1](number)
-    elif number == signal.SIGINT and time.monotonic() - (_asked_at or 0) > ECHO_SECONDS:
+    elif number == signal.SIGINT and time.monotonic() - _request[1] > ECHO_SECONDS:
         # The run folder survives this as it does any crash, and the supervisor ends the children.
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)

@@ -25,15 +25,16 @@ ANSWER_SECONDS = 120.0
 END_SECONDS = 60.0
 FIRST_PASSED = 3
 """The number that the first of `pass_fds` has in the child."""
-CALL = """
+CALL = """'{target}'
 import importlib, json, sys, types
-target, (sys.path[:], package, arguments) = sys.argv.pop(1), json.loads(sys.argv.pop(1))
+sys.path[:], package, arguments = json.loads(sys.argv.pop())
 if package:
     sys.modules["agent_r1"] = types.ModuleType("agent_r1")
     sys.modules["agent_r1"].__path__ = [package]
-module, name = target.split(":")
+module, name = "{target}".split(":")
 getattr(importlib.import_module(module), name)(*arguments)
 """
+"""Its first line is for whoever reads `ps`."""
 File = int | IO[Any] | socket.socket
 
 
@@ -44,7 +45,7 @@ def python_command(target: str, *arguments: Any, light: bool = False) -> list[st
     """
     package = str(Path(__file__).parents[1]) if light else None
     order = json.dumps([[os.path.abspath(place) for place in sys.path], package, arguments])
-    return [sys.executable, "-P", "-u", "-c", CALL, target, order]
+    return [sys.executable, "-P", "-u", "-c", CALL.format(target=target), order]
 
 
 def start(

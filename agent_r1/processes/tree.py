@@ -31,6 +31,13 @@ def own_children() -> set[int]:
         return {child.pid for child in psutil.Process().children()}
 
 
+def has_zombies() -> bool:
+    """A subreaper gathers them from the orphans that it knows nothing of."""
+    with suppress(ChildProcessError):
+        return IS_LINUX and os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    return False
+
+
 def kill_tree(leader: int, is_subreaper: bool) -> None:
     """A subreaper inherits those that had left the group, and kills them in turn. Others have to look for them."""
     descendants = []

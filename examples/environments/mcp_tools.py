@@ -18,6 +18,9 @@ TASKS = [{"question": f"How many boxes are on shelf {shelf}?", "answer": shelf *
 
 
 class McpTool(BaseTool):
+    # It only talks to the server, over a connection that no worker process could share.
+    stays_in_trainer = True
+
     def __init__(self, tool: Tool, client: Client, portal: BlockingPortal) -> None:
         self.name, self.description, self.parameters = tool.name, tool.description or "", tool.input_schema
         self._client, self._portal = client, portal

@@ -20,7 +20,8 @@ def expand(overrides):
 
 
 def configure(*overrides):
-    return load_config(expand(overrides))
+    """With threads, since starting workers takes longer than most tests do."""
+    return load_config(expand(["agent.isolation=thread", *overrides]))
 
 
 def write_jsonl(path, rows):

@@ -97,6 +97,13 @@ def test_eval_and_debug_stop_on_a_signal_and_leave_no_program(programs, tmp_path
     assert not any(map(is_running, family)) and "Traceback" not in (tmp_path / "log").read_text()
 
 
+def test_a_signal_that_comes_too_late_to_stop_a_run_still_reaches_its_caller(tiny_run, tmp_path):
+    config = configure(*tiny_run, "trainer.total_training_steps=1")
+    with pytest.raises(KeyboardInterrupt):
+        train(config, on_iteration=lambda metrics: signal.raise_signal(signal.SIGTERM))
+    assert json.loads((tmp_path / "run/status.json").read_text())["state"] == "finished"
+
+
 def test_runs_in_one_process_leave_no_worker_and_restore_its_handlers(tiny_run):
     def descendants():
         return set(psutil.Process().children(recursive=True))
