@@ -27,14 +27,19 @@ class EnvInWorker(AgentEnv):
         self._code: list[Any] = [kind]
         self._data: dict[str, Any] = {}
         has_tools = any(base.__module__ == "agent_r1.env.tool_env" for base in kind.__mro__)
-        if has_tools and isinstance(build, partial) and (named := build.keywords.get("tools")):
+        maker = build
+        while isinstance(maker, partial) and maker.func is not kind:
+            maker = maker.args[0]
+        # Otherwise it gives what a flow's own make_env has made.
+        self._made = None if isinstance(maker, partial) else maker()
+        self._given: dict[str, Any] = maker.keywords if isinstance(maker, partial) else {self._name: self._made}
+        if has_tools and self._made is None and (named := self._given.get("tools")):
             # A worker could not look up the objects that train() was given.
             specs = [named] if isinstance(named, str) else named
-            tools = [find_tool(spec) if isinstance(spec, str) and ":" in spec else spec for spec in specs]
-            self._code += [tool for tool in tools if isinstance(tool, BaseTool)]
-            build = partial(build, tools=tools)
-        self._made = None if isinstance(build, partial) else build()
-        self._given = build.keywords if isinstance(build, partial) else {self._name: self._made}
+            self._given["tools"] = [
+                find_tool(each) if isinstance(each, str) and ":" in each else each for each in specs
+            ]
+            self._code += [tool for tool in self._given["tools"] if isinstance(tool, BaseTool)]
         if self._shared:
             self._shared.hand_over([value for _, value in members(self._given, lambda value: True)])
             if has_tools:
@@ -65,7 +70,7 @@ class EnvInWorker(AgentEnv):
             raise RunError(f"The worker process of {self._name} was killed, so its episode cannot go on.")
         return await self._call("step", action)
 
-    async def _reward_if_cut_short(self) -> float:
+    async def _reward_if_cut_short(self) -> float | None:
         return await self._resident.call(self._name, methodcaller("_reward_if_cut_short"))
 
     async def close(self) -> None:

@@ -13,6 +13,7 @@ from agent_r1.concurrency import call, call_on, name_of, own_loop, waiting_for
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
 from agent_r1.errors import AgentR1Error, Notify
+from agent_r1.isolation.members import is_definition, members
 from agent_r1.isolation.pool import Pool, Process, Request
 from agent_r1.isolation.shared import NotIsolable, SharedObjects, cannot_be_sent
 from agent_r1.isolation.wire import Call, NotPicklable, dumps, modules_needed_by
@@ -24,6 +25,8 @@ from agent_r1.trajectory import Task
 WORKERS: ContextVar["Workers | None"] = ContextVar("workers", default=None)
 """Those of the current episode, or None under threads."""
 Named = Mapping[str, Any]
+OF_THE_TASK = ("ground_truth", "extra_info")
+PLAIN = (dict, list, set, tuple)
 
 
 def start_pool(config: Config, notify: Notify) -> Pool | None:
@@ -96,12 +99,20 @@ def isolated_in(pool: Pool | None, seed: str) -> Iterator[None]:
 
 
 async def call_isolated(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """In a worker if the run has any, and otherwise as `call`. A task and keyword arguments are the call's own."""
-    if workers := WORKERS.get():
-        watched = {f"argument {number}": each for number, each in enumerate(args, 1) if not isinstance(each, Task)}
-        work = partial(function, *args, **kwargs)
-        return await workers.run(name_of(function), work, code=[function], watched=watched)
-    return await call(function, *args, **kwargs)
+    """In a worker if the run has any, and otherwise as `call`. What it is given of a task is its own to change."""
+    if not (workers := WORKERS.get()):
+        return await call(function, *args, **kwargs)
+    watched = {f"argument {number}": each for number, each in enumerate(args, 1) if not isinstance(each, Task)}
+    code, data = [function], {}
+    if shared := workers.shared:
+        # Each call has a copy of the plain data in its settings, but not of other objects.
+        settings = {name: value for name, value in kwargs.items() if name not in OF_THE_TASK}
+        found = dict(members(settings, lambda value: type(value) in PLAIN))
+        objects = {name: value for name, value in found.items() if type(value) not in PLAIN}
+        shared.hand_over(list(objects.values()))
+        for name, value in objects.items():
+            (data if shared.is_shared(value) or is_definition(value) else watched)[name] = value
+    return await workers.run(name_of(function), partial(function, *args, **kwargs), None, code, watched, data)
 
 
 class Workers:
@@ -123,9 +134,10 @@ class Workers:
         seconds: float | None = None,
         code: Sequence[Any] = (),
         watched: Named | None = None,
+        data: Named | None = None,
     ) -> Any:
         with self.calling(label):
-            request = self.request(label, function, code, {}, watched, seed=next(self.seeds), seconds=seconds)
+            request = self.request(label, function, code, data or {}, watched, seed=next(self.seeds), seconds=seconds)
             return await call_on(own_loop("workers"), self.pool.run(request))
 
     def request(

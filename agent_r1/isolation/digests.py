@@ -125,8 +125,8 @@ def _special_contents(value: Any) -> list[Any] | None:
     if module == "multiprocessing.sharedctypes":
         return [bytes(value.get_obj() if hasattr(value, "get_obj") else value)]
     if module == "agent_r1.trajectory" and dataclasses.is_dataclass(value):
-        # Reading a step's prompt unpacks it.
-        return [getattr(value, each.name) for each in dataclasses.fields(value)]
+        # Reading a step's prompt unpacks it, and an episode's task is a copy that is the caller's to change.
+        return [getattr(value, each.name) for each in dataclasses.fields(value) if each.name != "task"]
     return None
 
 

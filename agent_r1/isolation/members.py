@@ -1,4 +1,4 @@
-"""The objects within an environment's arguments, any of which other episodes may hold too."""
+"""The objects within the arguments of an environment or a call, any of which other episodes may hold too."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +17,8 @@ def members(
     """Those that could hold state, with their names."""
     for name, value in values.items():
         if value is None or isinstance(value, str | bytes | int | float) or inspect.ismodule(value):
+            continue
+        if is_definition(value) and module_of(value).startswith("agent_r1."):
             continue
         if not inspect.ismethod(value) and type(value) is not tuple:
             yield name, value

@@ -54,6 +54,7 @@ def agent(chat, tmp_path, monkeypatch):
         (file := tmp_path / "own.py").write_text(HEADER + textwrap.dedent(source))
         settings = [f"custom_reward_function.path={file}", "rollout.n=3", "data.max_prompt_length=4000", *settings]
         config = load_config(expand(each.replace("FILE", str(file)) for each in settings))
+        config.custom_reward_function.reward_kwargs |= getattr(load_module(str(file)), "KWARGS", {})
         sampler = ScriptedSampler(
             chat, lambda text: tool_call("use") if '"use"' in text and "used" not in text else "ok"
         )
@@ -87,6 +88,16 @@ KEEPS_STATE = {
     "own.pay.made": ["def make():\n made = []\n return lambda: made.append(1) or 1\npay = make()"],
     "own.RNG": ["RNG = random.Random(0)\ndef pay():\n return RNG.random()"],
     "own.TABLE": ["TABLE = {str(n): [n] for n in range(300_000)}\ndef pay():\n TABLE['7'][0] += 1\n return 1"],
+    "tally.n": [
+        """
+        class Tally:
+            n = 0
+        KWARGS = {"tally": Tally()}
+        def compute_score(tally, **row):
+            tally.n += 1
+            return tally.n
+        """
+    ],
     "own.DB": [
         """
         DB = sqlite3.connect(":memory:")
@@ -96,10 +107,6 @@ KEEPS_STATE = {
         """
     ],
     "Env.best": ["class Env(Plain):\n best = np.zeros(2)\n def pay(self):\n  self.best[1] += 1\n  return 1", *ENV],
-    "log": [
-        "class Env(Plain):\n def pay(self):\n  self.given['log'].append(1)\n  return 1",
-        *(*ENV, "agent.flow_args.log=[]"),
-    ],
     "Use.n": ["class Use(Tool):\n n = 0\n def pay(self, row):\n  self.n += 1\n  return 1\nuse = Use()", *TOOL],
     "Use.m": [
         "class Use(Tool):\n def pay(self, row):\n  self.m = 1\n  return 1\nuse = Use()\nclass Env(ToolEnv): ...",
