@@ -5,7 +5,7 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from agent_r1.cli.common import positive, reporting_errors
-from agent_r1.config.load import AGENT, load_config
+from agent_r1.config.load import AGENT, load_config, read_overrides
 from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.errors import RunError
@@ -30,17 +30,19 @@ def main(argv: list[str]) -> int:
 
 def _run(args: argparse.Namespace) -> None:
     terminal = Terminal()
-    config = load_config([*UNHURRIED, *args.overrides], conf=args.conf)
+    typed = read_overrides(args.overrides)
+    if unused := [key for key, value in read_overrides(UNHURRIED).items() if typed.get(key, value) != value]:
+        terminal.say(f"This command plays one episode at a time in its own process, so it ignores {', '.join(unused)}.")
+    config = load_config([*args.overrides, *UNHURRIED], conf=args.conf)
     scorers = check_agent(config)
     by_name = groupby(load_tasks(config, terminal.say)[0], lambda task: task.source)
     tasks = [task for _, own in by_name for task in islice(own, args.episodes)]
-    played = failures = 0
+    failures = 0
     with player(config, tasks, terminal, scorers=scorers) as model:
         assert model.chat is not None
         for task in tasks:
-            for episode in model.play([task], False):
-                terminal.show(transcript(episode, model.chat))
-                played += 1
-                failures += bool(episode.error)
+            (episode,) = model.play([task], False)
+            terminal.show(transcript(episode, model.chat))
+            failures += bool(episode.error)
     if failures:
-        raise RunError(f"{failures} of {played} episodes failed. Their tracebacks are above.")
+        raise RunError(f"{failures} of {len(tasks)} episodes failed. Their tracebacks are above.")

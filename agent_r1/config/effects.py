@@ -86,12 +86,14 @@ def _resources(flat: Mapping[str, Any]) -> list[str]:
 
 
 def _located(value: Any) -> Any:
-    """A path in full, also where its file is gone. A run's `best` is not followed, as it moves on."""
     if isinstance(value, list):
         return list(map(_located, value))
     if not isinstance(value, str) or not value:
         return value
-    path = Path(value).expanduser()
-    if not (path.exists() or (len(path.parts) > 2 and Path(path.parts[0]).exists())):
-        return value
+    return full_path(value) if Path(value).expanduser().exists() else value
+
+
+def full_path(name: str) -> str:
+    """A run's `best` is not followed, as it moves on."""
+    path = Path(name).expanduser()
     return os.path.abspath(path) if "best" in path.parts else os.path.realpath(path)

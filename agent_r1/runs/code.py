@@ -48,7 +48,8 @@ class UserCode:
             self._add_name(name)
         for registry, name in more:
             self._add_entry(name, registry.get(name))
-        model = Path(config.actor_rollout_ref.model.path)
+
+    def add_tokenizer(self, model: Path) -> None:
         self._files.update(file for name in TOKENIZER_FILES if (file := model / name).is_file())
 
     def fingerprints(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1 import files
-from agent_r1.config.effects import effect_of, effective_settings, with_defaults
+from agent_r1.config.effects import effect_of, effective_settings, full_path, with_defaults
 from agent_r1.config.fields import Effect
 from agent_r1.config.load import DTYPE
 from agent_r1.config.schema import Config
@@ -180,5 +180,9 @@ def shown(value: Any) -> Any:
 
 
 def _same(before: Any, now: Any) -> bool:
-    """A folder of format version 1 does not say what its secrets were."""
-    return before == now or (MASK in str(before) and not is_hashed(before) and now is not None)
+    if before == now:
+        return True
+    if isinstance(before, str) and isinstance(now, str) and before.startswith("/") and "\0" not in now:
+        return before == full_path(now)  # What it named is gone.
+    # A folder of format version 1 does not say what its secrets were.
+    return MASK in str(before) and not is_hashed(before) and now is not None

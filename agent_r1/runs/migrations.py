@@ -21,6 +21,8 @@ def manifest_of_version_1(folder: Path) -> Manifest:
     settings = flatten(read_yaml(folder / "config.yaml"))
     description, data = (_read(folder / name) for name in ("run.json", "data.json"))
     settings.setdefault(TOOL_FORMAT, "hermes")
+    # 0 was the default, which now follows the reward's scale.
+    settings |= {key: None for key, value in settings.items() if key.endswith(".policy_error_reward") and value == 0}
     if (model := description.get("identity", {}).get(POLICY, "").partition(" with lora")[0]) and not Path(
         settings[POLICY]
     ).parts.count("best"):

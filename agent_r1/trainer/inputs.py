@@ -84,7 +84,9 @@ class Inputs:
     def user_code(self) -> UserCode:
         loss = self.config.actor_rollout_ref.actor.policy_loss.loss_mode
         algorithm = [(ESTIMATORS, self.config.algorithm.adv_estimator), (POLICY_LOSSES, loss)]
-        return UserCode(self.loadable, [*self.split.train, *self.split.val], algorithm)  # type: ignore[arg-type]
+        code = UserCode(self.config, [*self.split.train, *self.split.val], algorithm)  # type: ignore[arg-type]
+        code.add_tokenizer(Path(self.models[POLICY]))
+        return code
 
     def manifest(self, code: UserCode, with_weights: bool = True) -> Manifest:
         weights = weight_fingerprints(self.models) if with_weights else {}

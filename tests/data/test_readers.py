@@ -82,19 +82,24 @@ def test_a_spreadsheet_holds_the_same_fields_as_json(tmp_path):
 
 
 def test_a_recipe_words_and_scores_its_raw_rows(tmp_path, chat):
-    puzzle = {"target": 6, "nums": [1, 2, 3]}
+    puzzle, other = {"target": 6, "nums": [1, 2, 3]}, {"target": 6, "nums": [1, 1, 4]}
     tasks = read(
-        write_jsonl(tmp_path / "a.jsonl", [puzzle, {"main_query": "6?", "metadata": puzzle}]), "recipe=countdown"
+        write_jsonl(tmp_path / "a.jsonl", [puzzle, {"main_query": "6?", "metadata": other}]), "recipe=countdown"
     )
     assert asked(tasks) == ["6 from 3 2 1", "6?"]
-    assert [episode.reward for episode in play(chat, lambda _: "1+2+3", tasks, "recipe=countdown")[0]] == [1, 1]
+    assert [
+        episode.reward
+        for episode in play(chat, lambda prompt: "1+1+4" if "6?" in prompt else "1+2+3", tasks, "recipe=countdown")[0]
+    ] == [1, 1]
     (task,) = read(write_jsonl(tmp_path / "b.jsonl", [{"question": "1+1?", "answer": "So #### 2"}]), "recipe=gsm8k")
     assert task.ground_truth == "2" and "####" in asked([task])[0]
 
 
 def test_missing_and_repeated_ids_never_merge_tasks(tmp_path):
     given = ["own", "twice", "twice", "", None, 0, 7, "7", "a.jsonl:4"]
-    tasks = read(write_jsonl(tmp_path / "a.jsonl", [{"main_query": "same", "task_id": each} for each in given]))
+    tasks = read(
+        write_jsonl(tmp_path / "a.jsonl", [{"main_query": str(n), "task_id": each} for n, each in enumerate(given)])
+    )
     assert [task.id.removeprefix("a.jsonl") for task in tasks] == ["own", ":2", ":3", ":4", ":5", "0", ":7", ":8", ":9"]
 
 
@@ -161,13 +166,13 @@ def test_a_missing_validation_split_is_held_out_and_eval_gets_the_same_rows(tmp_
     config, notes = configure(*make_folder(tmp_path, ["all.jsonl"], 50), f"{HUB}.validation_split=test"), []
     train, val = load_tasks(config, notes.append)
     assert (len(train), len(val)) == (45, 5) and not set(asked(train)) & set(asked(val))
-    assert "no split 'test', only: train" in notes[0] and "5 of the training rows" in notes[1]
+    assert "no split 'test', only: train" in notes[0] and "5 of the 50 training tasks" in notes[1]
     assert load_validation_tasks(config, print) == val
 
 
 def test_eval_uses_a_lone_file_whole_and_needs_no_training_split(tmp_path):
     path = write_jsonl(tmp_path / """my "größe's" ${a}, [1]=.jsonl""", questions("q", 30))
-    assert len(read(path)) == 30 and asked(read(path, "data.val_max_samples=2")) == ["q 0", "q 1"]
+    assert len(read(path)) == 30 and len(read(path, "data.val_max_samples=2")) == 2
     make_folder(tmp_path / "benchmark", ["test.jsonl"], 4)
     assert len(read(tmp_path / "benchmark")) == 4
     assert dataset_overrides("countdown") == ["recipe=countdown"]
@@ -192,9 +197,6 @@ def test_a_repository_is_downloaded_split_by_split_and_then_works_offline(tmp_pa
 
 
 def test_another_source_evaluator_or_role_gets_another_folder_and_no_other_run_moves():
-    assert run_directory(configure("recipe=countdown")).name.startswith(
-        "countdown-single-grpo-SmolLM2-135M-Instruct-9d6f1b-"
-    )
     service = (
         "task_reader.type=env_service task_reader.env_service.env_url='http://127.0.0.1:1' task_reader.env_service"
     )

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from agent_r1 import AgentEnv, AgentEnvLoop, Observation
+from agent_r1 import AgentEnv, AgentEnvLoop, AgentR1Error, Observation
 from agent_r1.data.catalog import dataset_overrides
 from agent_r1.data.demonstrations import DEMONSTRATION
+from agent_r1.data.identity import question_key
 from agent_r1.data.tasks import load_training_tasks
 from agent_r1.errors import DataError
 from agent_r1.trainer.preflight import fitting_tasks
@@ -124,7 +125,6 @@ def test_demonstrations_keep_their_own_calls_and_tools(tmp_path, suffix):
     [
         ([{"answer": "5"}, {"answer": " "}], ["5", None], "1 of 2 tasks"),
         ([{"solution": "5"}], [None], "If 'solution' holds it"),
-        ([{"answer": "5"}, {"question": "TOTAL", "answer": "5"}], ["5"], "a row of totals"),
         ([{"answer": "5"}, {"question": "Total", "answer": "Gesamt"}], ["5", "Gesamt"], ""),
         ([{"level": "hard"}], [None], ""),
         ([{"prompt": [QUESTION]}, {"prompt": [QUESTION | {"content": ""}]}], [None, None], "ask nothing"),
@@ -133,6 +133,76 @@ def test_demonstrations_keep_their_own_calls_and_tools(tmp_path, suffix):
 def test_what_is_odd_is_said(tmp_path, suffix, rows, truths, note):
     tasks, notes = read(saved(tmp_path, suffix, [{"question": "2+3?"} | row for row in rows]))
     assert [task.ground_truth for task in tasks] == truths and note in notes and bool(notes) == bool(note)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize(("figure", "adds_up"), [("12", True), ("6.0", True), ("=SUM(B2:B3)", True), ("42", False)])
+def test_only_a_spreadsheets_true_total_is_no_task(tmp_path, suffix, figure, adds_up):
+    rows = [{"question": question, "answer": answer} for question, answer in [("a", "5"), ("b", "7"), ("Sum", figure)]]
+    tasks, notes = read(saved(tmp_path, suffix, rows))
+    is_dropped = adds_up and suffix in ("csv", "tsv")
+    assert [task.instruction for task in tasks] == ["a", "b", "Sum"][: 3 - is_dropped]
+    assert ("is a row of totals" in notes) == is_dropped
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_row_means_the_same_in_every_layout(tmp_path, suffix):
+    asked, reply = {"role": "user", "content": "2+3?"}, {"role": "assistant", "content": "It is 5."}
+    layouts = [{"question": "2+3?"}, {"main_query": "2+3?"}, {"prompt": "2+3?"}, {"prompt": [asked]}]
+    layouts += [
+        {"messages": [asked]},
+        {"messages": [asked, reply]},
+        {"conversations": [{"from": "human", "value": "2+3?"}]},
+    ]
+    keys = set()
+    for layout in layouts:
+        (task,), _ = read(saved(tmp_path, suffix, [layout | {"Answer": "5", "task": "sum", "metadata": {"level": 2}}]))
+        assert (task.messages, task.ground_truth, task["task"], task["level"]) == ([asked], "5", "sum", 2)
+        assert task["reward_model"] == {"ground_truth": "5"}
+        assert {name: task["extra_info"][name] for name in ("task", "level")} == {"task": "sum", "level": 2}
+        keys.add(question_key(task))
+    assert len(keys) == 1
+
+
+def conversation(**marks):
+    turns = [("user", "2+3?"), ("assistant", "6"), ("user", "No."), ("assistant", "5")]
+    return {"messages": [{"role": role, "content": text} | (marks if text == "6" else {}) for role, text in turns]}
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize(
+    ("marks", "trained"),
+    [
+        *(({name: False}, ["5"]) for name in ("loss", "train", "training", "trainable", "Loss")),
+        *(({name: 0}, ["5"]) for name in ("weight", "loss_mask", "step_loss_mask")),
+        ({"masked": True}, ["5"]),
+        ({"loss": "false"}, ["5"]),
+        ({"loss": True, "name": "a", "turn_id": 1}, ["6", "5"]),
+        ({"loss": None}, ["6", "5"]),
+    ],
+)
+def test_a_turn_that_is_marked_as_context_is_not_trained(tmp_path, suffix, marks, trained):
+    (task,), _ = read(saved(tmp_path, suffix, [conversation(**marks)]), "algorithm=sft")
+    assert [said.reply["content"] for said in task[DEMONSTRATION]] == trained
+
+
+@pytest.mark.parametrize(
+    ("row", "name"),
+    [
+        *(
+            (conversation(**{name: value}), name)
+            for name, value in {"mask": True, "label": False, "keep": False}.items()
+        ),
+        (conversation(weight=0.5), "weight"),
+        (conversation(train_detail=[{"begin_offset": 0}]), "train_detail"),
+        (conversation(weight=1, loss=False), "weight and loss"),
+        (conversation(content=[{"type": "text", "text": "6", "train": False}]), "train"),
+        (conversation() | {"loss_mask": [0, 0, 0, 1]}, "loss_mask"),
+    ],
+)
+def test_a_field_that_may_change_what_is_trained_is_refused_by_name(tmp_path, row, name):
+    with pytest.raises(AgentR1Error, match=f"line 1: .*{name}"):
+        read(saved(tmp_path, "jsonl", [row]), "algorithm=sft")
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

@@ -175,8 +175,19 @@ def run_folders(scripts, scratch, released_keys=None):
         if released_keys:
             stored = scratch / scripts[script] / "config.yaml"
             stored.parent.mkdir(parents=True, exist_ok=True)
+            stored.with_name("run.json").write_text('{"format_version": 1}')
             today = flatten(yaml.safe_load(dry_run(arguments)))
-            stored.write_text(yaml.safe_dump(nest({key: today[key] for key in today.keys() & released_keys})))
+            stored.write_text(
+                yaml.safe_dump(
+                    nest(
+                        {
+                            key: today[key]
+                            for key in today
+                            if key in released_keys or re.search(r"^recipe\.|\.flow_args\.", key)
+                        }
+                    )
+                )
+            )
         folders[script] = str(Path(re.search("Run folder: (.*)", dry_run(arguments))[1]).relative_to(Path.cwd()))
     return folders
 

@@ -15,6 +15,24 @@ STORED = Path(__file__).with_name("stored")
 PLACEHOLDER = "/path/to/stored"
 RUNS = ("critic", "lora")
 STORED_STEP, LAST_STEP = 2, 4
+LATER = STORED.with_name("stored_later")
+_SHARED = [
+    *("profile=cpu", "algorithm=reinforce", "data.train_files=tasks.jsonl", "custom_reward_function.path=agent.py"),
+    *("data={train_batch_size:3,max_response_length:6}", "rollout={n:1,top_k:1}", "actor.optim.lr=2e-3"),
+    "trainer={total_training_steps:2,test_freq:2,save_freq:2}",
+]
+LATER_RUNS = ("full", "lora")
+
+
+def later_run(name):
+    """In the current folder. The first has the name that the release gave it."""
+    return next(Path("runs").glob("reinforce-model-*")).resolve() if name == "full" else Path(name).resolve()
+
+
+def later_command(name):
+    if name == "full":
+        return [*_SHARED, "model.path=model"]
+    return [*_SHARED, f"model.path={later_run('full')}", "model.lora_rank=2", "trainer={seed:1,default_local_dir:lora}"]
 
 
 def copy(source, target, old, new):

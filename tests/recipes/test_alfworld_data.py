@@ -9,7 +9,7 @@ from zipfile import ZipFile
 import pytest
 
 from agent_r1 import cli
-from agent_r1.data.held_out import content_key
+from agent_r1.data.identity import task_key
 from agent_r1.data.task_split import load_tasks
 from agent_r1.errors import DataError
 from recipes.alfworld.data_preprocess.process_alfworld import build, fetch
@@ -61,7 +61,7 @@ def test_games_that_share_a_goal_are_different_tasks(tmp_path):
         write_trial(tmp_path / "raw", split, "tidy up")
     build(tmp_path / "raw", tmp_path / "built")
     train, val = tasks_in(f"recipe.data_dir={tmp_path / 'built'}")
-    assert len({content_key(task) for task in train + val}) == 3
+    assert len({task_key(task) for task in train + val}) == 3
 
 
 def test_unsolvable_games_and_other_task_types_are_left_out(tmp_path):

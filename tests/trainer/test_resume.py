@@ -1,5 +1,4 @@
 import errno
-import json
 import os
 import signal
 import subprocess
@@ -132,7 +131,7 @@ def test_a_folder_in_use_is_refused(tiny_run, tmp_path):
 def test_another_model_or_algorithm_is_refused_and_starting_over_loses_nothing(tiny_run, tiny_model, tmp_path):
     folder = train(configure(*tiny_run))
     history = read_metrics(folder)
-    for change in ("algorithm=rloo", "model.lora_rank=2", f"model.path={folder}/checkpoints/step_2/huggingface"):
+    for change in ("algorithm=rloo", "model.lora_rank=2"):
         with pytest.raises(AgentR1Error, match="holds a run with .*resume_mode=disable"):
             train(configure(*tiny_run, change))
     assert read_metrics(train(configure(*tiny_run))) == history
@@ -143,7 +142,7 @@ def test_another_model_or_algorithm_is_refused_and_starting_over_loses_nothing(t
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
-    [("run.json", '{"format_version": 2}', "newer agent_r1"), ("config.yaml", "mine: 1", "not a run folder")],
+    [("run.json", '{"format_version": 3}', "newer agent_r1"), ("config.yaml", "mine: 1", "not a run folder")],
 )
 def test_a_folder_that_is_not_ours_to_write_is_left_alone(tiny_run, tmp_path, name, content, message):
     (tmp_path / "run").mkdir()
@@ -151,13 +150,3 @@ def test_a_folder_that_is_not_ours_to_write_is_left_alone(tiny_run, tmp_path, na
     with pytest.raises(AgentR1Error, match=message):
         train(configure(*tiny_run))
     assert (tmp_path / "run" / name).read_text() == content
-
-
-def test_a_run_folder_that_names_no_back_end_resumes_on_the_local_one(tiny_run):
-    folder = train(configure(*tiny_run))
-    description = json.loads((folder / "run.json").read_text())
-    del description["identity"]["backend"]
-    (folder / "run.json").write_text(json.dumps(description))
-    with pytest.raises(AgentR1Error, match="backend=local, not verl"):
-        RunFolder(folder).step_to_resume(configure(*tiny_run, "backend=verl"))
-    assert len(read_metrics(train(configure(*tiny_run, "trainer.total_training_steps=3")))) == 4

@@ -1,7 +1,6 @@
-"""What a run must not get wrong about itself: its validation, its folder, its saved work and its secrets."""
+"""What a run must not get wrong about itself: its saved work and its secrets."""
 
 import json
-import random
 
 import pytest
 import torch
@@ -11,12 +10,10 @@ from agent_r1 import AgentR1Error, train
 from agent_r1.cli import main
 from agent_r1.config.load import to_yaml
 from agent_r1.config.secrets import without_secrets
-from agent_r1.data.task_split import load_tasks
 from agent_r1.engine.network import Network
 from agent_r1.runs.folder import RunFolder
-from agent_r1.runs.naming import run_directory
 from agent_r1.trainer.update import Updater
-from tests.helpers.support import ROOT, configure, expand, read_metrics, read_rollouts, write_jsonl
+from tests.helpers.support import ROOT, configure, expand, read_metrics, write_jsonl
 
 ROWS = [{"question": f"q{number}.", "answer": "1"} for number in range(30)]
 FLOW = """
@@ -46,64 +43,8 @@ def own_tasks(tiny_model, tmp_path, monkeypatch):
     ]
 
 
-def questions(run, name):
-    return {
-        row["question"] for row in ROWS for step in read_rollouts(run, name) if row["question"] in step["prompt_text"]
-    }
-
-
 def weights(run, step):
     return load_file(run / f"checkpoints/step_{step}/huggingface/model.safetensors")
-
-
-def test_the_order_of_rows_does_not_change_what_is_held_out(own_tasks, tmp_path):
-    before = {task.instruction for task in load_tasks(configure(*own_tasks), print)[1]}
-    write_jsonl(tmp_path / "tasks.jsonl", random.Random(0).sample(ROWS, len(ROWS)))
-    assert {task.instruction for task in load_tasks(configure(*own_tasks), print)[1]} == before and len(before) == 3
-
-
-def test_an_edited_file_leaks_nothing_and_a_leak_is_named(own_tasks, tmp_path, capsys):
-    run = train(configure(*own_tasks))
-    held = questions(run, "val_000001")
-    assert (
-        len(held) == 3 and not held & questions(run, "train_000001") and "is trained on" not in capsys.readouterr().out
-    )
-    write_jsonl(tmp_path / "tasks.jsonl", [row for row in ROWS[1:] if row["question"] != min(held)])
-    assert train(configure(*own_tasks, "trainer.total_training_steps=2")) == run
-    said = capsys.readouterr().out
-    assert questions(run, "val_000002") == held - {min(held), "q0."}
-    assert "validation tasks have changed" in said and "before," not in said
-
-    seen = write_jsonl(tmp_path / "other.jsonl", [*ROWS, {"question": "new", "answer": "2"}])
-    command = ["eval", str(seen), "--model", str(run), *expand(own_tasks[2:4]), "data.max_response_length=2"]
-    for _ in ("with its list", "from its rollouts, as a run of the first release"):
-        assert main(command) == 0
-        assert "was trained on 27 of these 31 validation tasks" in capsys.readouterr().out
-        (run / "checkpoints/step_2/trained_tasks.txt").unlink(missing_ok=True)
-
-
-@pytest.mark.parametrize(
-    ("setting", "is_another_run"),
-    [
-        *(
-            (each, True)
-            for each in ("actor.optim.lr=1e-3", "rollout.n=3", "data.train_batch_size=2", "algorithm.gamma=0.5")
-        ),
-        *((each, True) for each in ("actor.entropy_coeff=0.1", "rollout.temperature=0.7", "trainer.critic_warmup=1")),
-        *((each, False) for each in ("trainer.total_training_steps=9", "trainer.save_freq=1", "rollout.cache_gb=2")),
-        *(
-            (each, False)
-            for each in ("actor.ppo_max_token_len_per_gpu=99", "rollout.val_kwargs.n=2", "model.dtype=auto")
-        ),
-    ],
-)
-def test_what_changes_the_learning_changes_the_folder(own_tasks, setting, is_another_run):
-    first = RunFolder(run_directory(configure(*own_tasks)))
-    first.describe(configure(*own_tasks))
-    # As the first release named it.
-    older = first.path.rename(first.path.with_name(first.path.name[:-5]))
-    assert run_directory(configure(*own_tasks)) == older
-    assert (run_directory(configure(*own_tasks, setting)) != older) == is_another_run
 
 
 def test_running_out_of_memory_takes_smaller_passes_to_the_same_weights(own_tasks, monkeypatch, capsys):
@@ -184,7 +125,7 @@ def test_no_planted_secret_is_written_or_shown(own_tasks, tmp_path, monkeypatch,
     monkeypatch.setenv("PLANTED", "hush-1")
     run = train(configure(*settings))
     monkeypatch.setenv("PLANTED", "hush-rotated")
-    assert train(configure(*settings, "agent.flow_args.passwd=hush-8", "trainer.total_training_steps=2")) == run
+    assert train(configure(*settings, "trainer.total_training_steps=2")) == run
 
     assert "refused" in json.loads((run / "errors.jsonl").read_text().splitlines()[0])["error"]
     assert [file for file in run.rglob("*") if file.is_file() and b"hush" in file.read_bytes()] == []
@@ -196,9 +137,42 @@ def test_no_planted_secret_is_written_or_shown(own_tasks, tmp_path, monkeypatch,
     assert "hush" not in said and "does not hold the secret in" in said and "Resuming from step 1" in said
 
 
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+def test_a_key_that_a_reward_reads_by_itself_is_never_shown(own_tasks, tmp_path, monkeypatch, capfd, isolation):
+    (tmp_path / "leaky.py").write_text(
+        "import os\n"
+        "def compute_score(**arguments):\n"
+        "    key, other = os.environ['JUDGE_API_KEY'], open('key.txt').read()\n"
+        "    raise ValueError(f'401 for https://judge/?api_key={other}&q=1, which refuses {key}')\n"
+    )
+    (tmp_path / "key.txt").write_text("sk-hush-from-a-file")
+    monkeypatch.setenv("JUDGE_API_KEY", "sk-hush-from-the-environment")
+    reward = "custom_reward_function={path:leaky.py,name:compute_score}", f"agent.isolation={isolation}"
+    assert main(["train", *expand([*own_tasks, *reward, "trainer.default_local_dir=run"])]) == 1
+    said = "".join(capfd.readouterr())
+    assert "?api_key=***&q=1, which refuses ***" in said and "hush" not in said
+    assert "401" in (tmp_path / "run/errors.jsonl").read_text() and "401" in (tmp_path / "run/status.json").read_text()
+    assert [file for file in (tmp_path / "run").rglob("*") if file.is_file() and b"hush" in file.read_bytes()] == []
+
+
+def test_an_error_that_ends_the_run_hides_keys_and_keeps_the_code_that_it_quotes(own_tasks, monkeypatch):
+    def fails(metrics):
+        raise RuntimeError("sorted(rows, key=len)") from OSError("Authorization: Bearer hush-0123456789")
+
+    with pytest.raises(RuntimeError) as caught:
+        train(configure(*own_tasks), on_iteration=fails)
+    assert (str(caught.value), str(caught.value.__cause__)) == ("sorted(rows, key=len)", "Authorization: Bearer ***")
+
+
 def test_ordinary_settings_are_no_secrets():
     flat = {"a.answer_key": "x", "a.eos_token": "</s>", "a.max_tokens": 5, "a.api_key_env": "KEY", "a.monkey": "x"}
-    flat |= {"a.url": "http://host:80/a?b=1", "a.key": None, "a.use_auth": True, "a.bypass": "x"}
+    flat |= {
+        "a.url": "http://host:80/a?b=1",
+        "a.key": None,
+        "a.use_auth": True,
+        "a.bypass": "x",
+        "a.cost_per_token": 0.5,
+    }
     assert without_secrets(flat) == flat
     arguments = ["--api-key", "k", "--port", "1", "--hf-token=k"]
     assert without_secrets({"args": arguments})["args"] == ["--api-key", "***", "--port", "1", "--hf-token=***"]

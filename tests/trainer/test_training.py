@@ -32,7 +32,7 @@ def test_the_run_folder_keeps_the_contract(tiny_run, device, capsys):
     assert [line["step"] for line in history] == [0, 1, 2]
     assert ["val-core/countdown/acc/mean@1" in line for line in history] == [True, False, True]
     assert history[1].keys() >= CONTRACT_METRICS and history[1]["actor/grad_norm"] > 0
-    assert json.loads((folder / "run.json").read_text())["format_version"] == 1
+    assert json.loads((folder / "run.json").read_text())["format_version"] == 2
     assert "temperature: 0.6" in (folder / "config.yaml").read_text()
 
     rows = read_rollouts(folder, "train_000002")

@@ -4,7 +4,6 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 
-from agent_r1.config.schema import TrainerConfig
 from agent_r1.runs.folder import RunFolder
 from tests.helpers.browser import PATIENCE_MS, watched_page
 from tests.helpers.support import tool_call
@@ -200,5 +199,5 @@ def test_a_live_run_never_replaces_the_episode_that_is_shown(visit, folders, cha
     expect(page.locator(".card .reply")).to_have_text("first")
     latest.click()
     expect(page.locator(".card .reply")).to_have_text("second")
-    RunFolder(folders / "live").rewind(0, TrainerConfig())
+    RunFolder(folders / "live").rewind(0)
     expect(page.locator(".empty")).to_contain_text("No training episodes yet")
