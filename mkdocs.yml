@@ -22,7 +22,7 @@ plugins:
 nav:
   - README.md
   - First steps: [docs/start.md, docs/tutorial.md, docs/concepts.md]
-  - Your agent: [docs/agents.md, docs/gateway.md, docs/python.md, docs/data.md, docs/new-recipe.md]
+  - Your agent: [docs/agents.md, docs/gateway.md, docs/processes.md, docs/python.md, docs/data.md, docs/new-recipe.md]
   - Training: [docs/algorithms.md, docs/imitation.md, docs/models.md, docs/runs.md, docs/viewer.md, docs/cluster.md]
   - Recipes:
       - recipes/countdown/README.md
@@ -31,4 +31,4 @@ nav:
       - recipes/alfworld/README.md
       - recipes/webshop/README.md
       - recipes/paper_search/README.md
-  - Reference: [docs/configuration.md, docs/api.md, docs/migrating.md, docs/performance.md, docs/limits.md, docs/contributing.md]
+  - Reference: [docs/configuration.md, docs/api.md, docs/migrating.md, docs/performance.md, docs/limits.md, CHANGELOG.md, docs/contributing.md]

@@ -6,7 +6,7 @@ from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parent.parent
-PATTERNS = ("README.md", "docs/*.*", "recipes/**/*.*", "examples/**/*.*")
+PATTERNS = ("README.md", "CHANGELOG.md", "docs/*.*", "recipes/**/*.*", "examples/**/*.*")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:

@@ -1,6 +1,8 @@
 """Lists and objects as JSON has them, whether they come from parquet, a CSV cell or numpy."""
 
+import ast
 import json
+import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from agent_r1.data.columns import is_blank
+
+PRINTED_BY_PYTHON = re.compile(r"\[?\{'[^']*': .*\}\]?|\['[^']*'(, .*)?\]", re.DOTALL)
 
 
 class Struct(dict[str, Any]):
@@ -64,6 +68,11 @@ def decode_json_columns(rows: Sequence[dict[str, Any]], texts: Collection[str]) 
     for column in {name for row in rows for name in row}.difference(texts):
         filled = [row for row in rows if not is_blank(row.get(column))]
         if filled and all(row[column].startswith(("[", "{")) for row in filled):
-            with suppress(ValueError, RecursionError):
-                for row, value in zip(filled, [json.loads(row[column]) for row in filled], strict=True):
+            with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+                for row, value in zip(filled, [_decoded(row[column]) for row in filled], strict=True):
                     row[column] = value
+
+
+def _decoded(cell: str) -> Any:
+    """pandas writes a list or a dict as Python prints it."""
+    return ast.literal_eval(cell) if PRINTED_BY_PYTHON.fullmatch(cell) else json.loads(cell)

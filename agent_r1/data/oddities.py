@@ -6,9 +6,9 @@ from pathlib import Path
 from statistics import fmean
 
 from agent_r1.data.columns import is_blank, known_name
-from agent_r1.data.layouts import ANSWER_COLUMNS
+from agent_r1.data.layouts import ANSWER_COLUMNS, is_seed
 from agent_r1.data.tables import Located, Record, Table, table_suffix
-from agent_r1.errors import Notify
+from agent_r1.errors import DataError, Notify
 from agent_r1.trajectory import Task
 
 TOTAL = re.compile(r"((?P<sub>sub)[- ]?|grand )?(totals?|sum|summe|gesamt|average|合计|总计):?", re.IGNORECASE)
@@ -19,7 +19,6 @@ LIKE_AN_ANSWER = re.compile(
     "|gold|expected|gt|ans",
     re.IGNORECASE,
 )
-PRINTED_BY_PYTHON = re.compile(r"\[?\{'[^']*': .*\}\]?|\['.*'\]", re.DOTALL)
 
 
 def task_rows(table: Table, notify: Notify) -> list[Located]:
@@ -35,9 +34,6 @@ def task_rows(table: Table, notify: Notify) -> list[Located]:
         else:
             notify(f"{table.source}, {place} is read as a task, since its figures are no totals of the rows above.")
             kept.append((place, row))
-    for column, value in kept[0][1].items() if kept else ():
-        if isinstance(value, str) and PRINTED_BY_PYTHON.fullmatch(value):
-            notify(f"Warning: in {table.source}, '{column}' is read as text. For lists or objects, write it as JSON.")
     return kept
 
 
@@ -72,23 +68,36 @@ def _is_figure(value: object) -> bool:
     return isinstance(value, int | float) or (isinstance(value, str) and bool(FIGURE.fullmatch(value)))
 
 
-def warn_of_empty_questions(source: str, placed: Sequence[tuple[str, Task]], notify: Notify) -> None:
+def require_questions(source: str, placed: Sequence[tuple[str, Task]]) -> None:
     """Where all are empty, they are stand-ins for what an environment will ask."""
-    empty = [place for place, task in placed if is_blank(task.instruction)]
-    if 0 < len(empty) < len(placed):
-        notify(f"Warning: {len(empty)} of {len(placed)} tasks in {source} ask nothing, the first in {empty[0]}.")
+    empty = [place for place, task in placed if is_blank(task.instruction) and not is_seed(task.metadata)]
+    if empty and any(not is_blank(task.instruction) for _, task in placed):
+        raise DataError(
+            f"{source}, {empty[0]}: {len(empty)} of {len(placed)} tasks ask nothing. Fill them in, or remove them."
+        )
 
 
-def warn_of_missing_answers(source: str, placed: Sequence[tuple[str, Task]], notify: Notify) -> None:
-    """A data set without any answers is not odd: an environment or a judge may score it."""
-    missing = [(place, task) for place, task in placed if is_blank(task.ground_truth)]
-    if not missing:
+def check_answers(source: str, placed: Sequence[tuple[str, Task]], notify: Notify) -> None:
+    """A data source without any answers is not odd: an environment or a judge may score it."""
+    if not (missing := [(place, task) for place, task in placed if is_blank(task.ground_truth)]):
         return
+    answered = {(task.data_source, task.get("agent_name")) for _, task in placed if not is_blank(task.ground_truth)}
+    # A reward_model says what the answer is, even if that is none.
+    gaps = [
+        place
+        for place, task in missing
+        if (task.data_source, task.get("agent_name")) in answered and not task.get("reward_model")
+    ]
+    if gaps:
+        raise DataError(
+            f"{source}, {gaps[0]}: {len(gaps)} of {len(placed)} tasks have no answer, where the others have one. Fill "
+            "them in or remove them. If they need none, give them a data_source of their own."
+        )
     place, task = missing[0]
-    start = f"Warning: {len(missing)} of {len(placed)} tasks in {source} have no ground truth, the first in {place}."
     columns = [*task.metadata, *(task.get("reward_model") or {})]
     others = [name for name in columns if LIKE_AN_ANSWER.fullmatch(name) and not known_name(name, ANSWER_COLUMNS)]
-    if len(missing) < len(placed) or any(known_name(name, ANSWER_COLUMNS) for name in task.metadata):
-        notify(f"{start} Fill in their answers, or remove them.")
+    start = f"Warning: {len(missing)} of {len(placed)} tasks in {source} have no ground truth, the first in {place}."
+    if answered or any(known_name(name, ANSWER_COLUMNS) for name in task.metadata):
+        notify(start)
     elif others:
         notify(f"{start} If '{others[0]}' holds it, rename that to ground_truth.")

@@ -24,7 +24,7 @@ from agent_r1.data.layouts import (
 )
 from agent_r1.data.messages import prompt_messages
 from agent_r1.data.nested import from_numpy
-from agent_r1.data.oddities import task_rows, warn_of_empty_questions, warn_of_missing_answers
+from agent_r1.data.oddities import task_rows, require_questions, check_answers
 from agent_r1.data.sources import recipe_table, training_tables, validation_tables
 from agent_r1.data.tables import Record, Table
 from agent_r1.errors import ConfigError, DataError, Notify
@@ -71,9 +71,9 @@ def _to_tasks(tables: Iterable[Table], config: Config, notify: Notify, may_be_ta
                 shown = imitates and (row if DEMONSTRATION in row else from_conversation(row, may_be_tasks))
                 row = with_reward_inputs(parse_structured(shown) if shown else _laid_out(row, prepare, config))
                 placed.append((place, _to_task(f"{table.label}:{place.split()[-1]}", row)))
-        warn_of_empty_questions(table.source, placed, notify)
+        require_questions(table.source, placed)
         if not imitates:
-            warn_of_missing_answers(table.source, placed, notify)
+            check_answers(table.source, placed, notify)
         tasks += [task for _, task in placed]
     return _with_own_ids(tasks) if config.task_reader.type else tasks
 
