@@ -82,12 +82,13 @@ KINDS = {
 }
 
 
+@pytest.mark.parametrize("isolation", ["thread", "process"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_equal_replies_earn_the_same_whatever_user_code_changes(chat, kind):
+def test_equal_replies_earn_the_same_whatever_user_code_changes(chat, kind, isolation):
     task = make_task(truth=[1, 2], extra_info={"nums": [1, 2], "box": Box([1, 2])})
     task.metadata["env_kwargs"] = {"of_row": [1, 2]} if kind == "environment" else {}
     original = copy.deepcopy(task)
-    config = configure(*KINDS[kind], "rollout.n=3", "agent.isolation=thread", "data.max_prompt_length=2000")
+    config = configure(*KINDS[kind], "rollout.n=3", f"agent.isolation={isolation}", "data.max_prompt_length=2000")
     FlowFactory(config.actor_rollout_ref.rollout.agent).check([task])
     runner = EpisodeRunner(config, chat, ScriptedSampler(chat, lambda p: "ok" if "done" in p else tool_call("takes")))
     episodes = asyncio.run(runner.run([task])) + asyncio.run(runner.run([task]))

@@ -12,7 +12,6 @@ import pytest
 
 from agent_r1 import train
 from agent_r1.cli import main
-from agent_r1.config.schema import TrainerConfig
 from agent_r1.runs.folder import RunFolder
 from agent_r1.viewer.app import create_app
 from tests.helpers import tiny
@@ -177,7 +176,7 @@ def test_it_follows_appends_a_half_written_line_a_resume_and_a_new_start(tmp_pat
         print('an": 3.5}', file=file)
     assert curve() == [1, 2, 3.5]
 
-    folder.rewind(1, TrainerConfig())
+    folder.rewind(1)
     assert "choose another" in ask("group", 422, iteration=2, task="t")["error"]
     write_run(tmp_path, metrics=rewards(5, 6, 7, first=2), train_2=[one_step(None, "t:0", "again", 1)])
     assert curve() == [1, 5, 6, 7] and ask("trajectories", iteration=2)["rows"][0]["reward"] == 1

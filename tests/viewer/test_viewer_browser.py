@@ -201,3 +201,16 @@ def test_a_live_run_never_replaces_the_episode_that_is_shown(visit, folders, cha
     expect(page.locator(".card .reply")).to_have_text("second")
     RunFolder(folders / "live").rewind(0)
     expect(page.locator(".empty")).to_contain_text("No training episodes yet")
+
+
+def test_a_run_without_an_accuracy_shows_its_rewards(served, chat, tmp_path):
+    before, after = one_step(chat, "a:0", "poor", 1), one_step(chat, "a:0", "better", 3)
+    before.is_correct = after.is_correct = None
+    lines = [{"step": step, "val-aux/sums/reward/mean@1": reward} for step, reward in ((0, 1), (2, 3))]
+    run = write_run(tmp_path / "graded", chat, lines, val_0=[before], val_2=[after])
+    with viewing(run) as (url, _), watched_page(url, served[1]) as visit:
+        page = visit()
+        expect(page.get_by_text("Validation reward")).to_be_visible()
+        page.get_by_role("link", name="reward 1 → 3").click()
+        expect(page.get_by_text("Reward 1 → 3", exact=True)).to_be_visible()
+        expect(page.get_by_label("the episode has a reward, but no verdict")).to_have_count(2)
