@@ -24,7 +24,7 @@ from agent_r1.data.layouts import (
 )
 from agent_r1.data.messages import prompt_messages
 from agent_r1.data.nested import from_numpy
-from agent_r1.data.oddities import task_rows, require_questions, check_answers
+from agent_r1.data.oddities import check_answers, require_questions, task_rows
 from agent_r1.data.sources import recipe_table, training_tables, validation_tables
 from agent_r1.data.tables import Record, Table
 from agent_r1.errors import ConfigError, DataError, Notify
