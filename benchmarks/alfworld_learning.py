@@ -143,6 +143,7 @@ def successes(evaluation: Path) -> list[str]:
     for limit in STEP_LIMITS:
         won = int((lengths <= limit).sum())
         report = Report.of([Episode(task=Task(str(game), []), is_correct=game < won) for game in range(games)])
+        assert report.interval
         cells.append(f"{report.accuracy:.1%} ({report.interval[0]:.1%} to {report.interval[1]:.1%})")
     return cells
 

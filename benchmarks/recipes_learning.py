@@ -56,6 +56,7 @@ class Scores:
     def cells(self, before: "Scores | None") -> list[object]:
         """The gain is over the same tasks, which takes their differing difficulty out of its error."""
         report = Report.of([Episode(task=Task(task, []), is_correct=won) for task, won in self.correct.items()])
+        assert report.accuracy is not None and report.interval
         success = "{:.1%} ({:.1%} to {:.1%})".format(report.accuracy, *report.interval)
         earlier = before.rewards if before else {}
         gains = [reward - earlier[task] for task, reward in self.rewards.items() if task in earlier]

@@ -39,7 +39,7 @@ def main() -> None:
     for episode in episodes:
         print(episode.error or [str(step.model_response) for step in episode.steps])
     called = sum(each.metrics["tool_calls"] > each.metrics["malformed_tool_calls"] for each in episodes)
-    right = sum(each.is_correct for each in episodes)
+    right = sum(bool(each.is_correct) for each in episodes)
     print(f"Of {len(tasks)}: {called} made a valid call, and {right} then answered rightly.")
 
 

@@ -41,6 +41,7 @@ def main() -> None:
             if failed := next((episode for episode in episodes if episode.error), None):
                 raise SystemExit(f"{failed.task.id} failed:\n{failed.traceback}")
             report, score = Report.of(episodes), fmean(episode.metrics["task_score"] for episode in episodes)
+            assert report.accuracy is not None and report.interval
             success = "{:.1%} ({:.1%} to {:.1%})".format(report.accuracy, *report.interval)
             rows.append([name, len(tasks), success, f"{100 * score:.1f}"])
     print_table(["", "Goals", "Success (95% interval)", "Score"], rows)

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from agent_r1.config.schema import AlgorithmConfig, GiGPOConfig
+from agent_r1.config.algorithms import AlgorithmConfig, GiGPOConfig
 from agent_r1.errors import RunError
 from agent_r1.registry import Registry
 

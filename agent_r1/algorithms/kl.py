@@ -2,7 +2,7 @@
 
 import torch
 
-from agent_r1.config.schema import KLType
+from agent_r1.config.algorithms import KLType
 
 
 def kl_estimate(logprobs: torch.Tensor, ref_logprobs: torch.Tensor, kind: KLType) -> torch.Tensor:

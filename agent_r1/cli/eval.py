@@ -21,6 +21,7 @@ from agent_r1.errors import DataError, Notify
 from agent_r1.runs.code import UserCode
 from agent_r1.runs.folder import RunFolder, run_of
 from agent_r1.runs.manifest import Changes, Manifest
+from agent_r1.runs.reward_scales import scales_at
 from agent_r1.runs.seen_tasks import history_of
 from agent_r1.runs.source_files import reload_edited_modules
 from agent_r1.runs.terminal import Terminal
@@ -77,10 +78,13 @@ def _run(args: argparse.Namespace) -> None:
         models = {} if endpoint else {key: own for key, own in named_models(config).items() if key in OF_THE_MODEL}
         split = _tasks(config, args, history_of(models.values(), run), terminal.say)
         manifest = Manifest.of(config, split, UserCode(config, split.val).fingerprints(), weight_fingerprints(models))
-        if trained := run or (run_of(Path(models[POLICY])) if models else None):
-            _compare_with_run(trained, manifest, config, split, is_its_own=bool(run))
+        scales = None
+        if run and not _changes_since(run, manifest, config, split).may_change_rewards:
+            scales = scales_at(run.path, max(run.checkpoint_steps(), default=0))
+        elif not run and models and (trained := run_of(Path(models[POLICY]))):
+            _note_another_agent(trained, config, split)
         folder = RunFolder(args.output or RunFolder(Path("runs/eval")).unused_subfolder(name))
-        evaluate(config, split, manifest, folder, endpoint, scorers)
+        evaluate(config, split, manifest, folder, endpoint, scorers, scales)
 
 
 def _configure(args: argparse.Namespace, run: RunFolder | None) -> Config:
@@ -117,19 +121,22 @@ def _tasks(config: Config, args: argparse.Namespace, history: History, notify: N
     return split
 
 
-def _compare_with_run(run: RunFolder, manifest: Manifest, config: Config, split: Split, is_its_own: bool) -> None:
-    """Notes in what this figure differs from those that the model's run measured."""
+def _changes_since(run: RunFolder, manifest: Manifest, config: Config, split: Split) -> Changes:
+    """Those of what plays and scores, which are noted beside the figure."""
     if (stored := run.manifest()) is None:
-        return
+        return Changes()
     others = stored.other_settings(config, manifest.settings)
-    if is_its_own:
-        named = {key: pair for key, pair in others.items() if effect_of(key) is Effect.BOTH and key not in OF_THE_MODEL}
-        changes = Changes(named, stored.other_code(manifest.code or {}, removed_too=False))
-        if described := changes.described():
-            split.notes.append(f"The run's own figures were measured before this changed: {'; '.join(described)}.")
-    elif key := next(
-        (key for key in ("recipe.name", "recipe.mode", f"{AGENT}.default_agent_flow") if key in others), ""
-    ):
+    named = {key: pair for key, pair in others.items() if effect_of(key) is Effect.BOTH and key not in OF_THE_MODEL}
+    if changes := Changes(named, stored.other_code(manifest.code or {}, removed_too=False)):
+        split.notes.append(
+            f"The run's own figures were measured before this changed: {'; '.join(changes.described())}."
+        )
+    return changes
+
+
+def _note_another_agent(run: RunFolder, config: Config, split: Split) -> None:
+    others = stored.other_settings(config) if (stored := run.manifest()) else {}
+    if key := next((key for key in ("recipe.name", "recipe.mode", f"{AGENT}.default_agent_flow") if key in others), ""):
         split.notes.append(
             f"This model was trained with {key}={others[key][0]}, and is now measured with {others[key][1]}. "
             f"For the settings of its run, add --conf {run.path / 'config.yaml'}"

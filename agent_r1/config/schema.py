@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from pydantic import PositiveInt as Count
 
+from agent_r1.config.algorithms import AlgorithmConfig, KLType
 from agent_r1.config.fields import (
     Limit,
     Names,
@@ -22,46 +23,7 @@ from agent_r1.config.tinker import TinkerConfig
 
 StopString = Annotated[str, Field(min_length=1), AfterValidator(lambda text: text.replace("\\n", "\n"))]
 Logger = Literal["console", "tensorboard", "swanlab", "wandb", "mlflow"]
-KLType = Literal["kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3"]
 AggMode = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
-
-
-class KLControlConfig(Section):
-    kl_coef: NonNegativeFloat = 0.001
-
-
-class GiGPOConfig(Section):
-    step_advantage_w: NonNegativeFloat = 1.0
-    mode: Literal["mean_std_norm", "mean_norm"] = "mean_std_norm"
-    enable_similarity: bool = False
-    similarity_thresh: Annotated[float, Field(gt=0, lt=1)] = 0.95
-
-
-class RolloutCorrectionConfig(Section):
-    rollout_is: Literal["token", "sequence"] | None = None
-    rollout_is_threshold: Annotated[float, Field(ge=1)] = 2.0
-
-
-class FilterGroupsConfig(Section):
-    enable: bool = False
-    max_num_gen_batches: Count = 3
-
-
-class AlgorithmConfig(Section):
-    name: Operational[str] = "grpo"
-    adv_estimator: str = "grpo"
-    gamma: Share = 1.0
-    lam: Share = 1.0
-    norm_adv_by_std_in_grpo: bool = True
-    use_kl_in_reward: bool = False
-    kl_penalty: KLType = "kl"
-    kl_ctrl: KLControlConfig = KLControlConfig()
-    gigpo: GiGPOConfig = GiGPOConfig()
-    filter_groups: FilterGroupsConfig = FilterGroupsConfig()
-    rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
-    args: UserSection = {}
-    _name_is_implied: bool = False
-    """The command gave only an estimator, as verl's do."""
 
 
 class DataConfig(Section):

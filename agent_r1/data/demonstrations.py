@@ -88,13 +88,16 @@ def successes(run: Path) -> list[Located]:
                 content = hash(tuple((step["prompt_text"], step["response_text"]) for step in steps))
                 found.setdefault(content, (f"episode {path.stem}/{episode.replace(' ', '_')}", row))
     if not found:
-        raise DataError(f"{run} holds no successful episode to imitate. Play more tasks, or with a stronger model.")
+        raise DataError(
+            f"{run} holds no successful episode to imitate. Play more tasks, or with a stronger model. A reward that "
+            "is not on a scale from 0 to 1 must also say which episodes are correct."
+        )
     return list(found.values())
 
 
 def _correct_episodes(path: Path) -> Iterator[tuple[str, list[Record]]]:
     try:
-        columns = [*STEP_COLUMNS, *({"request", "task_key"} & set(pq.read_schema(path).names))]
+        columns = [*STEP_COLUMNS, *({"request", "task_key", "by_policy"} & set(pq.read_schema(path).names))]
         steps = pq.read_table(path, columns=columns, filters=[("is_correct", "==", True)]).to_pylist()
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"Cannot read {path} as rollouts ({error}). Restore the file, or remove it.") from error
@@ -105,7 +108,7 @@ def _shown(step: Record, is_evaluation: bool, path: Path) -> Said | Sampled | No
     if step["response_ids"]:
         prompt, response = (np.array(step[name], np.int32) for name in ("prompt_ids", "response_ids"))
         return Sampled(prompt, response, step["response_mask"], step["prompt_text"][-40:])
-    if not is_evaluation:
+    if not (is_evaluation and step.get("by_policy", True)):
         return None  # A role with an endpoint of its own.
     if not step.get("request"):
         raise DataError(f"{path} does not hold the endpoint's messages. Run `agent-r1 eval` again.")

@@ -27,7 +27,7 @@ def export_policy(
     if is_adapter:
         from agent_r1.engine.adapters import load_adapter, merged, read_settings
 
-        origin = read_settings(str(policy)).base_model_name_or_path
+        origin = origin or read_settings(str(policy)).base_model_name_or_path
         if not origin:
             raise RunError(f"{policy / 'adapter_config.json'} names no model. Fill in its base_model_name_or_path.")
         model = load_adapter(load_model(origin, "cpu", trust_remote_code), str(policy))

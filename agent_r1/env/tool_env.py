@@ -12,6 +12,7 @@ from jsonschema.exceptions import best_match
 from agent_r1.chat import hermes
 from agent_r1.chat.format import EXAMPLE_CALL
 from agent_r1.chat.reply import read_reply
+from agent_r1.config.secrets import hide_known
 from agent_r1.env.base import Action, AgentEnv, Observation, Transition, register_env
 from agent_r1.env.copies import CURRENT_TASK, copy_task
 from agent_r1.env.isolated import ToolCaller
@@ -99,7 +100,7 @@ class ToolEnv(AgentEnv):
             return None, None, True, dict(self.tool_metrics)
         malformed_before = self.tool_metrics["malformed_tool_calls"]
         outcomes = await self._run_all(calls)
-        texts = [text for text, _ in outcomes]
+        texts = [hide_known(text) for text, _ in outcomes]
         results = hermes.format_results(texts)
         self.results_if_malformed = results if self.tool_metrics["malformed_tool_calls"] > malformed_before else ""
         self._turns.append(reply.with_results(texts))

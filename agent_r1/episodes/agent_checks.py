@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
 from agent_r1.episodes.clients import role_endpoints
-from agent_r1.episodes.flows import ONE_STEP_FLOWS, FlowFactory
+from agent_r1.episodes.flows import FlowFactory
 from agent_r1.episodes.scoring import Scorer, Scorers
 from agent_r1.errors import ConfigError
 from agent_r1.registry import load_module
@@ -31,7 +31,7 @@ def check_agent(config: Config) -> Scorers:
 def cannot_be_scored(config: Config) -> bool:
     """Whether nothing can say if an episode is correct. Other flows than these may give rewards themselves."""
     agent = config.actor_rollout_ref.rollout.agent
-    return agent.default_agent_flow in ONE_STEP_FLOWS and not (agent.evaluator or config.custom_reward_function.path)
+    return agent.sends_only_the_prompt() and not (agent.evaluator or config.custom_reward_function.path)
 
 
 def check_flows(config: Config, tasks: Sequence[Task]) -> None:

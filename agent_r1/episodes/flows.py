@@ -19,8 +19,6 @@ from agent_r1.flow.workflow import Workflow, as_rollout
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Task
 
-ONE_STEP_FLOWS = ("single_step_agent", "single_turn_agent")
-
 
 class FlowFactory:
     def __init__(self, config: EpisodeConfig) -> None:
@@ -32,7 +30,11 @@ class FlowFactory:
         default = self._config.default_agent_flow
         name = task.metadata.get("agent_name") or default
         # A row of verl's names no tools, so it gets those of the run's own flow.
-        return default if name == "tool_agent" and name in self._of_verl and default not in ONE_STEP_FLOWS else name
+        return (
+            default
+            if name == "tool_agent" and name in self._of_verl and not self._config.sends_only_the_prompt()
+            else name
+        )
 
     @cached_property
     def _of_verl(self) -> dict[str, type[AgentFlowBase]]:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, closing
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
@@ -39,6 +40,7 @@ IDLE_SECONDS = 5.0
 """For the history budget: longer than an environment's step."""
 CLIENT_IDLE_SECONDS = 0.1
 """Short, since existing agents often hold a lock or a semaphore while they call."""
+TYPO_SIMILARITY = 0.8
 FAILURE_ENDINGS = {TimeoutError: Termination.TIMEOUT, PromptTooLongError: Termination.PROMPT_TOO_LONG}
 
 
@@ -138,12 +140,21 @@ class EpisodeRunner:
                         group.create_task(work())
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
-        self._unseen_roles -= {trajectory.name for episode in episodes for trajectory in episode.trajectories}
-        for role in self._unseen_roles:
-            self._notify_once(f"agent.roles names '{role}', but no trajectory so far has that name.")
+        self._check_roles({trajectory.name for episode in episodes for trajectory in episode.trajectories})
         if not on_group:
             self._settle(episodes, seed, is_validation)
         return episodes
+
+    def _check_roles(self, played: set[str]) -> None:
+        """A role may have its turn only later. One that is mistyped would be played by the policy, and trained."""
+        self._unseen_roles -= played
+        for role in self._unseen_roles:
+            if meant := get_close_matches(role, played - self._rollout.agent.roles.keys(), 1, TYPO_SIMILARITY):
+                raise FatalError(
+                    f"agent.roles names '{role}', but the flow has a role '{meant[0]}'. Correct the name or, if these "
+                    f"are two roles, add agent.roles.{meant[0]}.train=true."
+                )
+            self._notify_once(f"agent.roles names '{role}', but no trajectory so far has that name.")
 
     def _settle(self, episodes: list[Episode], seed: str, is_validation: bool) -> None:
         """Runs with one seed are parts of one batch, and a later part may show more of the rewards' scale."""

@@ -37,10 +37,11 @@ PROGRESS_FILE = "progress.json"
 POLICY_FOLDER = "huggingface"
 START = "start"
 STATUS_FILE = "status.json"
+SCALES_FILE = "reward_scales.jsonl"
 DAMAGED = "damaged"
 LOGS = ("metrics.jsonl", "errors.jsonl")
 DESCRIPTIONS = ("data.json", STATUS_FILE, "config.yaml", MANIFEST_FILE)
-CONTENTS = (BEST, "checkpoints", "rollouts", *LOGS, "report.json", TRACKERS, *DESCRIPTIONS)
+CONTENTS = (BEST, "checkpoints", "rollouts", *LOGS, "report.json", SCALES_FILE, TRACKERS, *DESCRIPTIONS)
 WITHOUT_ACCURACY = "val-aux/*/reward/mean@*"
 AFTER_FULL_DISK = "Earlier checkpoints are intact. Free some space, and run the same command again to resume."
 START_OVER = "To start over, add trainer.resume_mode=disable or choose another trainer.default_local_dir."
@@ -137,7 +138,7 @@ class RunFolder:
             warn(f"{file} is missing or damaged. The checkpoint is now in {aside}, and the one before it is used.")
             aside.mkdir(parents=True, exist_ok=True)
             moved = self.checkpoint(step).rename(aside / f"step_{step}").exists()
-        for rollouts in self._rollouts_after(self.checkpoint_steps()[-1]) if moved else []:
+        for rollouts in self.rollouts_after(self.checkpoint_steps()[-1]) if moved else []:
             rollouts.rename(aside / rollouts.name)
         for name in LOGS:
             numbers = [number for number, line in enumerate(self._lines(name), 1) if line is None]
@@ -154,7 +155,7 @@ class RunFolder:
             return self.checkpoint(step) / PROGRESS_FILE
         return damaged_file(self.checkpoint(step), progress.sizes if progress else {})
 
-    def _rollouts_after(self, step: int) -> list[Path]:
+    def rollouts_after(self, step: int) -> list[Path]:
         numbered = {path: path.stem.rpartition("_")[2] for path in self.path.glob("rollouts/*_*.parquet")}
         return [path for path, number in numbered.items() if number.isdigit() and int(number) > step]
 
@@ -196,7 +197,7 @@ class RunFolder:
         """Forget what was logged after `step`, which is about to be run again, and what a crash left half done."""
         for folder in (self.path / "checkpoints", self.path / "rollouts"):
             files.remove_leftovers(folder)
-        for path in self._rollouts_after(step):
+        for path in self.rollouts_after(step):
             path.unlink()
         for name in LOGS:
             if (self.path / name).exists():

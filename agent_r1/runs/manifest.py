@@ -154,9 +154,13 @@ class Changes:
         return bool(self.code or self.weights or self.training_tasks)
 
     @property
+    def may_change_rewards(self) -> bool:
+        return bool(self.code) or any(effect_of(key) is Effect.BOTH for key in self.settings)
+
+    @property
     def measures_otherwise(self) -> bool:
-        by_settings = any(effect_of(key) is not Effect.TRAINING for key in self.settings)
-        return by_settings or bool(self.code) or self.validation_tasks or TEACHER in self.weights
+        of_validation = self.validation_tasks or any(effect_of(key) is Effect.VALIDATION for key in self.settings)
+        return self.may_change_rewards or of_validation or TEACHER in self.weights
 
     def described(self) -> list[str]:
         more = [f"{len(self.code) - MOST_NAMED} more files"] if len(self.code) > MOST_NAMED else []

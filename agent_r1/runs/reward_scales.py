@@ -12,10 +12,11 @@ import pyarrow.parquet as pq
 from agent_r1 import files
 from agent_r1.episodes.outcomes import RewardScale, RewardScales
 from agent_r1.errors import Notify, RunError
-from agent_r1.runs.folder import RunFolder
+from agent_r1.runs.folder import SCALES_FILE, RunFolder
+from agent_r1.runs.manifest import Manifest
 from agent_r1.runs.report import NO_ACCURACY
 
-SCALES_FILE = "reward_scales.jsonl"
+BEFORE_ANY_STEP = -1
 
 
 def scales_at(run: Path, step: int) -> RewardScales:
@@ -24,12 +25,25 @@ def scales_at(run: Path, step: int) -> RewardScales:
     return RewardScales({source: RewardScale(**scale) for source, scale in latest.items()})
 
 
+def copy_scales(run: RunFolder, evaluation: RunFolder, step: int) -> None:
+    """An evaluation's few rewards may look like a scale from 0 to 1 where the run knows better."""
+    if lines := _lines_until(run.path / SCALES_FILE, step):
+        _write_lines(evaluation.path / SCALES_FILE, [line | {"step": BEFORE_ANY_STEP} for line in lines])
+
+
+def forget_scales(folder: RunFolder, step: int) -> None:
+    """For a run that goes on from this step with what may be another reward."""
+    lines = _lines_until(file := folder.path / SCALES_FILE, step)
+    if sources := dict.fromkeys(line["source"] for line in lines):
+        _write_lines(file, lines + [{"step": step, "source": each, "scale": asdict(RewardScale())} for each in sources])
+
+
 class RewardScaleLog:
     """A line for each change of a source's scale. It goes on from the folder's newest checkpoint."""
 
     def __init__(self, folder: RunFolder, notify: Notify) -> None:
         self._folder, self._notify = folder, notify
-        step, file = max(folder.checkpoint_steps(), default=-1), folder.path / SCALES_FILE
+        step, file = max(folder.checkpoint_steps(), default=BEFORE_ANY_STEP), folder.path / SCALES_FILE
         if file.exists():
             _write_lines(file, _lines_until(file, step))
         self.scales = scales_at(folder.path, step)
@@ -46,10 +60,15 @@ class RewardScaleLog:
 
     def _withdraw_accuracy(self, source: str) -> bool:
         """Its first rewards looked like a scale from 0 to 1. Returns whether any accuracy had been logged."""
-        for path in self._folder.path.glob("rollouts/*.parquet"):
+        # Earlier figures were measured with another reward, or by an earlier release.
+        since = getattr(Manifest.read(self._folder.path), "measured_since", 0)
+        for path in self._folder.rollouts_after(since - 1):
             _clear_verdicts(path, source)
         prefixes, lines = (f"val-core/{source}/acc/", f"source/{source}/acc", "reward/acc"), self._folder.metrics()
-        kept = [{name: value for name, value in line.items() if not name.startswith(prefixes)} for line in lines]
+        kept = [
+            {name: value for name, value in line.items() if line["step"] < since or not name.startswith(prefixes)}
+            for line in lines
+        ]
         if kept != lines:
             _write_lines(self._folder.path / "metrics.jsonl", kept)
         return kept != lines

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.reply import describe_calls, read_reply
 from agent_r1.data.columns import encodable
-from agent_r1.data.held_out import content_key
+from agent_r1.data.identity import task_key
 from agent_r1.files import atomic
 from agent_r1.packed import Packed, packed_prompt
 from agent_r1.trajectory import Episode, Step
@@ -146,7 +146,7 @@ def _groups(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
 def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict[str, Any]]:
     token_texts = chat and TokenTexts(chat.encode, lambda ids: chat.decode(ids, keep_special=True))
     prompt_texts = chat and token_texts and PromptTexts(chat, token_texts)
-    keys = {task.id: content_key(task) for task in {episode.task.id: episode.task for episode in episodes}.values()}
+    keys = {task.id: task_key(task) for task in {episode.task.id: episode.task for episode in episodes}.values()}
     for episode in episodes:
         for number, trajectory in enumerate(episode.trajectories):
             for index, step in enumerate(trajectory.steps):

@@ -115,7 +115,7 @@ def _describe_play(episodes: list[Episode], terminal: Terminal) -> None:
     terminal.say(
         f"Flow: {len(episodes)} episodes of {len(steps)} steps, ended by "
         f"{', '.join(f'{ending} ({count})' for ending, count in endings.most_common())}; "
-        f"mean reward {_mean_reward(episodes):.3g}, {sum(episode.is_correct for episode in episodes)} correct"
+        f"mean reward {_mean_reward(episodes):.3g}, {sum(bool(episode.is_correct) for episode in episodes)} correct"
     )
     best = max(episodes, key=lambda episode: episode.reward)
     replies = " | ".join(step.model_response for step in best.steps)

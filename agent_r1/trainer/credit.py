@@ -10,7 +10,8 @@ import torch
 
 from agent_r1.algorithms.advantages import ESTIMATORS, RewardedStep, RewardedTrajectory
 from agent_r1.algorithms.kl import kl_estimate
-from agent_r1.config.schema import AlgorithmConfig, Config
+from agent_r1.config.algorithms import AlgorithmConfig
+from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
 from agent_r1.model.learner import Learner, Learners, Row
 from agent_r1.packed import packed_prompt

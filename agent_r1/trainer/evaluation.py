@@ -15,6 +15,7 @@ from agent_r1.config.schema import Config
 from agent_r1.config.secrets import without_secrets
 from agent_r1.data.task_split import Split
 from agent_r1.episodes.agent_checks import check_flows
+from agent_r1.episodes.outcomes import RewardScales
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
@@ -50,14 +51,15 @@ def player(
     terminal: Terminal,
     endpoint: Endpoint | None = None,
     scorers: Scorers | None = None,
+    scales: RewardScales | None = None,
 ) -> Iterator[Player]:
     with services_stopped_afterwards(), ExitStack() as stack:
         check_flows(config, tasks)
         if endpoint:
-            chat, runner = None, EpisodeRunner(config, None, endpoint, terminal.warn, scorers=scorers)
+            chat, runner = None, EpisodeRunner(config, None, endpoint, terminal.warn, scorers=scorers, scales=scales)
         else:
             chat, sampler = load_policy(config, terminal, stack)
-            runner = EpisodeRunner(config, chat, sampler, terminal.warn, scorers=scorers)
+            runner = EpisodeRunner(config, chat, sampler, terminal.warn, scorers=scorers, scales=scales)
         loop = stack.enter_context(asyncio.Runner())
 
         def play(some: Sequence[Task], is_validation: bool) -> list[Episode]:
@@ -130,13 +132,19 @@ def _for_sampling(config: Config, terminal: Terminal) -> Config:
 
 
 def evaluate(
-    config: Config, split: Split, manifest: Manifest, folder: RunFolder, endpoint: Endpoint | None, scorers: Scorers
+    config: Config,
+    split: Split,
+    manifest: Manifest,
+    folder: RunFolder,
+    endpoint: Endpoint | None,
+    scorers: Scorers,
+    scales: RewardScales | None,
 ) -> None:
     terminal, tasks = Terminal(), split.val
     with folder.locked(), ExitStack() as stack:
         if any(path.name != ".lock" for path in folder.path.iterdir()):
             raise RunError(f"{folder.path} is not empty. Choose another --output.")
-        with player(config, tasks, terminal, endpoint, scorers) as model, terminal.progress(0, 1):
+        with player(config, tasks, terminal, endpoint, scorers, scales) as model, terminal.progress(0, 1):
             # A few first, so that a wrong key or a broken flow shows at once.
             episodes = model.play(tasks[:TRIAL_TASKS], True)
             if not all(episode.error for episode in episodes):
@@ -181,7 +189,7 @@ def _report(
     if cut_off := sum(episode.termination == "response_too_long" for episode in episodes):
         terminal.warn(f"{cut_off} episodes ended in a reply that was cut off. Raise data.max_response_length.")
     if unfinished := sum(
-        read_reply(step.model_response).ended_in_reasoning for each in episodes for step in each.steps
+        read_reply(step.model_response).ended_in_reasoning for each in episodes for step in each.policy_steps
     ):
         terminal.warn(f"{unfinished} replies end inside their reasoning. {UNFINISHED_ADVICE}")
     terminal.say(f"Run folder: {folder.path}")

@@ -25,6 +25,7 @@ from agent_r1.runs.code import UserCode
 from agent_r1.runs.folder import BEST, POLICY_FOLDER, START_OVER, RunFolder
 from agent_r1.runs.manifest import Changes, Manifest
 from agent_r1.runs.naming import run_directory, similar_runs
+from agent_r1.runs.reward_scales import copy_scales, forget_scales
 from agent_r1.runs.seen_tasks import trained_keys
 from agent_r1.runs.source_files import reload_edited_modules
 from agent_r1.runs.status import reporting_status
@@ -208,6 +209,8 @@ def _begin_evaluation(inputs: Inputs, manifest: Manifest, changes: Changes, step
         terminal.say(f"The run's own figures were measured before this changed: {'; '.join(changes.described())}.")
     folder = RunFolder(home.unused_subfolder("evaluations")) if home.holds_a_run() else home
     folder.describe(inputs.config, replace(manifest, copies={}))
+    if step and not changes.may_change_rewards:
+        copy_scales(home, folder, step)
     return folder
 
 
@@ -217,6 +220,8 @@ def _begin_training(inputs: Inputs, manifest: Manifest, changes: Changes, step: 
         terminal.say(f"Resuming from step {step}.")
         if changes:
             terminal.warn(f"This differs from the run so far: {'; '.join(changes.described())}.")
+        if changes.may_change_rewards:
+            forget_scales(home, step)
         manifest = inputs.stored.continued_by(manifest, changes, step)
         manifest.kept = resuming.protected_checkpoints(home, config.trainer, changes, manifest, terminal.say)
     elif home.holds_a_run():
@@ -237,6 +242,8 @@ def _show_finished(inputs: Inputs, code: UserCode, step: int, terminal: Terminal
     terminal.say(f"This run already has its {step} steps. Raise trainer.total_training_steps to go on. {START_OVER}")
     keeping = resuming.keeping_of(home)
     if changes or stored.code is None:
+        if changes.may_change_rewards:
+            forget_scales(home, step)
         manifest = stored.continued_by(manifest, changes, step)
         manifest.kept = resuming.protected_checkpoints(home, keeping, changes, manifest, terminal.say)
         manifest.write(home.path)

@@ -163,7 +163,8 @@ class Trainer:
             if scored := [episode for episode in episodes if episode.task.source not in unscored]:
                 metrics |= validation_metrics(scored, self.config.actor_rollout_ref.rollout.val_kwargs.n)
             if self.teacher and (items := training_steps(episodes)):
-                metrics["val-aux/teacher_kl"] = float(np.concatenate(teacher_gaps(items, self.teacher)).mean())
+                gaps = teacher_gaps(items, self.teacher, self.backend.learners.policy)
+                metrics["val-aux/teacher_kl"] = float(np.concatenate(gaps).mean())
         self._take_metrics()
         self.terminal.validation(self.step, metrics)
         return metrics | {"timing_s/validation": time.perf_counter() - started}

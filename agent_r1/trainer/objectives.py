@@ -7,7 +7,8 @@ import torch
 
 from agent_r1.algorithms.kl import kl_estimate
 from agent_r1.algorithms.losses import Denominators, PolicyLoss, PolicyTokens, importance_weights, value_loss
-from agent_r1.config.schema import ActorConfig, AggMode, Config, RolloutCorrectionConfig
+from agent_r1.config.algorithms import RolloutCorrectionConfig
+from agent_r1.config.schema import ActorConfig, AggMode, Config
 from agent_r1.model.learner import Row, TokenBatch
 
 

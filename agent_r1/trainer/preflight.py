@@ -12,7 +12,6 @@ from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
 from agent_r1.data.demonstrations import is_demonstration
 from agent_r1.episodes.agent_checks import check_agent
-from agent_r1.episodes.flows import ONE_STEP_FLOWS
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import ConfigError, DataError, Notify
 from agent_r1.runs.trackers import installed_trackers
@@ -79,7 +78,7 @@ def _check_algorithm(config: Config, notify: Notify) -> None:
 def _check_mini_batches(config: Config, notify: Notify) -> None:
     actor = config.actor_rollout_ref.actor
     size = actor.ppo_mini_batch_size
-    one_step = config.actor_rollout_ref.rollout.agent.default_agent_flow in ONE_STEP_FLOWS
+    one_step = config.actor_rollout_ref.rollout.agent.sends_only_the_prompt()
     if (
         size
         and config.algorithm._name_is_implied
@@ -123,7 +122,7 @@ def _fitting(tasks: list[Task], chat: ChatFormat, config: Config, notify: Notify
     kept = []
     for task in tasks:
         flow = task.get("agent_name") or config.actor_rollout_ref.rollout.agent.default_agent_flow
-        if not task.messages and flow in ONE_STEP_FLOWS:
+        if not task.messages and config.actor_rollout_ref.rollout.agent.sends_only_the_prompt(flow):
             raise DataError(
                 f"The task {task.id} has no prompt, which is all that the flow {flow} sends. Give it one, or set "
                 "actor_rollout_ref.rollout.agent.default_agent_flow to a flow that words its tasks."

@@ -55,7 +55,9 @@ def write_whole_model(policy: Path, output: Path, dtype: str | None, trusted: bo
     from agent_r1.engine.export import export_policy
 
     run = run_of(policy)
-    origin = str(run.copy_of(POLICY) or run.settings()[POLICY]) if run else None
+    # An adapter names its base in full, which is right unless that is a copy inside a run that has since moved.
+    named = None if run is None or (policy / "adapter_config.json").is_file() else run.settings()[POLICY]
+    origin = str(copy) if (copy := run and run.copy_of(POLICY)) else named
     gap = export_policy(policy, output, origin, dtype, trusted, notify)
     if (keys := trained_keys(policy)) is not None:
         write_trained(output, keys)

@@ -5,7 +5,7 @@ import pytest
 
 from agent_r1.algorithms import RewardedStep, RewardedTrajectory
 from agent_r1.algorithms.advantages import ESTIMATORS
-from agent_r1.config.schema import AlgorithmConfig
+from agent_r1.config.algorithms import AlgorithmConfig
 from agent_r1.errors import RunError
 
 NAMES = ["grpo", "rloo", "reinforce", "reinforce_plus_plus", "gigpo", "gae", "token_gae"]

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from agent_r1 import AgentR1Error, train
 from agent_r1.runs.naming import run_directory
-from tests.helpers.runs import VARYING, questions
+from tests.helpers.runs import VARYING, asked, questions
 from tests.helpers.support import configure, read_metrics, read_rollouts
 from tests.helpers.tiny import plain_logprobs
 
@@ -72,6 +72,23 @@ def test_a_finished_run_shows_no_figure_for_other_tasks_or_settings(project):
     project.write("tasks.jsonl", questions(30, "other"))
     assert "the training tasks" in (said := project.train(MORE, status=1)) and "Accuracy" not in said
     assert "Accuracy" not in project.train(MORE, ACCEPT, "data.max_response_length=2")
+
+
+def test_the_scale_of_a_reward_goes_with_it_into_eval_and_is_forgotten_with_it(project):
+    project.reward("1")
+    project.train()
+    project.reward("3 * extra_info.get('hard', 0) + 1")
+    project.write(
+        "tasks.jsonl",
+        [row | {"hard": int(row["prompt"] not in asked(project.run, "val_000000"))} for row in questions(30)],
+    )
+    project.train(MORE, ACCEPT)
+    assert [line.get("val-core/default/acc/mean@1") for line in project.metrics()] == [1, 1, None]
+    report, _, _ = project.evaluate("run")
+    assert (report["accuracy"], report["mean_reward"]) == (None, 1)
+    assert "ccuracy 100" not in project.train(MORE, "trainer.val_only=true")
+    project.reward("0")
+    assert "0.0% after training" in project.train("trainer.total_training_steps=3", ACCEPT)
 
 
 def test_a_sweep_asks_each_runs_manifest(project):

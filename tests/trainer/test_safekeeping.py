@@ -1,6 +1,7 @@
 """What a run must not get wrong about itself: its saved work and its secrets."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from agent_r1.config.secrets import without_secrets
 from agent_r1.engine.network import Network
 from agent_r1.runs.folder import RunFolder
 from agent_r1.trainer.update import Updater
-from tests.helpers.support import ROOT, configure, expand, read_metrics, write_jsonl
+from tests.helpers.support import ROOT, configure, expand, make_task, play, read_metrics, tool_call, write_jsonl
 
 ROWS = [{"question": f"q{number}.", "answer": "1"} for number in range(30)]
 FLOW = """
@@ -162,6 +163,18 @@ def test_an_error_that_ends_the_run_hides_keys_and_keeps_the_code_that_it_quotes
     with pytest.raises(RuntimeError) as caught:
         train(configure(*own_tasks), on_iteration=fails)
     assert (str(caught.value), str(caught.value.__cause__)) == ("sorted(rows, key=len)", "Authorization: Bearer ***")
+
+
+def test_a_key_in_a_tools_result_reaches_neither_the_model_nor_the_rollouts(chat, monkeypatch):
+    monkeypatch.setenv("SEARCH_API_KEY", "sk-hush-0123")
+    flow = "agent.default_agent_flow=agent_env_loop", f"agent.flow_args={{env_type:tool,tools:['{__name__}:search']}}"
+    reward = f"custom_reward_function={{path:{ROOT}/tests/helpers/agents.py,name:length_score}}"
+    _, prompts = play(chat, [tool_call("search"), "ok"], [make_task()], *flow, reward, "data.max_prompt_length=2000")
+    assert "401 for ***" in prompts[1] and "hush" not in prompts[1]
+
+
+def search() -> str:
+    return f"401 for {os.environ['SEARCH_API_KEY']}"
 
 
 def test_ordinary_settings_are_no_secrets():

@@ -12,7 +12,7 @@ from tests.helpers.support import configure, make_task, play, read_metrics, read
 
 
 def three(data_source, solution_str, ground_truth, extra_info):
-    return 3.0
+    return {"score": 3.0, "is_correct": True}
 
 
 def by_length(task, episodes):

@@ -16,6 +16,7 @@ from agent_r1.backends.verl.learner import make_learners
 from agent_r1.backends.verl.settings import takes_gpu_slots
 from agent_r1.backends.verl.worker import Worker
 from agent_r1.chat.format import ChatFormat
+from agent_r1.chat.turn_end import stop_at_turn_end
 from agent_r1.config.schema import Config
 from agent_r1.errors import Notify
 from agent_r1.model.fingerprint import write_fingerprint
@@ -84,6 +85,7 @@ class VerlLearners:
     def save(self, folder: Path) -> None:
         self._call_all("save", folder)
         self._chat.tokenizer.save_pretrained(folder / POLICY_FOLDER)
+        stop_at_turn_end(folder / POLICY_FOLDER, self._chat.tokenizer)
         counted = self.policy.tokens_computed
         dtype, temperature = self._settings.model.dtype, self._settings.rollout.temperature
         write_fingerprint(folder / POLICY_FOLDER, self.policy.score, self._chat.tokenizer, dtype, temperature)
