@@ -103,7 +103,7 @@ async def call_isolated(function: Callable[..., Any], /, *args: Any, **kwargs: A
     if not (workers := WORKERS.get()):
         return await call(function, *args, **kwargs)
     watched = {f"argument {number}": each for number, each in enumerate(args, 1) if not isinstance(each, Task)}
-    code, data = [function], {}
+    data: dict[str, Any] = {}
     if shared := workers.shared:
         # Each call has a copy of the plain data in its settings, but not of other objects.
         settings = {name: value for name, value in kwargs.items() if name not in OF_THE_TASK}
@@ -112,7 +112,7 @@ async def call_isolated(function: Callable[..., Any], /, *args: Any, **kwargs: A
         shared.hand_over(list(objects.values()))
         for name, value in objects.items():
             (data if shared.is_shared(value) or is_definition(value) else watched)[name] = value
-    return await workers.run(name_of(function), partial(function, *args, **kwargs), None, code, watched, data)
+    return await workers.run(name_of(function), partial(function, *args, **kwargs), None, [function], watched, data)
 
 
 class Workers:

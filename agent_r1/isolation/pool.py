@@ -13,6 +13,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
+
 from agent_r1.concurrency import in_thread
 from agent_r1.config.schema import EpisodeConfig
 from agent_r1.errors import RunError
@@ -42,6 +44,8 @@ class Process:
     writer: asyncio.StreamWriter
     is_alive: bool = True
     peak_bytes: int = 0
+    first_bytes: int = 0
+    """After its first call, with all that the user's code imports."""
     has_zombies: bool = False
     is_checked: bool = True
     surroundings: object = None
@@ -66,6 +70,7 @@ class Pool:
         self._turn = asyncio.Lock()
         self._busy: set[Process] = set()
         self._loading: set[Process] = set()
+        self._calls = self._worker_bytes = 0
         self._weighing: asyncio.Task[None] | None = None
 
     def prepare(self) -> None:
@@ -88,9 +93,11 @@ class Pool:
 
     async def run(self, request: Request) -> Any:
         process = await self.take(for_episode=False)
+        self._calls += 1
         try:
             return await self.run_in(process, request)
         finally:
+            self._calls -= 1
             self.give_back(process, for_episode=False)
 
     async def take(self, for_episode: bool) -> Process:
@@ -109,12 +116,17 @@ class Pool:
                         while (process := await self._idle.get()).reader.at_eof():
                             self._end(process)
                         return process
-                if len(self._loading) < LOADING_AT_ONCE:
+                if len(self._loading) < LOADING_AT_ONCE and self._has_room():
                     break
                 patience = LOADING_POLL_SECONDS
             number, connection = await asyncio.wrap_future(in_thread(self._server.fork))
             self._loading.add(process := Process(number, *await asyncio.open_unix_connection(sock=connection)))
             return process
+
+    def _has_room(self) -> bool:
+        """Where each worker holds a reward model, say, a call that will free one is worth waiting for."""
+        needed = (len(self._loading) + 2) * self._worker_bytes
+        return not self._calls or self._config.isolation == "cluster" or psutil.virtual_memory().available > needed
 
     def give_back(self, process: Process, for_episode: bool) -> None:
         self._loading.discard(process)
@@ -123,7 +135,7 @@ class Pool:
 
     def _keep_or_end(self, process: Process) -> None:
         # One that has grown is replaced, so that a slow leak does not fail whichever call comes last.
-        is_worn = process.peak_bytes >= self._cap / 2 or process.has_zombies
+        is_worn = process.peak_bytes >= (process.first_bytes + self._cap) / 2 or process.has_zombies
         if process.is_alive and not (is_worn and process.is_checked):
             self._idle.put_nowait(process)
         elif process.is_alive:
@@ -170,6 +182,8 @@ class Pool:
                 process.writer.write(frame(await _answer(message, request), request.call.label))
             else:
                 process.peak_bytes = max(process.peak_bytes, message.peak_bytes)
+                if not process.first_bytes:
+                    process.first_bytes = self._worker_bytes = message.peak_bytes
                 process.has_zombies, process.is_checked = message.has_zombies, message.is_checked
                 if process.peak_bytes > self._cap:
                     raise MemoryError

@@ -89,6 +89,14 @@ def test_evaluators_work_in_workers(chat, name, reward):
     assert episode.steps[0].reward == reward and episode.metrics.get("pid") != os.getpid()
 
 
+def test_a_worker_that_is_large_from_the_start_is_kept(chat, tmp_path):
+    source = "import os\nMODEL = b'x' * 300_000_000\ndef compute_score(**row):\n    return os.getpid()\n"
+    (tmp_path / "large.py").write_text(source)
+    settings = f"custom_reward_function.path={tmp_path}/large.py", "agent={process_memory_gb:0.6,max_concurrency:1}"
+    (first, second), _ = play(chat, ["a", "b"], [make_task(name=name) for name in "ab"], *IN_WORKERS, *settings)
+    assert first.reward == second.reward > 0
+
+
 def test_a_thread_that_a_module_starts_on_import_runs_in_the_worker(chat, tmp_path):
     (tmp_path / "pooled.py").write_text(
         "from concurrent.futures import ThreadPoolExecutor\n"
