@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import sys
+import sysconfig
 import zlib
 from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
@@ -15,6 +16,13 @@ from agent_r1.recipe_finder import BUILT_IN_RECIPES
 
 T = TypeVar("T")
 SEPARATORS = ("->", ":")
+STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+
+
+def is_installed(path: str | Path) -> bool:
+    """Whether a source file belongs to a library, as opposed to being the user's own."""
+    path = Path(path)
+    return path.is_relative_to(STANDARD_LIBRARY) or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def load_module(name: str) -> ModuleType:

@@ -5,14 +5,13 @@ import importlib
 import importlib.util
 import inspect
 import sys
-import sysconfig
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+from agent_r1.registry import is_installed
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def imported(name: str, package: str | None, own_package: str) -> ModuleType | N
         else:
             spec = importlib.util.find_spec(top)
             places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
-            is_own = top not in sys.stdlib_module_names and not _is_installed(next(filter(None, places)))
+            is_own = top not in sys.stdlib_module_names and not is_installed(next(filter(None, places)))
         return importlib.import_module(name) if is_own else None
     return None
 
@@ -85,12 +84,8 @@ def is_users(module: str, own_package: str) -> bool:
         return top != "agent_r1"
     found = vars(sys.modules.get(module) or sys.modules.get(top) or ModuleType(top))
     if place := found.get("__file__") or next(iter(found.get("__path__") or ()), None):
-        return not _is_installed(place)
+        return not is_installed(place)
     return top not in sys.stdlib_module_names
-
-
-def _is_installed(path: str) -> bool:
-    return path.startswith(STANDARD_LIBRARY) or "/site-packages/" in path or "/dist-packages/" in path
 
 
 def is_importable(value: Any) -> bool:

@@ -3,7 +3,6 @@
 import ast
 import importlib.util
 import sys
-import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,12 +11,11 @@ from pathlib import Path
 from types import ModuleType
 
 from agent_r1.data.digests import digest
-from agent_r1.registry import run_again
+from agent_r1.registry import is_installed, run_again
 
 MAX_FILES = 500
 """Past these, the imports have reached a large library that is installed from its source."""
 PACKAGE = Path(__file__).parents[1]
-STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 @dataclass(frozen=True)
@@ -32,17 +30,12 @@ _READ: dict[Path, _Module] = {}
 """As they were when a run of this process last used them. A module comes after those that it imports."""
 
 
-def is_library(path: Path) -> bool:
-    installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return bool(installed) or path.is_relative_to(PACKAGE) or path.is_relative_to(STANDARD_LIBRARY)
-
-
 def module_fingerprints(roots: Iterable[ModuleType]) -> dict[str, str]:
     """By file. The package of a module that the settings name counts wherever it is installed."""
     found: dict[Path, _Module] = {}
 
     def visit(name: str, path: Path, package: str) -> None:
-        is_own = not is_library(path) or (name.partition(".")[0] == package != PACKAGE.name)
+        is_own = not path.is_relative_to(PACKAGE) and (not is_installed(path) or name.partition(".")[0] == package)
         if path in found or len(found) >= MAX_FILES or path.suffix != ".py" or not is_own or not path.is_file():
             return
         module = found[path] = _read(name, path)
@@ -104,7 +97,7 @@ def _files_of(name: str, own_package: str) -> Iterator[tuple[str, Path]]:
             )
         except (ImportError, ValueError, KeyError):
             return
-        if spec is None or (spec.has_location and is_library(Path(str(spec.origin))) and parts[0] != own_package):
+        if spec is None or (spec.has_location and is_installed(str(spec.origin)) and parts[0] != own_package):
             return
         if spec.has_location and current != "recipes":
             yield current, Path(str(spec.origin))

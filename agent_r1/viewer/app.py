@@ -53,7 +53,7 @@ def create_app(paths: Sequence[Path]) -> Flask:
     routes: dict[str, Callable[[], Any]] = {
         "runs": lambda: [_describe(name, files) for name, files in shelf.listing().items()],
         "overview": lambda: _overview(run()),
-        "iterations": lambda: run().trajectories.iterations(),
+        "iterations": lambda: {**run().trajectories.iterations(), "measured_since": run().files.measured_since()},
         "trajectories": lambda: run().trajectories.search(_query(run())),
         "group": lambda: _group(run()),
         "comparison": lambda: _comparison(run("before_run"), run("after_run")),
@@ -82,7 +82,7 @@ def _overview(run: Run) -> Json:
     is_evaluation = run.files.locate("report.json").is_file()
     return {
         "iteration": columns["step"][-1] if len(columns["step"]) else None,
-        "curves": curves(columns),
+        "curves": curves(columns, run.files.measured_since()),
         "findings": list(map(asdict, findings)),
         "failures": len(run.failures.catch_up()),
         "report": run.files.read_json("report.json", ["interval", "pass_at"]) if is_evaluation else None,

@@ -41,8 +41,9 @@ def _summary(attempts: list[Row]) -> Row:
 def compare(before: Validation, after: Validation, change: str, task: str, page: int) -> dict[str, Any]:
     """Those that changed come first."""
     old, new = before.tasks(), after.tasks()
-    has_keys = all(row["key"] for side in (old, new) for row in side.values())
-    matched = _by_content(old, new) if has_keys else _by_id(old, new, before, after)
+    # Keys of format version 1 have another length, and none of them equals a later one.
+    lengths = {len(row["key"] or "") for side in (old, new) for row in side.values()}
+    matched = _by_content(old, new) if len(lengths) == 1 and all(lengths) else _by_id(old, new, before, after)
     pairs: list[Row] = [{"task": a["task"], "before": a, "after": b, "change": _change(a, b)} for a, b in matched]
     counts, unpaired = Counter(pair["change"] for pair in pairs), len(old) + len(new) - 2 * len(pairs)
     exact = [pair for pair in pairs if task in (pair["task"], pair["after"]["task"])]
@@ -68,9 +69,9 @@ def _by_content(old: dict[str, Row], new: dict[str, Row]) -> Iterator[tuple[Row,
 
 
 def _by_id(old: dict[str, Row], new: dict[str, Row], *sides: Validation) -> list[tuple[Row, Row]]:
-    """For files of the first release. Across runs, the same id counts only with the same first prompt."""
+    """Pair tasks whose keys cannot be compared. The same id counts only with the same first prompt."""
     pairs = [(row, new[task]) for task, row in old.items() if task in new]
-    if sides[0].index is sides[1].index:
+    if sides[0].index is sides[1].index and not any(row["key"] for row in new.values()):
         return pairs
     first, second = (side.index.first_prompts("val", side.iteration) for side in sides)
     return [pair for pair in pairs if first.get(pair[0]["task"], 0) == second.get(pair[0]["task"], 1)]

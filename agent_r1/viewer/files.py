@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from agent_r1.errors import RunError
 from agent_r1.runs.folder import FORMAT_VERSION
+from agent_r1.runs.manifest import MANIFEST_FILE
 
 SPLITS = ("train", "val")
 ROLLOUT_NAME = re.compile(r"(train|val)_([0-9]{6,})\.parquet")
@@ -63,6 +64,11 @@ class RunFiles:
             )
         if self.read_json("run.json", ["format_version"])["format_version"] not in range(FORMAT_VERSION + 1):
             raise RunError(f"{self.path} was written by a newer agent_r1. Upgrade to open it.")
+
+    def measured_since(self) -> int:
+        if not self.locate(MANIFEST_FILE).is_file():
+            return 0
+        return self.read_json(MANIFEST_FILE, ["measured_since"])["measured_since"]
 
     def inner_runs(self) -> Iterator[str]:
         for parent in INNER_RUNS:

@@ -98,14 +98,17 @@ class Line(Mapping[str, float]):
         return sum(name in self for name in self.columns)
 
 
-def curves(columns: Columns) -> dict[str, dict[str, Any]]:
+def curves(columns: Columns, measured_since: int) -> dict[str, dict[str, Any]]:
+    """Each metric's curve. Its `first` is the earliest value that can be set beside the last, if there is one."""
     found = {}
     for name, values in columns.items():
         if name.startswith("termination/") and "reward/mean" in columns:
             # An ending that no episode had is left out of that iteration's line.
             values = np.where(np.isnan(values) & ~np.isnan(columns["reward/mean"]), 0.0, values)
         if name != "step" and (known := np.isfinite(values)).any():
-            found[name] = _curve(columns["step"][known], values[known])
+            comparable = values[known & (columns["step"] >= measured_since)]
+            first = comparable[0] if len(comparable) > 1 else None
+            found[name] = _curve(columns["step"][known], values[known]) | {"first": first}
     return found
 
 
@@ -114,7 +117,7 @@ def _curve(steps: np.ndarray, values: np.ndarray) -> dict[str, Any]:
     starts = np.arange(0, len(values), width)
     ends = np.minimum(starts + width, len(values))
     means = np.add.reduceat(values, starts) / (ends - starts)
-    curve = {"x": steps[ends - 1].tolist(), "y": means.tolist(), "width": width, "first": values[0], "last": values[-1]}
+    curve = {"x": steps[ends - 1].tolist(), "y": means.tolist(), "width": width, "last": values[-1]}
     if width == 1:
         return curve
     # Each stretch also gives the one iteration that stands out from its surroundings, so that a dip can be opened.

@@ -29,6 +29,7 @@ from agent_r1 import (
     rollout,
     train,
 )
+from agent_r1.errors import FatalError
 from agent_r1.flow.evaluators import EVALUATORS
 from agent_r1.trainer.credit import _trajectories, training_steps
 from agent_r1.trainer.main_agent_ppo import main
@@ -169,6 +170,15 @@ def test_a_role_may_be_untrained_or_served_elsewhere(chat, monkeypatch):
         assert (endpoint.requests[0]["model"], endpoint.keys) == ("big", ["Bearer secret"])
     assert [step.model_response for step in episode.steps] == ["a", "from afar", "b"] and len(prompts) == 2
     assert [item.trajectory_name for item in training_steps([episode])] == ["solver"]
+
+
+def test_a_mistyped_role_stops_the_run_before_the_policy_is_trained_in_its_place(chat):
+    async def flow(task, config):
+        await ask(config.async_client("customer"), "hi")
+
+    with pytest.raises(FatalError, match="names 'costumer', but the flow has a role 'customer'"):
+        play_flow(chat, ["a"], flow, "agent.roles.costumer.train=false")
+    assert play_flow(chat, ["a"], flow, "agent.roles.judge.train=false")[0][0].error is None
 
 
 def test_a_dead_endpoint_is_an_error_and_so_is_a_role_that_bypasses_its_endpoint(chat):

@@ -76,7 +76,7 @@ def test_the_viewer_shows_the_run(run):
     overview = get("overview")
     assert overview["iteration"] == STORED_STEP and "reward/mean" in json.dumps(overview["curves"])
     assert get("settings")["actor_rollout_ref.model.path"] == str(run.parent / "model")
-    assert get("iterations") == {"train": [1, 2], "val": [0, 2]}
+    assert get("iterations") == {"train": [1, 2], "val": [0, 2], "measured_since": 0}
     for split, iteration in [("train", 1), ("train", 2), ("val", 0), ("val", 2)]:
         rows, steps = rollouts(run, f"{split}_{iteration:06d}"), []
         for task in sorted({row["task_id"] for row in rows}):

@@ -13,6 +13,7 @@ import pytest
 from agent_r1 import train
 from agent_r1.cli import main
 from agent_r1.runs.folder import RunFolder
+from agent_r1.runs.manifest import Manifest
 from agent_r1.viewer.app import create_app
 from tests.helpers import tiny
 from tests.helpers.endpoint import chat_endpoint
@@ -162,13 +163,30 @@ def test_validations_are_paired_by_task_across_runs(tmp_path):
     assert found["unpaired"] == 1 and ask("comparison", **sides, change="lost")["total"] == 1
 
 
+def test_figures_from_before_a_change_of_the_measure_are_not_set_beside_later_ones(tmp_path):
+    write_run(tmp_path, metrics=rewards(0.1, 0.2, 0.3))
+    ask, firsts = open_viewer(tmp_path), []
+    for since in (0, 2, 3):
+        Manifest({}, measured_since=since).write(tmp_path)
+        firsts.append(ask("overview")["curves"]["reward/mean"]["first"])
+    assert firsts == [0.1, 0.2, None]
+
+
+def test_a_validation_of_format_version_1_is_paired_with_a_later_one_by_id_and_prompt(tmp_path):
+    write_run(tmp_path, val_0=[one_step(None, "a:0", "x", 0)], val_1=[one_step(None, "a:0", "x", 1)])
+    old = tmp_path / "rollouts" / "val_000000.parquet"
+    pd.read_parquet(old).assign(task_key="0123456789abcdef").to_parquet(old)
+    found = open_viewer(tmp_path)("comparison", before_run=tmp_path.name, before=0, after_run=tmp_path.name, after=1)
+    assert [(row["task"], row["change"]) for row in found["rows"]] == [("a", "gained")]
+
+
 def test_it_follows_appends_a_half_written_line_a_resume_and_a_new_start(tmp_path):
     ask, folder = open_viewer(write_run(tmp_path)), RunFolder(tmp_path)
 
     def curve():
         return ask("overview")["curves"].get("reward/mean", {}).get("y")
 
-    assert curve() is None and ask("iterations") == {"train": [], "val": []}
+    assert curve() is None and ask("iterations") == {"train": [], "val": [], "measured_since": 0}
     write_run(tmp_path, metrics=rewards(1, 2), train_2=[one_step(None, "t:0", "first try", 0)])
     with (tmp_path / "metrics.jsonl").open("a", buffering=1) as file:
         print('{"step": 3, "reward/me', end="", file=file, flush=True)

@@ -93,7 +93,8 @@ export function comparisonView() {
 
 /** A run's first validation and its last or, failing that, its latest evaluation. Never one of another run. */
 function usualSides(all, run) {
-  const own = all.filter((each) => each.run === run);
+  const ofRun = all.filter((each) => each.run === run);
+  const own = ofRun.some((each) => each.isCurrent) ? ofRun.filter((each) => each.isCurrent) : ofRun;
   const evaluation = all.findLast((each) => each.run.name.startsWith(`${run.name}/evaluations/`));
   return [own[0], own.length > 1 ? own.at(-1) : evaluation];
 }
@@ -101,9 +102,11 @@ function usualSides(all, run) {
 async function validations(runs) {
   const ofRun = async (run) => {
     // A run that cannot be read says so among the curves.
-    const { val } = await askRun(run, "iterations").catch(() => ({ val: [] }));
-    const label = (iteration) => `Iteration ${iteration}${runs.length > 1 ? ` of ${run.name}` : ""}`;
-    return val.map((iteration) => ({ run, iteration, key: `${iteration}@${run.name}`, label: label(iteration) }));
+    const { val, measured_since: since } = await askRun(run, "iterations").catch(() => ({ val: [] }));
+    const note = (iteration) => (iteration < since ? " (before a change of the measure)" : "");
+    const label = (iteration) => `Iteration ${iteration}${runs.length > 1 ? ` of ${run.name}` : ""}${note(iteration)}`;
+    const side = (iteration) => ({ run, iteration, key: `${iteration}@${run.name}`, label: label(iteration) });
+    return val.map((iteration) => ({ ...side(iteration), isCurrent: iteration >= since }));
   };
   return (await Promise.all(runs.map(ofRun))).flat();
 }

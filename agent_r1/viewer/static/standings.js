@@ -30,12 +30,12 @@ function standing(run) {
   const link = (view, text) => h("a", { href: address({ ...FRESH_RUN, view, run: run.name }) }, text);
   const sources = Object.keys(run.curves).filter((name) => VALIDATION.test(name) || lacksAccuracy(run, name));
   const validation = (name) => {
-    const { first, last, x } = run.curves[name];
+    const { first, last } = run.curves[name];
     const [pattern, unit, show] = VALIDATION.test(name)
       ? [VALIDATION, "", percent]
       : [VALIDATION_REWARD, "reward ", number];
     const source = sources.length > 1 && h("span.quiet", `${name.match(pattern)[1]} `);
-    const figures = x.length > 1 ? link("compare", `${unit}${show(first)} → ${show(last)}`) : unit + show(last);
+    const figures = first === null ? unit + show(last) : link("compare", `${unit}${show(first)} → ${show(last)}`);
     return h("div", source, figures);
   };
   const cells = [
