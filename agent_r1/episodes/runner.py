@@ -40,7 +40,7 @@ IDLE_SECONDS = 5.0
 """For the history budget: longer than an environment's step."""
 CLIENT_IDLE_SECONDS = 0.1
 """Short, since existing agents often hold a lock or a semaphore while they call."""
-TYPO_SIMILARITY = 0.8
+TYPO_SIMILARITY = 0.75
 FAILURE_ENDINGS = {TimeoutError: Termination.TIMEOUT, PromptTooLongError: Termination.PROMPT_TOO_LONG}
 
 
