@@ -13,9 +13,11 @@ from agent_r1.env.isolated import EnvInWorker
 from agent_r1.errors import ConfigError
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, Prompt, PromptTooLongError, register_flow
 from agent_r1.isolation.calls import WORKERS
+from agent_r1.isolation.members import holds_part_of
 from agent_r1.trajectory import CUT_SHORT, Task, Termination
 
 CLOSE_SECONDS = 30
+SET_BY_THE_RUN = {*AgentFlowBase.__annotations__, "_env_class", "_env_args"}
 
 
 @register_flow("agent_env_loop")
@@ -49,7 +51,10 @@ class AgentEnvLoop(AgentFlowBase):
             env_class, args = self._class_and_arguments(row)
             return place_env(env_class, partial(env_class, **args))
         # A subclass's own make_env runs here, and a worker gets a copy of what it made.
-        env = self.make_env(**row)
+        env, workers = self.make_env(**row), WORKERS.get()
+        own = {name: value for name, value in vars(self).items() if name not in SET_BY_THE_RUN}
+        if workers and workers.shared and holds_part_of(own, env):
+            return env
         return place_env(type(env), lambda: env)
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentFlowOutput:

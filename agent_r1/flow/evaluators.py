@@ -3,18 +3,20 @@
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from agent_r1.concurrency import call, then
+from agent_r1.concurrency import call, name_of, then
 from agent_r1.config.schema import Config
 from agent_r1.env.copies import copy_task
 from agent_r1.errors import ConfigError
 from agent_r1.flow.reward import finite_reward
 from agent_r1.flow.workflow import as_evaluator
 from agent_r1.isolation.calls import WORKERS
+from agent_r1.isolation.wire import is_picklable
+from agent_r1.isolation.worker import built_once
 from agent_r1.registry import Registry
 from agent_r1.trajectory import Episode, Task
 
@@ -73,11 +75,16 @@ def load_evaluator(config: Config) -> Evaluator | None:
             f"compute_reward(workflow_task, workflow_output): {error}."
         ) from error
 
+    @cache
+    def is_sent(checks_state: bool) -> bool:
+        """Otherwise each worker builds a judge of its own."""
+        return function is found or (checks_state and is_picklable(function))
+
     async def evaluate(episode: Episode) -> EvalOutput:
         if workers := WORKERS.get():
-            judges_config = None if function is found else config
-            work = partial(_evaluate_in_worker, name, found, judges_config, episode.task, episode)
-            output, changed = await workers.run(f"the evaluator {name}", work)
+            code, judges_config = (function, None) if is_sent(workers.shared is not None) else (found, config)
+            work = partial(_evaluate_in_worker, name, code, judges_config, episode.task, episode)
+            output, changed = await workers.run(f"the evaluator {name}", work, code=[code])
         else:
             changed = replace(episode, task=copy_task(episode.task))
             output = _as_output(await call(function, changed.task, changed))
@@ -90,7 +97,7 @@ def load_evaluator(config: Config) -> Evaluator | None:
 
 def _evaluate_in_worker(name: str, found: Any, judges_config: Config | None, task: Task, episode: Episode) -> Any:
     if judges_config and name not in _JUDGES_OF_WORKER:
-        _JUDGES_OF_WORKER[name] = as_evaluator(found, judges_config)
+        _JUDGES_OF_WORKER[name] = built_once(name_of(found), as_evaluator(found, judges_config))
     return then(_JUDGES_OF_WORKER.get(name, found)(task, episode), lambda result: (_as_output(result), episode))
 
 

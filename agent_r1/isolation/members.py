@@ -26,6 +26,12 @@ def members(
             yield from members(_within(name, value), looks_into, depth - 1)
 
 
+def holds_part_of(values: Mapping[str, Any], whole: Any) -> bool:
+    """Whether changes within `whole` would show in these values, which a copy of it in a worker would hide."""
+    parts = {id(each) for _, each in members({"": whole}, lambda value: True) if not is_definition(each)} - {id(whole)}
+    return any(id(each) in parts for _, each in members(values, lambda value: value is not whole))
+
+
 def is_definition(value: Any) -> bool:
     """A class, or a function that holds nothing of one episode's."""
     return isinstance(value, type) or (isinstance(value, FunctionType) and not value.__closure__)

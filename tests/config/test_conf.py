@@ -44,10 +44,8 @@ def load(tmp_path):
     ],
 )
 def test_a_file_means_what_the_same_overrides_mean(load, text):
-    same = configure(
-        "recipe=countdown", "recipe.mode=stepwise", "algorithm=rloo", "algorithm.gamma=.5", "trainer.seed=2"
-    )
-    assert load(text) == same
+    same = ["recipe=countdown", "recipe.mode=stepwise", "algorithm=rloo", "algorithm.gamma=.5", "trainer.seed=2"]
+    assert load(text) == load_config(expand(same))
 
 
 def test_overrides_win_over_the_file(load):

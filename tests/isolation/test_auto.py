@@ -260,6 +260,23 @@ def test_what_make_env_builds_for_one_episode_stays_whole(agent):
     assert rewards(agent(source, *FLOW)[1]()) == [3] * 3
 
 
+def test_a_flow_reads_what_its_environment_did_to_an_object_that_both_hold(agent):
+    source = """
+        class Env(Plain):
+            def pay(self):
+                return self.given["log"].append(7) or 0
+        class Flow(AgentEnvLoop):
+            def make_env(self, **row):
+                self.log = []
+                return Env(log=self.log)
+            async def run(self, *args, **row):
+                output = await super().run(*args, **row)
+                output.steps[-1].reward_score = sum(self.log)
+                return output
+    """
+    assert rewards(agent(source, *FLOW)[1]()) == [7] * 3
+
+
 def test_a_tool_that_stays_in_the_trainer_shares_its_state(agent):
     source = "class Use(Tool):\n stays_in_trainer, calls = True, 0\n def pay(self, row):\n  self.calls += 1\n"
     module, play = agent(source + "  return self.calls\nuse = Use()", *TOOL)
