@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from agent_r1.isolation.digests import Digester, Parts, combined
 from agent_r1.isolation.references import imported, is_importable, is_users, module_of, references
 from agent_r1.isolation.wire import CACHED_FUNCTION, LOADED_BY_PATH
+from agent_r1.registry import Registry
 
 NAMED_DEPTH = 4
 """Attributes of attributes are variables with names of their own down to here."""
@@ -117,6 +118,8 @@ class _Walk:
         if isinstance(value, ModuleType):
             self._module(value, None)
             return value.__name__, {}
+        if kind is Registry:
+            return "registry", {}
         if kind is MethodType:
             return "method", {"self": value.__self__, "function": value.__func__}
         if kind is BuiltinFunctionType:

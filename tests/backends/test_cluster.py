@@ -138,9 +138,8 @@ def test_keys_without_effect_on_verl_are_named():
 
 
 def test_a_rehearsal_gets_a_folder_of_its_own_and_local_runs_keep_theirs():
-    assert run_directory(configure("recipe=countdown")).name.startswith(
-        "countdown-single-grpo-SmolLM2-135M-Instruct-9d6f1b-"
-    )
+    assert run_directory(configure("recipe=countdown")).name.startswith("countdown-single-grpo-SmolLM2-135M-Instruct-")
+    assert "-verl-" not in run_directory(configure("recipe=countdown")).name
     assert "-verl-" in run_directory(configure("recipe=countdown", "backend=verl")).name
 
 

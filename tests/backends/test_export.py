@@ -13,8 +13,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from agent_r1 import cli, train
 from agent_r1.backends import choice
 from agent_r1.backends.local.learners import LocalLearners
+from agent_r1.config.effects import effective_settings
 from agent_r1.errors import ConfigError, RunError
 from agent_r1.runs.folder import RunFolder
+from agent_r1.runs.manifest import Manifest
 from agent_r1.runs.naming import run_directory
 from tests.helpers import tiny
 from tests.helpers.support import configure, make_row, read_rollouts
@@ -107,7 +109,7 @@ def test_a_checkpoint_written_through_the_causal_class_resumes_and_exports(famil
     moments = {f"{name}/exp_avg": w.detach() + 1 for name, w in old.named_parameters() if w.requires_grad}
     save_file(moments, run / "checkpoints/step_1/policy_optimizer.safetensors")
     config = configure(f"model.path={model}", "model.train_only=[]", *lora)
-    RunFolder(run).describe(config)
+    RunFolder(run).describe(config, Manifest(effective_settings(config)))
 
     assert export(run, tmp_path / "exported") == 0 and architecture(tmp_path / "exported") == architecture(model)
     exported = AutoModelForImageTextToText.from_pretrained(tmp_path / "exported")

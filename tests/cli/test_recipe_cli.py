@@ -143,7 +143,7 @@ def test_check_warns_of_doubts_and_passes(small, capsys):
     edit("reward_fn.py", SCORE, "return 0")
     assert cli.main(["recipe", "check", "mine", *small]) == 0
     said = capsys.readouterr().out
-    assert all(doubt in said for doubt in ("2 validation tasks have the prompt", "no signal", "cut off"))
+    assert all(doubt in said for doubt in ("validation tasks too", "no signal", "cut off"))
 
 
 @pytest.mark.parametrize("mode", ["single", "stepwise", "solver_judge"])

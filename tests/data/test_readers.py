@@ -59,10 +59,11 @@ def test_either_spelling_reads_both_splits(tmp_path, kind, section):
 
 
 def test_each_layout_gives_its_messages_and_answer(tmp_path):
+    open_ended = {"data_source": "open"}
     rows = [
         {"main_query": "a", "init_messages": [SYSTEM], "metadata": {"answer": 0, "question": "other", "level": 2}},
-        {"main_query": "b", "init_messages": [SYSTEM, user("b")]},
-        {"init_messages": [{"role": "User ", "content": "c"}], "metadata": None, "answer": float("nan")},
+        {"main_query": "b", "init_messages": [SYSTEM, user("b")], **open_ended},
+        {"init_messages": [{"role": "User ", "content": "c"}], "metadata": None, "answer": float("nan"), **open_ended},
         {"Question": "d", "Ground Truth": "4"},
         {"prompt": "e", "answer": "unused", "reward_model": {"ground_truth": "5"}, "extra_info": {"own": 1}},
     ]
@@ -75,10 +76,11 @@ def test_each_layout_gives_its_messages_and_answer(tmp_path):
 
 def test_a_spreadsheet_holds_the_same_fields_as_json(tmp_path):
     history = json.dumps([SYSTEM]).replace('"', '""')
-    text = f'\ufeffTasks\r\nMain_Query;init_messages;metadata\r\na;"{history}";"{{""answer"": 1}}"\r\nb;[];\r\n'
+    rows = f'a;"{history}";"{{""answer"": 1}}"\r\nb;[];"{{""answer"": 2}}"\r\n'
+    text = f"\ufeffTasks\r\nMain_Query;init_messages;metadata\r\n{rows}"
     (tmp_path / "a.csv").write_bytes(text.encode())
     found = [(task.messages, task.ground_truth) for task in read(tmp_path / "a.csv")]
-    assert found == [([SYSTEM, user("a")], 1), ([user("b")], None)]
+    assert found == [([SYSTEM, user("a")], 1), ([user("b")], 2)]
 
 
 def test_a_recipe_words_and_scores_its_raw_rows(tmp_path, chat):

@@ -123,16 +123,27 @@ def test_demonstrations_keep_their_own_calls_and_tools(tmp_path, suffix):
 @pytest.mark.parametrize(
     ("rows", "truths", "note"),
     [
-        ([{"answer": "5"}, {"answer": " "}], ["5", None], "1 of 2 tasks"),
         ([{"solution": "5"}], [None], "If 'solution' holds it"),
         ([{"answer": "5"}, {"question": "Total", "answer": "Gesamt"}], ["5", "Gesamt"], ""),
         ([{"level": "hard"}], [None], ""),
-        ([{"prompt": [QUESTION]}, {"prompt": [QUESTION | {"content": ""}]}], [None, None], "ask nothing"),
     ],
 )
 def test_what_is_odd_is_said(tmp_path, suffix, rows, truths, note):
     tasks, notes = read(saved(tmp_path, suffix, [{"question": "2+3?"} | row for row in rows]))
     assert [task.ground_truth for task in tasks] == truths and note in notes and bool(notes) == bool(note)
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize(
+    ("rows", "fault"),
+    [
+        ([{"answer": "5"}, {"answer": " "}], "1 of 2 tasks have no answer"),
+        ([{"prompt": [QUESTION]}, {"prompt": [QUESTION | {"content": ""}]}], "1 of 2 tasks ask nothing"),
+    ],
+)
+def test_a_blank_among_filled_rows_is_refused_in_every_format(tmp_path, suffix, rows, fault):
+    with pytest.raises(DataError, match=rf"(row 2|line [23]): {fault}"):
+        read(saved(tmp_path, suffix, [{"question": "2+3?"} | row for row in rows]))
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler
 from types import SimpleNamespace
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from agent_r1.data.task_split import load_tasks
+from agent_r1.data.task_split import load_validation_tasks
 from recipes.paper_search.data_preprocess import process_paper_search
 from tests.helpers.loopback import serving
 from tests.helpers.support import configure, tool_call, write_jsonl
@@ -65,7 +65,7 @@ def settings(data_dir, *more):
 
 
 def validation_tasks(overrides):
-    return load_tasks(configure(*overrides), print)[1]
+    return load_validation_tasks(configure(*overrides), print)
 
 
 def expert(prompt):

@@ -152,7 +152,7 @@ def test_a_tiny_model_trains(sample, tiny_model, tmp_path):
     train(configure(*sample.overrides, *small, *where, "rollout.n=2", "trainer.total_training_steps=1"))
     last = read_metrics(tmp_path)[-1]
     assert (last["rollout/errors"], last["rollout/steps_per_episode"]) == (0, 2)
-    assert last["val-core/alfworld_valid_seen/acc/mean@1"] == 0
+    assert [value for key, value in last.items() if key.startswith("val-core/alfworld_valid_")] == [0]
 
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu", "cluster"])

@@ -52,7 +52,7 @@ def test_the_real_sample_gives_its_30_solvable_games(real_data, tmp_path, monkey
     assert cli.main(["dataset", "pull", "alfworld", "--source", str(real_data / "alfworld")]) == 0
     train, val = tasks_in()
     assert (len(train), len(val)) == (12, 18)
-    assert len({(task.data_source, task.metadata["extra_info"]["task_family"]) for task in val[:12]}) == 12
+    assert len({(task.data_source, task.metadata["extra_info"]["task_family"]) for task in val}) == 12
     assert val[0].instruction == "look at alarmclock under the desklamp."
 
 

@@ -126,7 +126,8 @@ def test_an_answer_without_a_label_is_refused(tmp_path):
 
 
 def test_preparing_and_training_from_the_hub(tmp_path, tiny_model):
-    files = {f"main/{split}-00000-of-00001.parquet": parquet_bytes([PROBLEM] * 3) for split in ("train", "test")}
+    rows = {split: [PROBLEM | {"question": f"{split} {n}?"} for n in range(3)] for split in ("train", "test")}
+    files = {f"main/{split}-00000-of-00001.parquet": parquet_bytes(own) for split, own in rows.items()}
     files["socratic/train-00000-of-00001.parquet"] = b"never read"
     settings = ["recipe=gsm8k", "algorithm=steppo", "profile=cpu", f"actor_rollout_ref.model.path={tiny_model}"]
     settings += [

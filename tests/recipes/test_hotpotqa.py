@@ -102,8 +102,8 @@ def test_a_wrong_policy_earns_nothing_and_counts_in_f1(chat, data_dir, reply, en
 
 def test_an_expert_answers_the_real_questions_once_it_has_the_evidence(chat, real_data, tmp_path):
     source = real_data / "hotpotqa/hotpot_dev_distractor_v1.json"
-    records = json.loads(source.read_text())[:40]
-    build(write_raw(tmp_path / "raw", records[:1], records), tmp_path, save_encoder(tmp_path / "encoder", records))
+    *records, trained = json.loads(source.read_text())[:41]
+    build(write_raw(tmp_path / "raw", [trained], records), tmp_path, save_encoder(tmp_path / "encoder", records))
     by_question = {each["question"].strip(): each for each in records}
 
     def expert(prompt):

@@ -45,9 +45,11 @@ def folder(built, tmp_path):
 @pytest.fixture(autouse=True)
 def release(built, tmp_path, monkeypatch):
     """In the published layout, whose rows have no aliases and whose index has no record."""
-    row = {"data_source": "hotpotqa_distractor", "prompt": [{"role": "user", "content": "Who wrote Book3?"}]}
+    row = {"data_source": "hotpotqa_distractor"}
     row |= {"reward_model": {"style": "rule", "ground_truth": "Author3"}, "extra_info": {"index": 0}}
-    files = {f"hotpotqa/{name}.parquet": parquet_bytes([row]) for name in ("train", "validation", "musique_validation")}
+    asked = {"train": "Who wrote Book3?", "validation": "Whose is Book3?", "musique_validation": "Book3 is by whom?"}
+    rows = {name: row | {"prompt": [{"role": "user", "content": question}]} for name, question in asked.items()}
+    files = {f"hotpotqa/{name}.parquet": parquet_bytes([own]) for name, own in rows.items()}
     files |= {name: (built / name).read_bytes() for name in (CORPUS, "hotpotqa_corpus/index.bin")}
     monkeypatch.chdir(tmp_path)
     with serve_release(files | {"hotpotqa_corpus/hpqa_corpus.npy": b"cache"}, tmp_path / "sdk") as served:

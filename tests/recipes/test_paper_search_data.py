@@ -115,8 +115,10 @@ def test_without_test_queries_some_are_held_out(tmp_path):
 
 def test_the_releases_queries_are_fetched_and_have_no_labels(tmp_path):
     row = {"data_source": "bytedance/pasa", "agent_name": "paper_search_agent", "extra_info": {"index": 0}}
-    row |= {"prompt": [{"role": "user", "content": "Any?"}], "reward_model": {"style": "rule", "ground_truth": None}}
-    files = {f"pasa/{name}.parquet": pd.DataFrame([row] * n).to_parquet() for name, n in (("train", 3), ("test", 1))}
+    row |= {"reward_model": {"style": "rule", "ground_truth": None}}
+    rows = [row | {"prompt": [{"role": "user", "content": f"Any on {topic}?"}]} for topic in "abcd"]
+    splits = {"train": rows[:3], "test": rows[3:]}
+    files = {f"pasa/{name}.parquet": pd.DataFrame(own).to_parquet() for name, own in splits.items()}
     with serve_release(files, tmp_path) as release:
         assert len(read_queries(prepare(tmp_path / "pulled") / "train.parquet")) == 3
         train, val = load_tasks(configure(*settings(tmp_path / "fetched")), print)

@@ -93,7 +93,10 @@ def test_a_second_build_gives_the_same_goals_and_splits(sample, real_data, tmp_p
     for name in ("goals.json", "train.parquet", "test.parquet"):
         assert (tmp_path / "data/webshop_full" / name).read_bytes() == (sample / name).read_bytes()
     train, test = load_tasks(configure("recipe=webshop", "recipe.prompt_style=short", "data.val_max_samples=-1"), print)
-    assert [task.ground_truth["goal_index"] for task in test + train] == list(range(4975))
+    kept = [task.ground_truth["goal_index"] for task in test + train]
+    # Two training goals repeat the instruction of a test goal.
+    assert kept == sorted(set(kept)) and (len(kept), kept[-1]) == (4973, 4974)
+    assert not {task.instruction for task in test} & {task.instruction for task in train}
     assert (len(test), test[0].data_source) == (500, "webshop_small_test")
 
 

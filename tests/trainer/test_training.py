@@ -193,7 +193,7 @@ def test_too_many_failures_stop_the_run_with_their_cause_and_it_resumes(faulty_r
         train(configure(*faulty_run([1, 2, 3, 4, 66, 66, 5, 6])))
     assert "faulty_score" in (tmp_path / "run/errors.jsonl").read_text()
     assert (tmp_path / "run/checkpoints/step_1").is_dir()
-    folder = train(configure(*faulty_run([1, 2, 3, 4, 7, 8, 5, 6])))
+    folder = train(configure(*faulty_run([1, 2, 3, 4, 7, 8, 5, 6]), "trainer.resume_mode=accept_changes"))
     assert [line["step"] for line in read_metrics(folder)] == [0, 1, 2]
 
 
@@ -203,6 +203,7 @@ def test_val_only_measures_the_checkpoint_and_changes_no_history(tiny_run):
     evaluation = train(configure(*tiny_run, "trainer.val_only=true"))
     assert read_metrics(folder) == history and evaluation == folder / "evaluations/1"
     train(configure(*tiny_run, "trainer.val_only=true", "trainer.resume_mode=disable"))
-    train(configure(*tiny_run, "actor.optim.lr=0.5"))
+    with pytest.raises(AgentR1Error, match="its figures are not those of this command"):
+        train(configure(*tiny_run, "actor.optim.lr=0.5"))
     assert read_metrics(folder) == history and "lr: 0.5" not in (folder / "config.yaml").read_text()
     assert read_rollouts(evaluation, "val_000002") == read_rollouts(folder, "val_000002")
