@@ -22,7 +22,9 @@ NAMED_DEPTH = 4
 """Attributes of attributes are variables with names of their own down to here."""
 LARGE_SECONDS = 0.002
 LARGE_SHARE = 0.01
-"""The share of the time that may go into reading a large variable between two thorough checks."""
+"""The share of the time that may go into reading a large variable, or all of them, between two thorough checks."""
+EAGER_CHECKS = 16
+"""The first calls are all checked, since most code that keeps state does so at once."""
 CONTAINERS: tuple[Any, ...] = (dict, list, set, frozenset, tuple, deque)
 UNSET = object()
 
@@ -47,15 +49,21 @@ class State:
     def __init__(self, name: str, root: Any, package: str = "") -> None:
         self.name, self.root, self.package = name, root, package
         self._next_reading: dict[Key, float] = {}
+        self._checks, self._next_check = 0, 0.0
         self.is_checked = True
-        """False while a large variable has been left out of the latest check."""
+        """False while a variable has been left out of the latest check."""
         self.variables = self._read(set())
 
     def changed(self, thoroughly: bool) -> str | None:
         """The name of a variable that has changed."""
         now = math.inf if thoroughly else time.monotonic()
-        skipped = {key for key, due in self._next_reading.items() if due > now}
+        self._checks += 1
+        if self._checks > EAGER_CHECKS and now < self._next_check:
+            self.is_checked = False
+            return None
+        skipped, started = {key for key, due in self._next_reading.items() if due > now}, time.thread_time()
         found, self.is_checked = self._read(skipped), not skipped
+        self._next_check = time.monotonic() + (time.thread_time() - started) / LARGE_SHARE
         for key in [*found, *(() if skipped else self.variables)]:
             if key not in found or key not in self.variables or found[key].digest != self.variables[key].digest:
                 return key.name
