@@ -1,21 +1,22 @@
 """Reinforcement learning for LLM agents. The names here, and in agent_r1.algorithms, are the public interface."""
 
-from agent_r1.chat.reply import read_reply
-from agent_r1.config.load import load_config
-from agent_r1.env.base import Action, AgentEnv, Observation, register_env
-from agent_r1.env.tool_env import ToolEnv
-from agent_r1.env.tools import BaseTool, ToolError, ToolResponse, register_tool
-from agent_r1.errors import AgentR1Error
-from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, AgentFlowStep, PromptTooLongError, register_flow
-from agent_r1.flow.env_loop import AgentEnvLoop
-from agent_r1.flow.evaluators import EvalOutput, Signal, evaluator
-from agent_r1.flow.functions import AgentConfig, rollout
-from agent_r1.flow.workflow import Judge, Tuner, Workflow, WorkflowOutput, WorkflowTask
-from agent_r1.moved import keep_old_imports
-from agent_r1.trainer import train
-from agent_r1.trajectory import Episode, Step, Task, Termination, Trajectory
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-keep_old_imports()
+if TYPE_CHECKING:
+    from agent_r1.chat.reply import read_reply
+    from agent_r1.config.load import load_config
+    from agent_r1.errors import AgentR1Error
+    from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, AgentFlowStep, PromptTooLongError, register_flow
+    from agent_r1.flow.env_loop import AgentEnvLoop
+    from agent_r1.flow.environment import Action, AgentEnv, Observation, register_env
+    from agent_r1.flow.evaluators import EvalOutput, Signal, evaluator
+    from agent_r1.flow.functions import AgentConfig, rollout
+    from agent_r1.flow.tool_env import ToolEnv
+    from agent_r1.flow.tools import BaseTool, ToolError, ToolResponse, register_tool
+    from agent_r1.flow.workflow import Judge, Tuner, Workflow, WorkflowOutput, WorkflowTask
+    from agent_r1.trainer import train
+    from agent_r1.trajectory import Episode, Step, Task, Termination, Trajectory
 
 __all__ = [
     "Action",
@@ -53,3 +54,30 @@ __all__ = [
     "rollout",
     "train",
 ]
+_MODULES = {
+    "chat.reply": "read_reply",
+    "config.load": "load_config",
+    "flow.environment": "Action AgentEnv Observation register_env",
+    "flow.tool_env": "ToolEnv",
+    "flow.tools": "BaseTool ToolError ToolResponse register_tool",
+    "errors": "AgentR1Error",
+    "flow.base": "AgentFlowBase AgentFlowOutput AgentFlowStep PromptTooLongError register_flow",
+    "flow.env_loop": "AgentEnvLoop",
+    "flow.evaluators": "EvalOutput Signal evaluator",
+    "flow.functions": "AgentConfig rollout",
+    "flow.workflow": "Judge Tuner Workflow WorkflowOutput WorkflowTask",
+    "trainer": "train",
+    "trajectory": "Episode Step Task Termination Trajectory",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import a public name when it is first used, so that the command line and child processes start at once."""
+    for module, names in _MODULES.items():
+        if name in names.split():
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

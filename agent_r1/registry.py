@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any, Generic, TypeVar
 
 from agent_r1.errors import ConfigError, install_advice, suggest
-from agent_r1.recipe_finder import BUILT_IN_RECIPES
+from agent_r1.recipe_path import BUILT_IN_RECIPES, extend_recipes_package
 
 T = TypeVar("T")
 SEPARATORS = ("->", ":")
@@ -40,6 +40,8 @@ def _load_module(name: str) -> ModuleType:
         return sys.modules[name]
     if not all(part.isidentifier() for part in name.split(".")):
         raise ConfigError(f"'{name}' is neither a module name nor the path of a .py file.")
+    if name.startswith("recipes."):
+        extend_recipes_package()
     try:
         if importlib.util.find_spec(name.partition(".")[0]) is None:
             sys.path.append(str(Path.cwd()))

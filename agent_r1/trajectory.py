@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from agent_r1.packed import unpacks_prompt
+from agent_r1.model_input import HasPrompt, PromptIds
 
 Message = dict[str, Any]
 CORRECTNESS_KEYS = (
@@ -65,9 +65,8 @@ class Task:
         return next((message["content"] for message in reversed(self.messages) if message["role"] == "user"), "")
 
 
-@unpacks_prompt
 @dataclass(kw_only=True)
-class Step:
+class Step(HasPrompt):
     """One model call: the exact ids that the model saw and the exact ids that it sampled.
 
     A `@rollout` flow gives only `id`, and if it likes `reward`, `anchor`, `action` and `metadata`.
@@ -76,7 +75,7 @@ class Step:
     id: str | None = None
     """That of the gateway's response."""
     # asyncio.run takes the repr of its result, which would unpack every prompt.
-    prompt_ids: list[int] = field(default_factory=list, repr=False)
+    prompt_ids: PromptIds = field(default=PromptIds(), repr=False)
     response_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     model_response: str = ""

@@ -159,7 +159,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     args.output.mkdir(parents=True, exist_ok=True)
     table = Table(args.output.resolve(), args.data_dir.resolve(), args.split, args.overrides, args.rl_iterations)
-    header = ["Row", "Iterations", "Training, min", "CPU min", "Peak GB"]
+    header = ["TrainingSample", "Iterations", "Training, min", "CPU min", "Peak GB"]
     header += [f"Within {limit} steps" for limit in STEP_LIMITS]
     rows = []
     for name in args.rows:

@@ -60,7 +60,7 @@ def make_sampler(name: str, reply: int) -> tuple[Any, Any]:
     shape = dict(zip(SIZES, sizes, strict=True))
     config = AutoConfig.for_model(model_type, **shape, **changes, tie_word_embeddings=True)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    network = networks.Network(model, architecture.enable_tree(model, 1024) is None, PASS_TOKENS)
+    network = networks.ModelRunner(model, architecture.enable_tree(model, 1024) is None, PASS_TOKENS)
     if network.uses_tree:
         engine = engines.TreeEngine(network, CACHE_TOKENS)
     elif is_release:
@@ -72,7 +72,7 @@ def make_sampler(name: str, reply: int) -> tuple[Any, Any]:
 
 
 def measure(name: str, different: int, length: int, reply: int) -> dict[str, Any]:
-    from agent_r1.model.sampler import SamplingParams
+    from agent_r1.backends.protocols.sampler import SamplingParams
 
     sampler, model = make_sampler(name, reply)
     rng = random.Random(0)

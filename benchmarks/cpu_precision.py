@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from transformers import AutoTokenizer
 
+from agent_r1.backends.protocols.learner import TrainingSample
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.cpu_tuning import keep_freed_memory, speed_up_decoding, speed_up_training
 from agent_r1.engine.engines import TreeEngine
+from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.models import load_model
-from agent_r1.engine.network import Network
-from agent_r1.engine.packed import can_pack
+from agent_r1.engine.packed_linear import can_pack
 from agent_r1.engine.request import Request
-from agent_r1.model.learner import Row
-from agent_r1.model.sampler import SamplingParams
 from benchmarks.common import print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,7 +28,7 @@ def untune(model: torch.nn.Module) -> None:
         vars(module).pop("forward", None)
 
 
-def sample(network: Network, prompt: list[int]) -> tuple[float, list[Row]]:
+def sample(network: ModelRunner, prompt: list[int]) -> tuple[float, list[TrainingSample]]:
     """The time includes the making of any copy of the weights."""
     engine, started = TreeEngine(network, 4096), time.process_time()
     requests = [Request(list(prompt), SamplingParams(max_tokens=REPLY_TOKENS, seed=n), (), str) for n in range(REPLIES)]
@@ -37,11 +37,11 @@ def sample(network: Network, prompt: list[int]) -> tuple[float, list[Row]]:
     for _ in range(REPLY_TOKENS):
         engine.step()
     targets = np.arange(len(prompt), len(prompt) + REPLY_TOKENS)
-    rows = [Row(np.array(each.tokens), targets, {"logprobs": np.array(each.logprobs)}) for each in requests]
+    rows = [TrainingSample(np.array(each.tokens), targets, {"logprobs": np.array(each.logprobs)}) for each in requests]
     return time.process_time() - started, rows
 
 
-def gradient_seconds(network: Network, rows: list[Row]) -> float:
+def gradient_seconds(network: ModelRunner, rows: list[TrainingSample]) -> float:
     network.model.zero_grad()
     started = time.process_time()
     with network.keeping_casts():
@@ -57,7 +57,7 @@ def main() -> None:
     prompt = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     model = load_model(MODEL, "cpu")
     assert enable_tree(model, 512) is None
-    exact = Network(model, uses_tree=True, max_tokens=512)
+    exact = ModelRunner(model, uses_tree=True, max_tokens=512)
     table = []
     for dtype in (None, "float32", *filter(can_pack, ("bfloat16", "int8"))):
         untune(model)

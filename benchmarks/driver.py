@@ -91,8 +91,8 @@ class Instant:
     sampler_is_separate, critic, cache_tokens = True, None, sys.maxsize
 
     def __init__(self, chat: Any) -> None:
+        from agent_r1.backends.protocols.sampler import Sample
         from agent_r1.backends.verl import learner
-        from agent_r1.model.sampler import Sample
 
         ids, eos = chat.encode(" ".join(WORDS[:20000])), chat.tokenizer.eos_token_id
         self._reply = lambda seed: Sample([*ids[(at := seed % (len(ids) - 50)) : at + 49], eos], [-0.5] * 50, "stop")
@@ -164,7 +164,7 @@ def serve(cases: list[str]) -> None:
     try:
         loading, runner = import_module("agent_r1.chat.loading"), import_module("agent_r1.episodes.runner")
     except ImportError:
-        loading, runner = import_module("agent_r1.model.pretrained"), import_module("agent_r1.rollout.runner")
+        loading, runner = import_module("agent_r1.config.pretrained"), import_module("agent_r1.rollout.runner")
     load_chat_format, runner_class = loading.load_chat_format, runner.EpisodeRunner
 
     register_env("scale")(Env)

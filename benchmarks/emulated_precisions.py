@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from agent_r1.backends.local import sampling
-from agent_r1.engine import attention, cpu_tuning, packed
+from agent_r1.engine import attention, cpu_tuning, packed_linear
 
-_float_product = packed._float_product
+_float_product = packed_linear._float_product
 _kernels = torch.library.Library("aten", "IMPL")
 
 
@@ -27,13 +27,13 @@ def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *
     return total.copy_(torch.addmm(total, left, right, **scales))
 
 
-def _rounded_product(weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> packed.Product:
+def _rounded_product(weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype) -> packed_linear.Product:
     product = _float_product(weight.to(dtype), None if bias is None else bias.to(dtype), torch.float32)
     return lambda rows: product(rows.to(dtype)).to(dtype)
 
 
 def _int8_sums(
-    levels: torch.Tensor, scale: float, zero: int, product: packed.Product, weight_scales: torch.Tensor, *_: Any
+    levels: torch.Tensor, scale: float, zero: int, product: packed_linear.Product, weight_scales: torch.Tensor, *_: Any
 ) -> torch.Tensor:
     return product(levels.float() - zero).mul_(scale * weight_scales)
 
@@ -41,9 +41,9 @@ def _int8_sums(
 for name in ("mm", "addmm"):
     _kernels.impl(name, partial(_widened, torch.library.get_kernel(f"aten::{name}", "CPU")), "CPU", with_keyset=True)
 _kernels.impl("addmm_", _add_product, "CPU")
-packed._float_product = _rounded_product
+packed_linear._float_product = _rounded_product
 vars(torch.ops.onednn).update(
     qlinear_prepack=lambda levels, shape: _float_product(levels, None, torch.float32), qlinear_pointwise=_int8_sums
 )
-packed.can_pack = cpu_tuning.can_pack = sampling.can_pack = lambda dtype: True
+packed_linear.can_pack = cpu_tuning.can_pack = sampling.can_pack = lambda dtype: True
 attention.onednn_is_faster = cache(lambda: True)

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from agent_r1 import Action, AgentEnv, Observation, load_config
-from agent_r1.env.base import Transition
+from agent_r1.flow.environment import Transition
 from benchmarks.common import print_table, run_script
 
 TURNS = 10

@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from agent_r1.backends.protocols.sampler import Sample, SamplingParams
 from agent_r1.chat import hermes
 from agent_r1.chat.format import ChatFormat
-from agent_r1.model.sampler import Sample, SamplingParams
 
 Policy = Callable[[str], str]
 """From the prompt's text to the reply."""

@@ -17,7 +17,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from agent_r1.engine.cpu_tuning import linear
-from agent_r1.engine.packed import can_pack
+from agent_r1.engine.packed_linear import can_pack
 from agent_r1.trajectory import Message
 from benchmarks import tool_loop
 from benchmarks.common import ROOT, Run, print_table, run_script

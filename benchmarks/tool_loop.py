@@ -4,7 +4,7 @@ import random
 from functools import cache
 from typing import Any
 
-from agent_r1.env.base import Action, AgentEnv, Observation, Transition, register_env
+from agent_r1.flow.environment import Action, AgentEnv, Observation, Transition, register_env
 from agent_r1.trajectory import Message
 
 RESULT_TOKENS = 64

@@ -14,31 +14,31 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from agent_r1 import load_config
 from agent_r1.backends.merging import merge
+from agent_r1.backends.protocols.learner import TokenBatch, TrainingSample
 from agent_r1.backends.verl.cluster import LOOPBACK, verl_environment
 from agent_r1.backends.verl.learner import ShardedLearner, make_learners
 from agent_r1.backends.verl.rows import trees
 from agent_r1.backends.verl.settings import verl_settings
 from agent_r1.config.schema import Config
 from agent_r1.engine.tree import pack
-from agent_r1.model.learner import Row, TokenBatch
 from benchmarks.common import print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TASKS, ROLLOUTS, TURNS, PROMPT, REPLY, RESULT = 2, 8, 8, 500, 32, 64
 
 
-def workload(vocabulary: int) -> list[Row]:
+def workload(vocabulary: int) -> list[TrainingSample]:
     rng, rows = np.random.default_rng(0), []
     for _ in range(TASKS):
         prompt = rng.integers(vocabulary, size=PROMPT)
         for _ in range(ROLLOUTS):
             tokens = np.concatenate([prompt, rng.integers(vocabulary, size=TURNS * (REPLY + RESULT))])
             starts = PROMPT + (REPLY + RESULT) * np.arange(TURNS)
-            rows += [Row(tokens[: start + REPLY], np.arange(start, start + REPLY), {}) for start in starts]
+            rows += [TrainingSample(tokens[: start + REPLY], np.arange(start, start + REPLY), {}) for start in starts]
     return rows
 
 
-def print_tokens(rows: list[Row], budget: int) -> None:
+def print_tokens(rows: list[TrainingSample], budget: int) -> None:
     local = sum(len(tree.tokens) for tree in pack([row.tokens[:-1] for row in rows], budget))
     found: dict[str, Any] = {f"verl's trees, {ranks} ranks": trees(rows, ranks, budget) for ranks in (1, 2, 4, 8)}
     counts = {
@@ -63,7 +63,9 @@ def loss(batch: TokenBatch) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     return -batch.outputs["logprobs"].sum() / (TASKS * ROLLOUTS * TURNS * REPLY), {}
 
 
-def print_times(rows: list[Row], overrides: list[str], budgets: dict[bool, int], repeats: int, folder: Path) -> None:
+def print_times(
+    rows: list[TrainingSample], overrides: list[str], budgets: dict[bool, int], repeats: int, folder: Path
+) -> None:
     learners = {}
     for uses_tree, budget in budgets.items():
         own = [f"actor_rollout_ref.model.use_prefix_tree={uses_tree}"]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from agent_r1.backends.protocols.backend import Backend
 from agent_r1.backends.tinker import service_checks as tinker
 from agent_r1.backends.verl import cluster_checks as verl
 from agent_r1.backends.vllm import server_checks
@@ -16,7 +17,6 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.config.keys import ignored_keys
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, Notify
-from agent_r1.model.backend import Backend
 
 if TYPE_CHECKING:
     from agent_r1.backends.local.learners import LocalLearners

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.engine.chains import chains
-from agent_r1.model.learner import Row
 
 
 @dataclass(frozen=True)
@@ -14,10 +14,10 @@ class MergedRow:
     """One sequence, and the steps that it begins with, by their index in the batch. A filler has none."""
 
     tokens: np.ndarray
-    steps: dict[int, Row]
+    steps: dict[int, TrainingSample]
 
 
-def merge(rows: Sequence[Row], with_last_target: bool) -> list[MergedRow]:
+def merge(rows: Sequence[TrainingSample], with_last_target: bool) -> list[MergedRow]:
     """A log-prob's token is read from the sequence itself. A value needs only the tokens before its target."""
     needed = [row.tokens[: row.targets[-1] + with_last_target] for row in rows]
     return [

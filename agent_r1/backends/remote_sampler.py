@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from agent_r1.backends.protocols.sampler import Sample, SamplingParams
 from agent_r1.chat.format import ChatFormat
 from agent_r1.errors import RunError, SamplerFailure
-from agent_r1.model.sampler import Sample, SamplingParams
 
 SECONDS_PER_TOKEN = 0.2
 """Of a slow but healthy sampler, whose batch may hold only replies that run to their limit."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from agent_r1.concurrency import in_thread
+from agent_r1.processes.concurrency import in_thread
 
 CACHE_BYTES = 2**25
 ENTRY_BYTES = 150

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from agent_r1.chat import direct, habits, hermes, templates
+from agent_r1.chat import direct, hermes, template_profile, templates
 from agent_r1.chat.call_formats import HERMES, Tools
 from agent_r1.chat.encoder import Encoder
 from agent_r1.chat.reply import (
@@ -22,7 +22,7 @@ from agent_r1.chat.reply import (
 )
 from agent_r1.chat.turn_end import find_turn_end
 from agent_r1.chat.turns import Turn
-from agent_r1.packed import Packed
+from agent_r1.model_input import ModelInput
 from agent_r1.trajectory import Message
 
 CACHED_PROMPTS = 256
@@ -55,8 +55,8 @@ class ChatFormat:
         self.context_length = context_length
         self.vocab_size = vocab_size or len(tokenizer)
         tokenizer.chat_template = templates.as_one(tokenizer.chat_template)
-        self._habits = self._settle_format(force_hermes)
-        self.call_format = self._habits.form if self._habits else HERMES
+        self._profile = self._settle_format(force_hermes)
+        self.call_format = self._profile.form if self._profile else HERMES
         turn_ends = (self._encode(token) for token in self.call_format.turn_ends)
         self.turn_end = find_turn_end(tokenizer)
         self.eos_ids = frozenset([*eos_ids, *(ids[0] for ids in turn_ends if len(ids) == 1)])
@@ -67,17 +67,17 @@ class ChatFormat:
         self._encoder = Encoder(tokenizer)
         self._renders_directly = direct.can_render(tokenizer)
 
-    def _settle_format(self, force_hermes: bool) -> habits.Habits | None:
+    def _settle_format(self, force_hermes: bool) -> template_profile.TemplateProfile | None:
         """None stands for Hermes, whose calls and results are plain text in the messages."""
         tokenizer, apply = self.tokenizer, self._apply_template
-        with_tools = habits.attempt(apply, [habits.QUESTION], habits.TOOLS)
-        if all(mark in with_tools for mark in (habits.CALL.name, hermes.OPEN, '"arguments"')):
+        with_tools = template_profile.attempt(apply, [template_profile.QUESTION], template_profile.TOOLS)
+        if all(mark in with_tools for mark in (template_profile.CALL.name, hermes.OPEN, '"arguments"')):
             return None
-        found = None if force_hermes else habits.find_habits(apply)
+        found = None if force_hermes else template_profile.find_profile(apply)
         if found is None or found.form is HERMES:
             tokenizer.chat_template = templates.teaching_hermes(tokenizer.chat_template)
             return None
-        if habits.CALL.name not in with_tools:
+        if template_profile.CALL.name not in with_tools:
             example = found.write_call(apply, *EXAMPLE_CALL)
             tokenizer.chat_template = templates.describing_tools(tokenizer.chat_template, example)
         return found
@@ -101,20 +101,22 @@ class ChatFormat:
         return direct.render(self.tokenizer, self._adapted(plain), tools, **arguments or {})
 
     def write_call(self, name: str, arguments: dict[str, Any]) -> str:
-        if self._habits is None:
+        if self._profile is None:
             return hermes.write_call(name, arguments)
-        return self._habits.write_call(self._apply_template, name, arguments)
+        return self._profile.write_call(self._apply_template, name, arguments)
 
     def write_reply(self, messages: Sequence[Message], reply: Message, tools: Tools | None) -> list[int]:
         """The ids with which the model would give this reply, up to the token that ends its turn."""
         prompt, reply = self.render(messages, tools), self._in_own_format(reply)
         turns = self._adapted([*messages, reply])
-        whole = habits.attempt(partial(self._apply_template, add_generation_prompt=False), turns, tools)
+        whole = template_profile.attempt(partial(self._apply_template, add_generation_prompt=False), turns, tools)
         calls = [call["function"] for call in reply.get("tool_calls") or []]
         if whole.startswith(prompt) and (reply.get("content") or "").strip()[-20:] in whole[len(prompt) :]:
             text = whole[len(prompt) :]
         else:
-            written = [self.write_call(call["name"], habits.as_object(call.get("arguments"))) for call in calls]
+            written = [
+                self.write_call(call["name"], template_profile.as_object(call.get("arguments"))) for call in calls
+            ]
             text = "\n".join(filter(None, [reply.get("content"), *written]))
             text = text if self.call_format is HERMES and "</think>" in text else outside_reasoning(prompt, text)
         ids = self._encode(text)
@@ -127,14 +129,14 @@ class ChatFormat:
     def _in_own_format(self, message: Message) -> Message:
         """A demonstration may spell its calls in Hermes, whichever model it is for."""
         reply = read_reply(str(message.get("content") or ""))
-        if self._habits is None or not reply.calls or message.get("tool_calls"):
+        if self._profile is None or not reply.calls or message.get("tool_calls"):
             return message
         reply.is_hermes = False
         return reply.with_results([""])[0]
 
     def call_opening(self, name: str | None) -> str:
         """Up to the arguments or, without a name, up to the name. It ends where a token would."""
-        if self._habits is None:
+        if self._profile is None:
             return hermes.call_opening(name)
         calls = [(name or "a", {}), (name or "b", {"b": 1})]
         return os.path.commonprefix([self.write_call(*call) for call in calls]).rstrip(' <{"')
@@ -146,10 +148,10 @@ class ChatFormat:
                 return prefix.ids + self._encode_cached(text[len(prefix.text) :])
         return list(self._encode_cached(text))
 
-    async def encode_after(self, turn: Turn | None, text: str) -> Packed:
+    async def encode_after(self, turn: Turn | None, text: str) -> ModelInput:
         """The ids of `text`, which continues `turn` if there is one."""
         if turn is None:
-            return Packed.of(await self._encoder.encode(text))
+            return ModelInput.of(await self._encoder.encode(text))
         return turn.ids.extended(await self._encoder.encode(text[turn.characters :]))
 
     def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
@@ -170,7 +172,9 @@ class ChatFormat:
     @cached_property
     def _framing(self) -> frozenset[int]:
         tokenizer, turn = self.tokenizer, {"role": "assistant", "content": ""}
-        frame = habits.attempt(self._apply_template, [habits.QUESTION, turn, habits.QUESTION], None)
+        frame = template_profile.attempt(
+            self._apply_template, [template_profile.QUESTION, turn, template_profile.QUESTION], None
+        )
         special = {number: token.content for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         tags = "".join(tag for pair in REASONING_TAGS for tag in pair) + (frame if CHANNEL_MARK in frame else "")
         named = (tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id)
@@ -186,7 +190,7 @@ class ChatFormat:
 
     def _adapted(self, messages: Sequence[Message]) -> list[Message]:
         plain = [_without_channels(message) for message in messages]
-        return self._habits.adapted(plain) if self._habits else plain
+        return self._profile.adapted(plain) if self._profile else plain
 
     def _apply_template(self, messages: list[Message], tools: Tools | None, **arguments: Any) -> str:
         return self.tokenizer.apply_chat_template(

@@ -10,9 +10,9 @@ from transformers.utils import cached_file
 
 from agent_r1.chat import templates
 from agent_r1.chat.format import ChatFormat, check_template_arguments
+from agent_r1.config.pretrained import hub_name, load_model_config
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, Notify
-from agent_r1.model.pretrained import hub_name, load_model_config
 
 MODEL = "actor_rollout_ref.model"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1 import files
-from agent_r1.chat.habits import QUESTION, attempt
+from agent_r1.chat.template_profile import QUESTION, attempt
 from agent_r1.trajectory import Message
 
 ANSWER = {"role": "assistant", "content": "probe answer"}

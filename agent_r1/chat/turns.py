@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agent_r1.packed import Packed
+from agent_r1.model_input import ModelInput
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Turn:
 
     text: _Text
     characters: int
-    ids: Packed
+    ids: ModelInput
 
 
 class Turns:
@@ -29,7 +29,7 @@ class Turns:
         latest_first = reversed(self._turns)
         return next((turn for turn in latest_first if text.startswith(turn.text.whole[: turn.characters])), None)
 
-    def add(self, text: str, ids: Packed, continued: Turn | None) -> None:
+    def add(self, text: str, ids: ModelInput, continued: Turn | None) -> None:
         goes_on = continued is not None and text.startswith(continued.text.whole)
         shared = continued.text if continued and goes_on else _Text(text)
         shared.whole = text

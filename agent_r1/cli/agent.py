@@ -2,9 +2,8 @@
 
 import argparse
 
-from agent_r1.cli.common import reporting_errors
 from agent_r1.config.recipe import installed_recipes, read_recipe
-from agent_r1.errors import ConfigError
+from agent_r1.errors import ConfigError, reporting_errors
 from agent_r1.flow.base import FLOWS
 from agent_r1.flow.evaluators import EVALUATORS
 from agent_r1.registry import load_module

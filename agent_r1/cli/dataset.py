@@ -8,12 +8,11 @@ import shlex
 import sys
 from pathlib import Path
 
-from agent_r1.cli.common import reporting_errors
 from agent_r1.config.load import resolve_config
 from agent_r1.data.catalog import dataset_overrides, recipe_data
 from agent_r1.data.task_split import load_validation_tasks
 from agent_r1.data.tasks import load_training_tasks
-from agent_r1.errors import DataError, suggest
+from agent_r1.errors import DataError, reporting_errors, suggest
 from agent_r1.trajectory import Task
 
 MAX_SHOWN_CHARACTERS = 2000

@@ -4,11 +4,11 @@ import argparse
 from itertools import groupby, islice
 from pathlib import Path
 
-from agent_r1.cli.common import positive, reporting_errors
+from agent_r1.cli.common import positive
 from agent_r1.config.load import AGENT, load_config, read_overrides
 from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.agent_checks import check_agent
-from agent_r1.errors import RunError
+from agent_r1.errors import RunError, reporting_errors
 from agent_r1.runs.terminal import Terminal
 from agent_r1.runs.transcript import transcript
 from agent_r1.trainer.evaluation import player

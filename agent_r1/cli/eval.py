@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from agent_r1.cli.common import positive, reporting_errors
+from agent_r1.cli.common import positive
 from agent_r1.config.effects import effect_of
 from agent_r1.config.fields import Effect
 from agent_r1.config.load import AGENT, as_override, read_overrides, resolve_config
@@ -17,7 +17,7 @@ from agent_r1.data.catalog import dataset_overrides
 from agent_r1.data.demonstrations import is_playable
 from agent_r1.data.task_split import History, Split, split_tasks
 from agent_r1.episodes.agent_checks import check_agent
-from agent_r1.errors import DataError, Notify
+from agent_r1.errors import DataError, Notify, reporting_errors
 from agent_r1.runs.code import UserCode
 from agent_r1.runs.folder import RunFolder, run_of
 from agent_r1.runs.manifest import Changes, Manifest

@@ -3,9 +3,8 @@
 import argparse
 from pathlib import Path
 
-from agent_r1.cli.common import reporting_errors
 from agent_r1.config.schema import Config
-from agent_r1.errors import RunError
+from agent_r1.errors import RunError, reporting_errors
 from agent_r1.files import atomic
 from agent_r1.runs.folder import policy_folder, run_of
 

@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from agent_r1.cli.common import reporting_errors
-from agent_r1.scaffold.new import KINDS, write_recipe
+from agent_r1.cli.scaffold.new import KINDS, write_recipe
+from agent_r1.errors import reporting_errors
 
 
 def main(argv: list[str]) -> int:
@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if args.action == "new":
         return reporting_errors(lambda: _new(args.name, args.kind))
-    from agent_r1.scaffold.check import check_recipe  # It loads torch.
+    from agent_r1.cli.scaffold.check import check_recipe  # It loads torch.
 
     return reporting_errors(lambda: check_recipe(args.name, args.overrides))
 

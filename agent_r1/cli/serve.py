@@ -5,10 +5,9 @@ import asyncio
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from agent_r1.cli.common import reporting_errors
 from agent_r1.config.load import as_override, load_config, read_overrides
 from agent_r1.episodes.serving import PolicyServer
-from agent_r1.errors import RunError
+from agent_r1.errors import RunError, reporting_errors
 from agent_r1.runs.folder import run_of
 from agent_r1.runs.terminal import Terminal
 from agent_r1.runs.weights import ADAPTER, POLICY

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from agent_r1.cli.common import reporting_errors
+from agent_r1.errors import reporting_errors
 from agent_r1.services.server import serve
 from agent_r1.viewer.app import create_app
 

@@ -61,12 +61,11 @@ def resolve_config(
     implied = None if is_named else verl.implied_algorithm(file.settings | given)
     # An estimator without a critic differs from GRPO's settings only where the command says so.
     algorithm = algorithm or (implied if implied in ("ppo", "steppo") else "grpo")
-    choices = {
-        "profile": _pop_name(given, "profile") or (default_profile or _default_profile)(),
-        "algorithm": algorithm,
-    }
-    groups = _compose_groups(**choices)
+    profile = _pop_name(given, "profile")
+    # Before the default profile, which takes seconds to import torch.
     given = canonical(respell(given, "the overrides"), recipe.own_keys, "the overrides")
+    choices = {"profile": profile or (default_profile or _default_profile)(), "algorithm": algorithm}
+    groups = _compose_groups(**choices)
     from_file = file.settings_for(groups | recipe.settings, given, recipe.own_keys)
     from_file = recipe.without_copies(from_file, given)
     for layer in (from_file, given):

@@ -16,7 +16,7 @@ from agent_r1.config.fields import as_list
 from agent_r1.config.keys import canonical, flatten
 from agent_r1.config.yaml_files import pop_variants, read_yaml
 from agent_r1.errors import ConfigError, suggest
-from agent_r1.recipe_finder import BUILT_IN_RECIPES, recipe_folders
+from agent_r1.recipe_path import BUILT_IN_RECIPES, recipe_folders
 
 Flat = dict[str, Any]
 FLOW_ARGS = "actor_rollout_ref.rollout.agent.flow_args"

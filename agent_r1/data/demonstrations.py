@@ -28,7 +28,7 @@ STEP_COLUMNS = ["episode_id", "prompt_ids", "response_ids", "response_mask", "pr
 
 
 @dataclass(frozen=True)
-class Said:
+class TextDemonstration:
     messages: list[Message]
     reply: Message
     tools: list[dict[str, Any]] | None
@@ -45,7 +45,7 @@ class Sampled:
 
 def is_demonstration(task: Task) -> bool:
     steps = task.get(DEMONSTRATION)
-    return isinstance(steps, list) and bool(steps) and isinstance(steps[0], Said | Sampled)
+    return isinstance(steps, list) and bool(steps) and isinstance(steps[0], TextDemonstration | Sampled)
 
 
 def is_playable(task: Task, config: Config) -> bool:
@@ -71,7 +71,7 @@ def from_conversation(row: Record, may_be_a_task: bool = False) -> Record | None
     trained = [at for at, message in enumerate(messages) if take_marks(message)]
     if not trained:
         raise ValueError("every reply has the weight 0, so there is nothing to imitate. Remove the row.")
-    steps = [Said(messages[:at], messages[at], tools) for at in trained]
+    steps = [TextDemonstration(messages[:at], messages[at], tools) for at in trained]
     return row | {"prompt": messages[: trained[0]], DEMONSTRATION: steps}
 
 
@@ -104,7 +104,7 @@ def _correct_episodes(path: Path) -> Iterator[tuple[str, list[Record]]]:
     return ((episode, list(own)) for episode, own in groupby(steps, itemgetter("episode_id")))
 
 
-def _shown(step: Record, is_evaluation: bool, path: Path) -> Said | Sampled | None:
+def _shown(step: Record, is_evaluation: bool, path: Path) -> TextDemonstration | Sampled | None:
     if step["response_ids"]:
         prompt, response = (np.array(step[name], np.int32) for name in ("prompt_ids", "response_ids"))
         return Sampled(prompt, response, step["response_mask"], step["prompt_text"][-40:])
@@ -113,4 +113,6 @@ def _shown(step: Record, is_evaluation: bool, path: Path) -> Said | Sampled | No
     if not step.get("request"):
         raise DataError(f"{path} does not hold the endpoint's messages. Run `agent-r1 eval` again.")
     request = json.loads(step["request"])
-    return Said(request["messages"], {"role": "assistant", "content": step["response_text"]}, request["tools"])
+    return TextDemonstration(
+        request["messages"], {"role": "assistant", "content": step["response_text"]}, request["tools"]
+    )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from agent_r1 import given
+from agent_r1.config import runtime_objects
 from agent_r1.config.schema import Config
 from agent_r1.data import huggingface
 from agent_r1.data.columns import known_name, with_known_names
@@ -81,7 +81,7 @@ def _file_tables(files: Sequence[str | Path], config: Config) -> list[Table]:
 def _read_tasks(path: Path, config: Config) -> list[Located]:
     if config.imitates and (path / "run.json").is_file():
         return successes(path)
-    if path.name.startswith(f"{given.__name__}:"):
+    if path.name.startswith(f"{runtime_objects.__name__}:"):
         return _given_rows(path.name)
     rows = _read_named(path, config)
     if table_suffix(path) in (".csv", ".tsv"):
@@ -91,7 +91,7 @@ def _read_tasks(path: Path, config: Config) -> list[Located]:
 
 
 def _given_rows(reference: str) -> list[Located]:
-    if (rows := getattr(given, reference.partition(":")[2], None)) is None:
+    if (rows := getattr(runtime_objects, reference.partition(":")[2], None)) is None:
         raise DataError(
             "These tasks were given to train() and hold Python objects, so no file has them. Call train() with the "
             'same tasks and "trainer.val_only": True.'

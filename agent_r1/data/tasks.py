@@ -10,6 +10,7 @@ from typing import Any
 
 from agent_r1.config.schema import Config
 from agent_r1.data.columns import is_blank, require_unicode, with_known_names
+from agent_r1.data.data_warnings import check_answers, require_questions, task_rows
 from agent_r1.data.demonstrations import DEMONSTRATION, from_conversation
 from agent_r1.data.digests import digest, rows_digest
 from agent_r1.data.layouts import (
@@ -24,7 +25,6 @@ from agent_r1.data.layouts import (
 )
 from agent_r1.data.messages import prompt_messages
 from agent_r1.data.nested import from_numpy
-from agent_r1.data.oddities import check_answers, require_questions, task_rows
 from agent_r1.data.sources import recipe_table, training_tables, validation_tables
 from agent_r1.data.tables import Record, Table
 from agent_r1.errors import ConfigError, DataError, Notify

@@ -15,10 +15,10 @@ from peft import (
 )
 from safetensors import SafetensorError
 
+from agent_r1.config.pretrained import absolute_path
 from agent_r1.config.schema import ModelConfig
 from agent_r1.engine.multimodal import bare, in_towers, renamed, towers
 from agent_r1.errors import ConfigError
-from agent_r1.model.pretrained import absolute_path
 
 MODEL = "actor_rollout_ref.model"
 Tensors = dict[str, torch.Tensor]

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.engine.attention import TREE_ATTENTION
-from agent_r1.engine.network import Network
-from agent_r1.engine.probe import failure, plain_scores, probe_rows
-from agent_r1.engine.traits import unusual_layers
-from agent_r1.model.learner import Row
+from agent_r1.engine.equivalence_check import failure, plain_scores, probe_rows
+from agent_r1.engine.model_runner import ModelRunner
+from agent_r1.engine.model_traits import unusual_layers
 
 PROBE_WINDOW = 3
-Scores = Callable[[Any, Sequence[Row]], np.ndarray]
+Scores = Callable[[Any, Sequence[TrainingSample]], np.ndarray]
 
 
-def _tree_scores(model: Any, rows: Sequence[Row]) -> np.ndarray:
-    return np.concatenate(Network(model, uses_tree=True, max_tokens=64).score(rows))
+def _tree_scores(model: Any, rows: Sequence[TrainingSample]) -> np.ndarray:
+    return np.concatenate(ModelRunner(model, uses_tree=True, max_tokens=64).score(rows))
 
 
 def enable_tree(

@@ -38,7 +38,7 @@ class Scoring(NamedTuple):
     """Per head, the score of one more key, whose value is zero."""
 
 
-class Visibility(Protocol):
+class AttentionMetadata(Protocol):
     """Knows which keys the tokens of one forward pass see."""
 
     device: torch.device
@@ -126,7 +126,7 @@ def tree_attention(
     value: torch.Tensor,
     attention_mask: torch.Tensor | None,
     *,
-    visibility: Visibility,
+    attention_metadata: AttentionMetadata,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -135,7 +135,9 @@ def tree_attention(
 ) -> tuple[torch.Tensor, None]:
     scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window or None, softcap, s_aux)
     with torch.autocast("cpu", enabled=False) if stays_in_float32(query.device) else nullcontext():
-        output = visibility.attend(module.layer_idx, query.squeeze(0), key.squeeze(0), value.squeeze(0), scoring)
+        output = attention_metadata.attend(
+            module.layer_idx, query.squeeze(0), key.squeeze(0), value.squeeze(0), scoring
+        )
     return output[None], None
 
 
@@ -143,14 +145,14 @@ def hidden_states(
     backbone: torch.nn.Module,
     tokens: np.ndarray | torch.Tensor,
     positions: np.ndarray | torch.Tensor,
-    visibility: Visibility,
+    attention_metadata: AttentionMetadata,
 ) -> torch.Tensor:
-    device = visibility.device
+    device = attention_metadata.device
     output = backbone(
         input_ids=torch.as_tensor(tokens, dtype=torch.long, device=device)[None],
         position_ids=torch.as_tensor(positions, dtype=torch.long, device=device)[None],
         use_cache=False,
-        visibility=visibility,
+        attention_metadata=attention_metadata,
     )
     return output.last_hidden_state.squeeze(0)
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from agent_r1.engine.chains import shared_length
-from agent_r1.engine.network import Network
+from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.request import Request, draw_each
 from agent_r1.engine.row_cache import PER_ROW, PER_TOKEN, RowCache, State, gather
 from agent_r1.engine.state_store import StateStore
@@ -39,8 +39,8 @@ class ChainEngine:
 
     capacity = sys.maxsize
 
-    def __init__(self, network: Network, cache_bytes: float, cost: RowCost, adds_many: bool) -> None:
-        self._network = network
+    def __init__(self, runner: ModelRunner, cache_bytes: float, cost: RowCost, adds_many: bool) -> None:
+        self._runner = runner
         self._cache_bytes = cache_bytes
         self._cost = cost
         self._adds_many = adds_many
@@ -65,7 +65,7 @@ class ChainEngine:
 
     @torch.inference_mode()
     def step(self) -> None:
-        with self._network.autocast():
+        with self._runner.autocast():
             # A prompt of one token has no state to join the batch with.
             if lone := [request for request in self._requests if len(request.tokens) == 1]:
                 self._decode(RowCache([0] * len(lone)), lone)
@@ -76,7 +76,7 @@ class ChainEngine:
 
     def _decode(self, batch: RowCache, requests: list[Request]) -> None:
         self.tokens_computed += len(requests)
-        draw_each(batch.advance(self._network, [request.tokens[-1:] for request in requests]), requests)
+        draw_each(batch.advance(self._runner, [request.tokens[-1:] for request in requests]), requests)
 
     def _regroup(self, running: list[Request]) -> None:
         states = {request: (self._batch, row) for row, request in enumerate(self._members)}
@@ -108,7 +108,7 @@ class ChainEngine:
             fresh = [prompt for prompt in pending if prompt not in states]
             chosen, size = self._next_pass({prompt: missing[prompt] for prompt in fresh or pending}, bool(fresh))
             batch = RowCache([0] * len(chosen)) if fresh else gather([states[prompt] for prompt in chosen])
-            batch.advance(self._network, [prompt[-missing[prompt] :][:size] for prompt in chosen])
+            batch.advance(self._runner, [prompt[-missing[prompt] :][:size] for prompt in chosen])
             self.tokens_computed += size * len(chosen)
             for row, prompt in enumerate(chosen):
                 missing[prompt] -= size
@@ -123,7 +123,7 @@ class ChainEngine:
         least = most / 2 if self._adds_many else most - MAX_UNEVENNESS
         chosen = [prompt for prompt, count in missing.items() if count >= least]
         size = min(missing[prompt] for prompt in chosen)
-        return chosen[: max(1, self._network.max_tokens // size)], size
+        return chosen[: max(1, self._runner.max_tokens // size)], size
 
 
 def _length(state: State | None) -> int:

@@ -4,10 +4,10 @@ import sys
 
 import torch
 
-from agent_r1.engine.network import Network
+from agent_r1.engine.model_runner import ModelRunner
+from agent_r1.engine.model_traits import rope_switch
 from agent_r1.engine.request import Request, draw_each
 from agent_r1.engine.row_cache import RowCache
-from agent_r1.engine.traits import rope_switch
 
 MIN_REQUESTS, MAX_REQUESTS = 8, 64
 MAX_TOKENS = 2**15
@@ -17,9 +17,9 @@ MAX_TOKENS = 2**15
 class CohortEngine:
     capacity = sys.maxsize
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
-        self._switch = rope_switch(network.model.config)
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        self._switch = rope_switch(runner.model.config)
         self.tokens_computed = 0
         self.clear()
 
@@ -52,5 +52,5 @@ class CohortEngine:
             # A request that has left keeps its row, whose output is not used.
             tokens = [request.tokens if batch.cache is None else request.tokens[-1:] for request in rows]
             self.tokens_computed += sum(map(len, tokens))
-            with self._network.autocast():
-                draw_each(batch.advance(self._network, tokens), rows)
+            with self._runner.autocast():
+                draw_each(batch.advance(self._runner, tokens), rows)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from agent_r1.engine.packed import PackedLayers, can_pack, pack_layers
+from agent_r1.engine.packed_linear import PackedLayers, can_pack, pack_layers
 
 FEW_ROWS = range(4, 49)
 PACKED_ROWS = 16

@@ -10,12 +10,12 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from agent_r1.engine.kv_pool import Entry, KVPool, MaskedPasses
+from agent_r1.engine.kv_pool import Entry, KVPool, MaskedForwardRunner
 from agent_r1.engine.logprobs import LOGITS_PER_CHUNK, Head
-from agent_r1.engine.network import Network
+from agent_r1.engine.model_runner import ModelRunner
+from agent_r1.engine.model_traits import rope_switch
 from agent_r1.engine.prefix_cache import Node, PrefixCache
 from agent_r1.engine.request import Request, draw
-from agent_r1.engine.traits import rope_switch
 
 
 class Engine(Protocol):
@@ -34,7 +34,7 @@ class Engine(Protocol):
         """Forget all requests and everything computed."""
 
 
-class Passes(Protocol):
+class ForwardRunner(Protocol):
     pool: KVPool
 
     def run(self, entries: list[Entry], tokens: list[int], positions: list[int]) -> None:
@@ -43,12 +43,12 @@ class Passes(Protocol):
     def clear(self) -> None: ...
 
 
-def _make_passes(network: Network, capacity: int) -> Passes:
-    if network.device.type == "cuda" and importlib.util.find_spec("triton"):
-        from agent_r1.engine.cuda_passes import CudaPasses
+def _make_passes(runner: ModelRunner, capacity: int) -> ForwardRunner:
+    if runner.device.type == "cuda" and importlib.util.find_spec("triton"):
+        from agent_r1.engine.cuda_runner import CudaForwardRunner
 
-        return CudaPasses(network, capacity)
-    return MaskedPasses(network, capacity)
+        return CudaForwardRunner(runner, capacity)
+    return MaskedForwardRunner(runner, capacity)
 
 
 @dataclass
@@ -66,12 +66,12 @@ class _Path:
 class TreeEngine:
     """One forward pass per step, over the tokens that no request has computed yet, be they prompt or reply."""
 
-    def __init__(self, network: Network, capacity: int) -> None:
-        self._network = network
+    def __init__(self, runner: ModelRunner, capacity: int) -> None:
+        self._runner = runner
         self.capacity = capacity
         self.tokens_computed = 0
-        self._switch = rope_switch(network.model.config) or sys.maxsize
-        self._passes = _make_passes(network, capacity)
+        self._switch = rope_switch(runner.model.config) or sys.maxsize
+        self._passes = _make_passes(runner, capacity)
         self.clear()
 
     def clear(self) -> None:
@@ -105,7 +105,7 @@ class TreeEngine:
                 # All its positions are now encoded differently, so what it has computed is of no use.
                 self._cache.release(path.node)
                 path.node, path.length, path.is_long = self._cache.roots[True], 0, True
-        with self._network.autocast():
+        with self._runner.autocast():
             for is_long in {path.is_long for path in self._paths.values()}:
                 self._compute_new_tokens(is_long)
             self._draw()
@@ -135,7 +135,7 @@ class TreeEngine:
         for request, path in sorted(self._paths.items(), key=lambda pair: len(pair[0].tokens) - pair[1].length > 1):
             if path.is_long != is_long:
                 continue
-            budget = max(0, self._network.max_tokens - len(tokens))
+            budget = max(0, self._runner.max_tokens - len(tokens))
             if is_long and not entries:
                 # The model chooses its encoding by the last position that a pass reaches.
                 budget = max(budget, self._switch + 1 - path.length)
@@ -153,8 +153,8 @@ class TreeEngine:
             if path.length == len(request.tokens):
                 params = request.params
                 ready[params.temperature, params.top_p, params.top_k][path.node.slot].append(request)
-        head = Head(self._network.model)
-        chunk_size = max(1, LOGITS_PER_CHUNK[self._network.device.type] // head.linear.out_features)
+        head = Head(self._runner.model)
+        chunk_size = max(1, LOGITS_PER_CHUNK[self._runner.device.type] // head.linear.out_features)
         for by_slot in ready.values():
             slots = iter(by_slot)
             while chunk := list(islice(slots, chunk_size)):

@@ -8,11 +8,11 @@ import torch
 from transformers import AutoTokenizer
 
 from agent_r1.chat.turn_end import stop_at_turn_end
+from agent_r1.config.pretrained import absolute_path, load_model_config
 from agent_r1.engine.models import copy_weights, load_model
 from agent_r1.engine.multimodal import PROCESSOR_FILES, copy_processor, is_multimodal
+from agent_r1.engine.reference_logprobs import FINGERPRINT_FILE, Fingerprint, read_fingerprint, trial_tokens
 from agent_r1.errors import ConfigError, Notify, RunError
-from agent_r1.model.fingerprint import FINGERPRINT_FILE, Fingerprint, read_fingerprint, trial_tokens
-from agent_r1.model.pretrained import absolute_path, load_model_config
 
 TOLERANCE = {"float32": 2e-3, "bfloat16": 0.2}
 """The mean difference, in nats per token, that rounding explains."""

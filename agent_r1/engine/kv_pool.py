@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from agent_r1.engine.attention import Scoring, additive_mask, attend_blocks, hidden_states, stays_in_float32
-from agent_r1.engine.network import Network
+from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.sparse_attention import COST_PER_KEY, SparsePaths
 
 BLOCK_QUERIES = 256
@@ -20,10 +20,10 @@ Entry = tuple[np.ndarray, int]
 
 
 @torch.inference_mode()
-def bytes_per_token(network: Network) -> int:
+def bytes_per_token(runner: ModelRunner) -> int:
     """Measured, since heads differ from layer to layer in some models, and from what the config says in others."""
-    passes = MaskedPasses(network, 1)
-    with network.autocast():
+    passes = MaskedForwardRunner(runner, 1)
+    with runner.autocast():
         passes.run([(np.zeros(1, dtype=np.int64), 1)], [0], [0])
     return passes.pool.nbytes
 
@@ -57,31 +57,31 @@ class KVPool:
         return self._buffers[name]
 
 
-class MaskedPasses:
+class MaskedForwardRunner:
     """Computes new tokens into a pool, on any device."""
 
-    def __init__(self, network: Network, capacity: int) -> None:
-        self._network = network
+    def __init__(self, runner: ModelRunner, capacity: int) -> None:
+        self._runner = runner
         self._capacity = capacity
         self.clear()
 
     def clear(self) -> None:
-        self.pool = KVPool(0, torch.float32 if stays_in_float32(self._network.device) else self._network.dtype)
+        self.pool = KVPool(0, torch.float32 if stays_in_float32(self._runner.device) else self._runner.dtype)
 
     def run(self, entries: list[Entry], tokens: list[int], positions: list[int]) -> None:
-        visibility = PoolVisibility(self.pool, entries, self._network)
+        attention_metadata = PoolAttention(self.pool, entries, self._runner)
         # Grown as it fills, the pool fits into the memory that training has freed.
-        if (needed := int(visibility.slots.max()) + 1) > self.pool.capacity:
+        if (needed := int(attention_metadata.slots.max()) + 1) > self.pool.capacity:
             self.pool.grow(min(self._capacity, math.ceil(GROWTH * needed)))
-        hidden = hidden_states(self._network.model.base_model, np.array(tokens), np.array(positions), visibility)
-        self.pool.write("hidden", visibility.slots, hidden)
+        hidden = hidden_states(self._runner.model.base_model, np.array(tokens), np.array(positions), attention_metadata)
+        self.pool.write("hidden", attention_metadata.slots, hidden)
 
 
-class PoolVisibility:
+class PoolAttention:
     """New tokens see their paths in the pool."""
 
-    def __init__(self, pool: KVPool, entries: list[Entry], network: Network) -> None:
-        self.device = network.device
+    def __init__(self, pool: KVPool, entries: list[Entry], runner: ModelRunner) -> None:
+        self.device = runner.device
         self._pool = pool
         self._entries = entries
         self._depth = max(len(path) for path, _ in entries)

@@ -9,10 +9,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from agent_r1.config.pretrained import absolute_path, raise_if_untrusted
 from agent_r1.config.schema import ModelConfig
 from agent_r1.engine.multimodal import in_towers, is_multimodal, renamed, towers
 from agent_r1.errors import ConfigError, RunError, suggest
-from agent_r1.model.pretrained import absolute_path, raise_if_untrusted
 
 
 def auto_class(config: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.utils import cached_file
 
-from agent_r1.model.pretrained import absolute_path
+from agent_r1.config.pretrained import absolute_path
 
 T = TypeVar("T")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")

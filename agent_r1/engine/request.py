@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+from agent_r1.backends.protocols.sampler import FinishReason, Sample, SamplingParams
 from agent_r1.engine.logprobs import LOGITS_PER_CHUNK
 from agent_r1.errors import RunError
-from agent_r1.model.sampler import FinishReason, Sample, SamplingParams
 
 
 @dataclass(eq=False)

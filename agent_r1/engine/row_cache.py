@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from agent_r1.engine.network import Network
+from agent_r1.engine.model_runner import ModelRunner
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 """What models call their cache, by architecture and transformers release."""
@@ -30,10 +30,10 @@ class RowCache:
     lengths: list[int]
     cache: Any = None
 
-    def advance(self, network: Network, tokens: Sequence[Sequence[int]]) -> torch.Tensor:
+    def advance(self, runner: ModelRunner, tokens: Sequence[Sequence[int]]) -> torch.Tensor:
         """Add equally many tokens to each row, and return the logits that follow."""
-        model_class: Any = type(network.model)
-        device, new, parameters = network.device, len(tokens[0]), _parameters(model_class)
+        model_class: Any = type(runner.model)
+        device, new, parameters = runner.device, len(tokens[0]), _parameters(model_class)
         name = next((name for name in CACHE_NAMES if name in parameters), "")
         inputs = {} if self.cache is None else {name: self.cache}
         lengths, width = torch.tensor(self.lengths, device=device)[:, None], max(self.lengths)
@@ -42,7 +42,7 @@ class RowCache:
             if "position_ids" in parameters:
                 inputs["position_ids"] = lengths + torch.arange(new, device=device)
         input_ids = torch.tensor(tokens, device=device)
-        output = network.model(input_ids=input_ids, use_cache=True, logits_to_keep=1, **inputs)
+        output = runner.model(input_ids=input_ids, use_cache=True, logits_to_keep=1, **inputs)
         self.cache = getattr(output, name, None)
         self.lengths = [length + new for length in self.lengths]
         return output.logits[:, -1]

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Callable, Collection
 from concurrent.futures import Executor
 
+from agent_r1.backends.protocols.sampler import Sample, SamplingParams
 from agent_r1.engine.engines import Engine
 from agent_r1.engine.request import Request
 from agent_r1.errors import RunError
-from agent_r1.model.sampler import Sample, SamplingParams
 
 FULL_PASS = 16
 """A step for this many requests takes little longer than a step for one."""

@@ -75,7 +75,7 @@ def _build(sequences: Sequence[np.ndarray], members: list[int]) -> PrefixTree:
     return PrefixTree(np.concatenate(tokens), np.concatenate(positions), subtree_ends, paths)
 
 
-class TreeVisibility:
+class TreeAttention:
     """Each node sees its ancestors and itself."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:

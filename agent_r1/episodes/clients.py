@@ -8,15 +8,15 @@ from collections.abc import Callable
 from contextlib import AsyncExitStack
 from typing import Any
 
-from agent_r1.concurrency import call, call_aside
 from agent_r1.config.schema import Config
-from agent_r1.env.copies import copy_task
 from agent_r1.errors import ConfigError
+from agent_r1.flow.copies import copy_task
 from agent_r1.flow.functions import AgentConfig, Rollout
 from agent_r1.gateway import pairing
 from agent_r1.gateway.responders import OtherModel, OwnModel
 from agent_r1.gateway.routing import OWN_URL
 from agent_r1.gateway.server import Gateway
+from agent_r1.processes.concurrency import call, call_aside
 from agent_r1.services.endpoint import Endpoint
 from agent_r1.trajectory import Episode, Task
 

@@ -7,7 +7,7 @@ from jinja2 import TemplateError
 from agent_r1.chat.format import ChatFormat, Prefix, Tools
 from agent_r1.chat.reply import read_reply
 from agent_r1.config.schema import DataConfig
-from agent_r1.data.demonstrations import DEMONSTRATION, Said, Sampled
+from agent_r1.data.demonstrations import DEMONSTRATION, Sampled, TextDemonstration
 from agent_r1.errors import DataError
 from agent_r1.trajectory import Episode, Message, Step, Task, Trajectory
 
@@ -19,7 +19,7 @@ def shown_episode(task: Task, chat: ChatFormat, limits: DataConfig, flows_tools:
     turns: list[Prefix] = []
     try:
         steps = [
-            _said(each, chat, flows_tools, turns) if isinstance(each, Said) else _sampled(each, chat, task)
+            _said(each, chat, flows_tools, turns) if isinstance(each, TextDemonstration) else _sampled(each, chat, task)
             for each in task[DEMONSTRATION]
         ]
     except TemplateError as error:
@@ -27,7 +27,7 @@ def shown_episode(task: Task, chat: ChatFormat, limits: DataConfig, flows_tools:
             f"The model's chat template refuses the messages of {task.id}: {error}. Mend that row."
         ) from error
     lengths = {
-        "prompt": (max(len(step.prompt_ids) for step in steps), chat.prompt_limit(limits.max_prompt_length)),
+        "prompt": (max(len(step.prompt) for step in steps), chat.prompt_limit(limits.max_prompt_length)),
         "response": (max(len(step.response_ids) for step in steps), limits.max_response_length),
     }
     for part, (length, limit) in lengths.items():
@@ -41,7 +41,7 @@ def shown_episode(task: Task, chat: ChatFormat, limits: DataConfig, flows_tools:
     return Episode(id=f"{task.id}:0", task=task, trajectories=[Trajectory(steps=steps)], is_correct=True)
 
 
-def _said(said: Said, chat: ChatFormat, flows_tools: Tools | None, turns: list[Prefix]) -> Step:
+def _said(said: TextDemonstration, chat: ChatFormat, flows_tools: Tools | None, turns: list[Prefix]) -> Step:
     tools = said.tools or flows_tools
     messages = said.messages if chat.call_format.name == "Hermes" else _structured(said.messages)
     text = chat.render(messages, tools)

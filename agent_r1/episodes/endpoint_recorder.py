@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.chat import hermes
 from agent_r1.chat.format import Tools, with_system_text
 from agent_r1.chat.reply import read_reply
 from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
-from agent_r1.model.sampler import SamplingParams
 from agent_r1.services.endpoint import Endpoint, RequestRejected, request_settings
 from agent_r1.trajectory import Step
 

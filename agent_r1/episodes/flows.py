@@ -7,14 +7,14 @@ from typing import Any
 
 from agent_r1.config.schema import EpisodeConfig
 from agent_r1.config.yaml_files import read_yaml
-from agent_r1.env.base import AgentEnv
-from agent_r1.env.copies import copy_data, copy_settings
-from agent_r1.env.tools import TOOLS
 from agent_r1.errors import ConfigError
 from agent_r1.flow import command  # noqa: F401  (registers the flow "command")
 from agent_r1.flow.base import FLOWS, AgentFlowBase, SingleStepAgentFlow
+from agent_r1.flow.copies import copy_data, copy_settings
 from agent_r1.flow.env_loop import AgentEnvLoop
+from agent_r1.flow.environment import AgentEnv
 from agent_r1.flow.functions import Rollout
+from agent_r1.flow.tools import TOOLS
 from agent_r1.flow.workflow import Workflow, as_rollout
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Task

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
+from agent_r1.backends.protocols.sampler import Sample, Sampler, SamplingParams
 from agent_r1.chat.format import ChatFormat, Tools
 from agent_r1.chat.reply import Reply, outside_reasoning
 from agent_r1.chat.turns import Turns
-from agent_r1.concurrency import call
 from agent_r1.config.schema import Config
 from agent_r1.episodes.history_budget import HistoryBudget
 from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
-from agent_r1.model.sampler import Sample, Sampler, SamplingParams
-from agent_r1.packed import Packed, packed_prompt
+from agent_r1.model_input import ModelInput
+from agent_r1.processes.concurrency import call
 from agent_r1.trajectory import Message, Step
 
 ADJUSTABLE = ("max_tokens", "stop")
@@ -23,7 +23,7 @@ ADJUSTABLE = ("max_tokens", "stop")
 
 @dataclass(frozen=True)
 class Call:
-    prompt: Packed
+    prompt: ModelInput
     sample: Sample
     reply: Reply
     given: AgentFlowStep
@@ -51,7 +51,7 @@ class Recorder:
         self._reserved: int | None = None
         self._seeds = random.Random(seed)
         self._turns = Turns()
-        self._latest: tuple[Packed, list[int]] = Packed.of([]), []
+        self._latest: tuple[ModelInput, list[int]] = ModelInput.of([]), []
         self._in_turn = asyncio.Lock()
         self.calls: list[Call] = []
         self._used: set[int] = set()
@@ -78,7 +78,7 @@ class Recorder:
         # Calls that a flow makes at once draw their seeds in order, however long each takes to tokenize.
         async with self._in_turn:
             if text is None:
-                packed = Packed.of(self._known_ids(prompt))
+                packed = ModelInput.of(self._known_ids(prompt))
             else:
                 prefill = outside_reasoning(text, prefill)
                 continued = self._turns.continued_by(text + prefill)
@@ -96,7 +96,7 @@ class Recorder:
             sample = await self._sample(prompt, tools, prompt_ids, params)
         reply = self._chat.read(sample.token_ids, prompt_ids, tools, prefill)
         step = AgentFlowStep(
-            packed,  # type: ignore[arg-type]
+            packed,
             list(sample.token_ids),
             response_logprobs=list(sample.logprobs),
             text=reply,
@@ -107,7 +107,7 @@ class Recorder:
             self._turns.add(text + step.text, packed.extended(self._chat.without_eos(sample.token_ids)), continued)
         return step
 
-    def _unpacked(self, prompt: Packed) -> list[int]:
+    def _unpacked(self, prompt: ModelInput) -> list[int]:
         """Copying the list of the prompt before is ten times as fast as making its integers again."""
         known = self._latest[1] if prompt.starts_with(self._latest[0]) else []
         self._latest = prompt, known + prompt.array[len(known) :].tolist()
@@ -116,7 +116,7 @@ class Recorder:
     async def _sample(self, prompt: Any, tools: Tools | None, prompt_ids: list[int], params: SamplingParams) -> Sample:
         return await self._sampler.sample(prompt_ids, params)
 
-    async def _reserve_history(self, prompt: Packed) -> None:
+    async def _reserve_history(self, prompt: ModelInput) -> None:
         """At the first prompt that extends the one before, on the guess that each turn will add as much."""
         previous = self.calls[-1].prompt if self.calls else prompt
         growth = len(prompt) - len(previous)
@@ -167,20 +167,20 @@ class Recorder:
         """Every call as it was sampled, for a flow that has raised."""
         self._used.clear()
         return [
-            replace(made.given, prompt_ids=made.prompt, response_ids=made.sample.token_ids, response_mask=None)  # type: ignore[arg-type]
+            replace(made.given, prompt_ids=made.prompt, response_ids=made.sample.token_ids, response_mask=None)
             for made in self.calls
         ]
 
     def verified(self, step: AgentFlowStep) -> Step:
         """The step with the sampler's log-probs, if each trained token was sampled after the tokens before it."""
-        prompt, response = packed_prompt(step), list(step.response_ids)
+        prompt, response = step.prompt, list(step.response_ids)
         mask = None if step.response_mask is None else [int(flag) for flag in step.response_mask]
         if mask is not None and len(mask) != len(response):
             raise ValueError(f"A step has {len(response)} response ids, but a response_mask of {len(mask)}.")
         made = self._exact_call(prompt, response)
         anchor = step.extra_fields.get("anchor_obs")
         return Step(
-            prompt_ids=made.prompt if made else prompt,  # type: ignore[arg-type]
+            prompt_ids=made.prompt if made else prompt,
             response_ids=response,
             logprobs=made.sample.logprobs if made else self._covering_calls(prompt, response, mask),
             model_response=made.reply if made else self._chat.read(response, prompt.array.tolist()),
@@ -190,16 +190,16 @@ class Recorder:
             weights_version=(made or self.calls[0]).sample.weights_version if self.calls else None,
         )
 
-    def _exact_call(self, prompt: Packed, response: list[int]) -> Call | None:
+    def _exact_call(self, prompt: ModelInput, response: list[int]) -> Call | None:
         for index, made in enumerate(self.calls):
             if index not in self._used and made.sample.token_ids == response and made.prompt == prompt:
                 self._used.add(index)
                 return made
         return None
 
-    def _covering_calls(self, prompt: Packed, response: list[int], mask: list[int] | None) -> list[float]:
+    def _covering_calls(self, prompt: ModelInput, response: list[int], mask: list[int] | None) -> list[float]:
         """For a step that holds part of a reply, or several replies with masked tokens between them."""
-        tokens = Packed.of([*prompt.array.tolist(), *response])
+        tokens = ModelInput.of([*prompt.array.tolist(), *response])
         sampled: dict[int, float] = {}
         for index, made in enumerate(self.calls):
             start = len(made.prompt)

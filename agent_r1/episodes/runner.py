@@ -12,12 +12,11 @@ from difflib import get_close_matches
 from functools import cache
 from typing import Any
 
+from agent_r1.backends.protocols.sampler import Sampler, SamplingParams
 from agent_r1.chat.format import ChatFormat
-from agent_r1.concurrency import being_cancelled, deadline, watched
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import hide
 from agent_r1.config.task_sources import by_source
-from agent_r1.env.copies import CURRENT_TASK, copy_data, copy_settings, copy_task
 from agent_r1.episodes import mistakes
 from agent_r1.episodes.clients import ClientPlayer
 from agent_r1.episodes.endpoint_recorder import EndpointRecorder
@@ -29,10 +28,11 @@ from agent_r1.episodes.scoring import Scorer, Scorers
 from agent_r1.episodes.stragglers import Stragglers
 from agent_r1.errors import FatalError
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, PromptTooLongError
+from agent_r1.flow.copies import CURRENT_TASK, copy_data, copy_settings, copy_task
 from agent_r1.flow.reward import finite_reward, numbers_in
 from agent_r1.gateway.responders import OtherModel, OwnModel
-from agent_r1.isolation.calls import isolated_in, start_pool, supervising
-from agent_r1.model.sampler import Sampler, SamplingParams
+from agent_r1.processes.concurrency import being_cancelled, deadline, watched
+from agent_r1.processes.workers.calls import isolated_in, start_pool, supervising
 from agent_r1.services.endpoint import Endpoint
 from agent_r1.trajectory import CUT_SHORT, Episode, Outcome, Step, Task, Termination, Trajectory
 

@@ -5,15 +5,16 @@ from typing import Any
 
 from aiohttp import web
 
+from agent_r1.backends.protocols.sampler import Sampler, SamplingParams
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.episodes.history_budget import HistoryBudget
 from agent_r1.episodes.recorder import Recorder
 from agent_r1.gateway.request import SET_BY_THE_RUN, Refusal
 from agent_r1.gateway.responders import OwnModel
-from agent_r1.gateway.server import HOST, Gateway
+from agent_r1.gateway.routing import HOST
+from agent_r1.gateway.server import Gateway
 from agent_r1.gateway.session import Session
-from agent_r1.model.sampler import Sampler, SamplingParams
 
 REMEMBERED = 10_000
 """Responses and their items, for previous_response_id."""

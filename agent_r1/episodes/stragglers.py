@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
 
-from agent_r1.concurrency import OPEN_CALLS
 from agent_r1.errors import Notify
+from agent_r1.processes.concurrency import OPEN_CALLS
 from agent_r1.trajectory import Episode
 
 SLOW_FACTOR = 5

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from agent_r1.config.schema import Config
-from agent_r1.packed import unpacks_prompt
+from agent_r1.model_input import HasPrompt, PromptIds
 from agent_r1.registry import Registry
 from agent_r1.trajectory import Message, Termination
 
@@ -18,12 +18,11 @@ class PromptTooLongError(Exception):
     """The prompt exceeds data.max_prompt_length or the model's context. Uncaught, it ends the episode."""
 
 
-@unpacks_prompt
 @dataclass
-class AgentFlowStep:
+class AgentFlowStep(HasPrompt):
     """One model call, as `AgentFlowBase.generate` returns it. The flow may add a reward and extra fields."""
 
-    prompt_ids: list[int]
+    prompt_ids: PromptIds = PromptIds()
     response_ids: list[int]
     response_mask: list[int] | None = None
     response_logprobs: list[float] | None = None

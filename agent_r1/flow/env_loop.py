@@ -5,15 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from agent_r1.concurrency import being_cancelled, call
-from agent_r1.env import service_env, tool_env  # noqa: F401  (registers the environments "env_service" and "tool")
-from agent_r1.env.base import ENVS, Action, AgentEnv, Observation
-from agent_r1.env.copies import CURRENT_TASK
-from agent_r1.env.isolated import EnvInWorker
 from agent_r1.errors import ConfigError
+from agent_r1.flow import service_env, tool_env  # noqa: F401  (registers the environments "env_service" and "tool")
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, Prompt, PromptTooLongError, register_flow
-from agent_r1.isolation.calls import WORKERS
-from agent_r1.isolation.members import holds_part_of
+from agent_r1.flow.copies import CURRENT_TASK
+from agent_r1.flow.environment import ENVS, Action, AgentEnv, Observation
+from agent_r1.flow.isolated import EnvInWorker
+from agent_r1.processes.concurrency import being_cancelled, call
+from agent_r1.processes.workers.calls import WORKERS
+from agent_r1.processes.workers.members import holds_part_of
 from agent_r1.trajectory import CUT_SHORT, Task, Termination
 
 CLOSE_SECONDS = 30

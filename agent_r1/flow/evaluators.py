@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from agent_r1.concurrency import call, name_of, then
 from agent_r1.config.schema import Config
-from agent_r1.env.copies import copy_task
 from agent_r1.errors import ConfigError
+from agent_r1.flow.copies import copy_task
 from agent_r1.flow.reward import finite_reward
 from agent_r1.flow.workflow import as_evaluator
-from agent_r1.isolation.calls import WORKERS
-from agent_r1.isolation.wire import is_picklable
-from agent_r1.isolation.worker import built_once
+from agent_r1.processes.concurrency import call, name_of, then
+from agent_r1.processes.workers.calls import WORKERS
+from agent_r1.processes.workers.wire import is_picklable
+from agent_r1.processes.workers.worker import built_once
 from agent_r1.registry import Registry
 from agent_r1.trajectory import Episode, Task
 

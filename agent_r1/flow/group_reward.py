@@ -4,10 +4,10 @@ import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from agent_r1.env.copies import copy_task
 from agent_r1.errors import ConfigError
+from agent_r1.flow.copies import copy_task
 from agent_r1.flow.reward import finite_reward
-from agent_r1.isolation.calls import call_isolated
+from agent_r1.processes.workers.calls import call_isolated
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Episode
 

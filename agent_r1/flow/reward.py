@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from agent_r1.config.schema import RewardFunctionConfig
-from agent_r1.env.copies import copy_data, copy_settings
 from agent_r1.errors import ConfigError
-from agent_r1.isolation.calls import call_isolated
+from agent_r1.flow.copies import copy_data, copy_settings
+from agent_r1.processes.workers.calls import call_isolated
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Task
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from agent_r1.concurrency import call, name_of
 from agent_r1.config.schema import Config
-from agent_r1.env.base import ENVS, Action, AgentEnv, Observation
 from agent_r1.errors import ConfigError, install_advice
 from agent_r1.flow.env_loop import close_env, place_env
+from agent_r1.flow.environment import ENVS, Action, AgentEnv, Observation
 from agent_r1.flow.functions import DEFAULT_ROLE, AgentConfig, Rollout
 from agent_r1.flow.reward import finite_reward
+from agent_r1.processes.concurrency import call, name_of
 from agent_r1.trajectory import Episode, Message, Task
 
 if TYPE_CHECKING:

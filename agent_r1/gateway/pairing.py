@@ -6,7 +6,6 @@ from typing import Any
 from agent_r1.flow.functions import DEFAULT_ROLE
 from agent_r1.flow.reward import finite_reward, numbers_in
 from agent_r1.gateway.session import Lane, Session
-from agent_r1.packed import packed_prompt
 from agent_r1.trajectory import CUT_SHORT, Episode, Step, Termination, Trajectory
 
 NO_CALL = (
@@ -80,7 +79,7 @@ def _claim(step: Step, available: dict[str, Step]) -> Step:
     sampled = available.pop(step.id)
     anchor = sampled.anchor if step.anchor is None else str(step.anchor)
     reward = finite_reward(step.reward, "The flow")
-    prompt: Any = packed_prompt(sampled)
+    prompt = sampled.prompt
     return replace(sampled, prompt_ids=prompt, reward=reward, anchor=anchor, action=step.action, metadata=step.metadata)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from jinja2 import TemplateError
 
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.chat import hermes
 from agent_r1.chat.call_formats import HERMES
 from agent_r1.chat.format import ChatFormat, Tools, with_system_text
@@ -17,8 +18,6 @@ from agent_r1.flow.base import AgentFlowStep, Prompt
 from agent_r1.gateway import structured
 from agent_r1.gateway.reply import ClientReply
 from agent_r1.gateway.request import LEFT_OFF, SET_BY_THE_RUN, ChatRequest, FunctionUse, Refusal
-from agent_r1.model.sampler import SamplingParams
-from agent_r1.packed import packed_prompt
 from agent_r1.services.endpoint import Endpoint, request_settings
 from agent_r1.trajectory import Message, Step
 
@@ -96,7 +95,7 @@ class OwnModel:
             "logprobs": self._logprobs(step) if request.logprobs else None
         }
         self._arguments |= {use["id"]: use["function"]["arguments"] for use in choice["message"].get("tool_calls", [])}
-        sizes = {"prompt_tokens": len(packed_prompt(step)), "completion_tokens": len(step.response_ids)}
+        sizes = {"prompt_tokens": len(step.prompt), "completion_tokens": len(step.response_ids)}
         parsed = parts.calls if request.takes_calls else []
         malformed = sum(isinstance(call, hermes.MalformedCall) for call in parsed)
         misfit = structured.misfit(reply.content, schema) if schema and not reply.calls else None

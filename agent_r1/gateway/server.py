@@ -1,7 +1,6 @@
 """The gateway's HTTP side, on loopback."""
 
 import json
-import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
@@ -15,11 +14,10 @@ from agent_r1.gateway import messages, responses
 from agent_r1.gateway.reply import event_stream
 from agent_r1.gateway.request import Refusal, read_body
 from agent_r1.gateway.responders import OtherModel, OwnModel
-from agent_r1.gateway.routing import CALLER_HEADER, SHARED_URL, mark_calls, url_is_in_environment
+from agent_r1.gateway.routing import CALLER_HEADER, HOST, SHARED_URL, clients_routed, url_is_in_environment
 from agent_r1.gateway.session import Session
 from agent_r1.services.http import allow_many_connections
 
-HOST = "127.0.0.1"
 MAX_BODY_BYTES = 16 * 2**20
 BACKLOG = 4096
 DIALECTS = {"chat/completions": None, "responses": responses, "messages": messages, "v1/messages": messages}
@@ -35,7 +33,7 @@ class Gateway:
 
     @asynccontextmanager
     async def serving(self, port: int = 0) -> AsyncIterator["Gateway"]:
-        _prepare_process()
+        allow_many_connections()
         app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
         for route, dialect in DIALECTS.items():
             app.router.add_post(f"{self.prefix}/v1/{route}", partial(self._complete, dialect))
@@ -46,7 +44,8 @@ class Gateway:
         try:
             await web.TCPSite(runner, HOST, port, backlog=BACKLOG).start()
             self.url = f"http://{HOST}:{runner.addresses[0][1]}"
-            yield self
+            with clients_routed():
+                yield self
         finally:
             await runner.cleanup()
 
@@ -130,12 +129,3 @@ async def _errors_as_json(request: web.Request, handler: Any) -> Any:
         )
     body = messages.error(refusal) if "/v1/messages" in request.path else refusal.body
     return web.json_response(body, status=refusal.status, headers={"x-should-retry": "false"})
-
-
-def _prepare_process() -> None:
-    allow_many_connections()
-    mark_calls()
-    # Users' clients would send their calls to a configured proxy.
-    direct = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
-    if direct != "*" and HOST not in direct.split(","):
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{direct},{HOST}".lstrip(",")

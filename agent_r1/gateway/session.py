@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from agent_r1.concurrency import being_cancelled
 from agent_r1.flow.base import PromptTooLongError
 from agent_r1.gateway import reply
 from agent_r1.gateway.request import Json, Refusal, parse
 from agent_r1.gateway.responders import Answer, OtherModel, OwnModel
 from agent_r1.gateway.structured import MisfitError
+from agent_r1.processes.concurrency import being_cancelled
 from agent_r1.services.endpoint import RequestRejected
 
 MAX_CALLS = 2000

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from agent_r1.noticeboard import BOARD
+from agent_r1.processes.active_calls import ACTIVE_CALLS
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 STUCK_SECONDS = 1.0
@@ -114,7 +114,7 @@ def _respond(number: int) -> None:
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
     thread, long_ago = threading.get_native_id(), time.monotonic() - STUCK_SECONDS
-    if any(notice.thread == thread and notice.since < long_ago for notice in BOARD.notices()):
+    if any(call.thread == thread and call.since < long_ago for call in ACTIVE_CALLS.calls()):
         # Users' async code is blocking the loop, which would never get to the cancellation.
         raise asyncio.CancelledError
 

@@ -15,7 +15,6 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import IO, Any
 
 from agent_r1.processes.child import Child, ForkServer
@@ -26,25 +25,21 @@ END_SECONDS = 60.0
 FIRST_PASSED = 3
 """The number that the first of `pass_fds` has in the child."""
 CALL = """'{target}'
-import importlib, json, sys, types
-sys.path[:], package, arguments = json.loads(sys.argv.pop())
-if package:
-    sys.modules["agent_r1"] = types.ModuleType("agent_r1")
-    sys.modules["agent_r1"].__path__ = [package]
+import json, sys
+sys.path[:], arguments = json.loads(sys.argv.pop())
 module, name = "{target}".split(":")
-getattr(importlib.import_module(module), name)(*arguments)
+if module.startswith("recipes."):
+    from agent_r1.recipe_path import extend_recipes_package
+    extend_recipes_package()
+getattr(__import__(module, fromlist=[name]), name)(*arguments)
 """
 """Its first line is for whoever reads `ps`."""
 File = int | IO[Any] | socket.socket
 
 
-def python_command(target: str, *arguments: Any, light: bool = False) -> list[str]:
-    """The command that calls `module:function` with JSON values, on our `sys.path`.
-
-    `light` leaves out agent_r1/__init__.py, whose imports take a second.
-    """
-    package = str(Path(__file__).parents[1]) if light else None
-    order = json.dumps([[os.path.abspath(place) for place in sys.path], package, arguments])
+def python_command(target: str, *arguments: Any) -> list[str]:
+    """The command that calls `module:function` with JSON values, on our `sys.path`."""
+    order = json.dumps([[os.path.abspath(place) for place in sys.path], arguments])
     return [sys.executable, "-P", "-u", "-c", CALL.format(target=target), order]
 
 
@@ -111,7 +106,7 @@ class _Supervisor:
         ours, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
-                python_command("agent_r1.processes.daemon:main", theirs.fileno(), light=True),
+                python_command("agent_r1.processes.daemon:main", theirs.fileno()),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],

@@ -15,7 +15,7 @@ from typing import IO
 
 import psutil
 
-from agent_r1.noticeboard import BOARD, SIZE, Notice
+from agent_r1.processes.active_calls import ACTIVE_CALLS, SIZE, ActiveCall
 from agent_r1.processes.child import Child
 from agent_r1.processes.signals import SIGNALS
 from agent_r1.processes.supervisor import FIRST_PASSED, python_command, start
@@ -38,7 +38,7 @@ def watching() -> Iterator[None]:
 
     def beat() -> None:
         nonlocal timer
-        BOARD.pulse = time.monotonic()
+        ACTIVE_CALLS.pulse = time.monotonic()
         timer = loop.call_later(PULSE_SECONDS, beat)
 
     # Python's handler in C writes there at once, whoever holds the lock.
@@ -51,7 +51,7 @@ def watching() -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-        BOARD.pulse = 0.0
+        ACTIVE_CALLS.pulse = 0.0
         if is_ours and (other := signal.set_wakeup_fd(-1)) != signals:
             signal.set_wakeup_fd(other)
 
@@ -64,7 +64,7 @@ def _start() -> int:
         # What an earlier run's watchdog left unread.
         with contextlib.suppress(BlockingIOError):
             os.read(theirs, 2**16)
-        command = python_command(f"{__name__}:main", os.getpid(), light=True)
+        command = python_command(f"{__name__}:main", os.getpid())
         _watchdog = start(command, stdout=None, pass_fds=[theirs, memory])
     return ours
 
@@ -76,13 +76,13 @@ def _channels(process: int) -> tuple[int, int, IO[bytes]]:
     os.set_blocking(ours, False)
     memory = tempfile.TemporaryFile()  # noqa: SIM115
     memory.truncate(SIZE)
-    BOARD.share(memory.fileno())
+    ACTIVE_CALLS.share(memory.fileno())
     return theirs, ours, memory
 
 
 def main(run: int) -> None:
     signals, memory = FIRST_PASSED, FIRST_PASSED + 1
-    BOARD.share(memory)
+    ACTIVE_CALLS.share(memory)
     asked_to_stop, named, nudged = 0.0, set[str](), False
     while True:
         if select.select([signals], [], [], 2 * PULSE_SECONDS)[0]:
@@ -90,7 +90,7 @@ def main(run: int) -> None:
                 return
             if set(SIGNALS) & set(numbers):
                 asked_to_stop = asked_to_stop or time.monotonic()
-        if not (pulse := BOARD.pulse):
+        if not (pulse := ACTIVE_CALLS.pulse):
             asked_to_stop, nudged = 0.0, False
         frozen = time.monotonic() - pulse if pulse else 0.0
         if frozen < (NUDGE_SECONDS if asked_to_stop else FROZEN_SECONDS) or not (culprit := _culprit(run)):
@@ -108,19 +108,19 @@ def main(run: int) -> None:
             return
 
 
-def _culprit(run: int) -> Notice | None:
+def _culprit(run: int) -> ActiveCall | None:
     """The call that computes, and so holds the lock, or else the one that blocks the event loop."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(run)
         before = {thread.id: thread.user_time + thread.system_time for thread in process.threads()}
-        notices = BOARD.notices()
+        calls = ACTIVE_CALLS.calls()
         time.sleep(PULSE_SECONDS)
         used = {each.id: each.user_time + each.system_time - before.get(each.id, 0) for each in process.threads()}
-        lasting = [notice for notice in BOARD.notices() if notice in notices]
+        lasting = [call for call in ACTIVE_CALLS.calls() if call in calls]
         # Where a thread's id is not the one that psutil reports, every call is a suspect.
-        suspects = [notice for notice in lasting if notice.thread == run or used.get(notice.thread, 1) > 0.015]
+        suspects = [call for call in lasting if call.thread == run or used.get(call.thread, 1) > 0.015]
         if suspects and process.status() != psutil.STATUS_STOPPED:
-            return max(suspects, key=lambda notice: (used.get(notice.thread, 0), notice.since))
+            return max(suspects, key=lambda call: (used.get(call.thread, 0), call.since))
     return None
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from agent_r1 import given
+from agent_r1.config import runtime_objects
 from agent_r1.config.keys import is_users
 from agent_r1.config.load import live_settings
 from agent_r1.config.schema import Config
@@ -17,12 +17,12 @@ from agent_r1.config.task_sources import by_source
 from agent_r1.config.user_values import is_plain, leaves
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.data.digests import digest
-from agent_r1.env.base import ENVS
-from agent_r1.env.tools import TOOLS
 from agent_r1.errors import ConfigError
 from agent_r1.flow.base import FLOWS
+from agent_r1.flow.environment import ENVS
 from agent_r1.flow.evaluators import EVALUATORS
-from agent_r1.isolation.state import State
+from agent_r1.flow.tools import TOOLS
+from agent_r1.processes.workers.state import State
 from agent_r1.registry import Registry, load_module, load_object, module_of
 from agent_r1.runs.source_files import module_fingerprints
 from agent_r1.trajectory import Task
@@ -31,7 +31,7 @@ REFERENCE = re.compile(r"(.+\.py|[\w.]+)(:|->)\w+")
 NAMED_FILES = (".py", ".js", ".cjs", ".mjs", ".ts", ".sh", ".jinja", ".j2", ".yaml", ".yml", ".md")
 """Of the files that a setting names, these count. Others may be logs or databases, which change as a run goes."""
 TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
-WITHOUT_A_FILE = ("__main__", given.__name__)
+WITHOUT_A_FILE = ("__main__", runtime_objects.__name__)
 
 
 class UserCode:

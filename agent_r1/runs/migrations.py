@@ -7,6 +7,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
+from agent_r1.config import runtime_objects
 from agent_r1.config.effects import effective
 from agent_r1.config.keys import flatten
 from agent_r1.config.yaml_files import read_yaml
@@ -20,6 +21,7 @@ def manifest_of_version_1(folder: Path) -> Manifest:
     """Its code and weights are unknown, so the first resume takes them as it finds them."""
     settings = flatten(read_yaml(folder / "config.yaml"))
     description, data = (_read(folder / name) for name in ("run.json", "data.json"))
+    settings = {key: _with_new_names(value) for key, value in settings.items()}
     settings.setdefault(TOOL_FORMAT, "hermes")
     # 0 was the default, which now follows the reward's scale.
     settings |= {key: None for key, value in settings.items() if key.endswith(".policy_error_reward") and value == 0}
@@ -37,6 +39,12 @@ def manifest_of_version_1(folder: Path) -> Manifest:
         held_out_by_position=None if data else settings["data.val_max_samples"],
         validates_on_recipe=on_recipe,
     )
+
+
+def _with_new_names(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_with_new_names, value))
+    return value.replace("agent_r1.given", runtime_objects.__name__) if isinstance(value, str) else value
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from agent_r1.chat.reply import describe_calls, read_reply
 from agent_r1.data.columns import encodable
 from agent_r1.data.identity import task_key
 from agent_r1.files import atomic
-from agent_r1.packed import Packed, packed_prompt
+from agent_r1.model_input import ModelInput
 from agent_r1.trajectory import Episode, Step
 
 ROWS_PER_GROUP = 1024
@@ -100,9 +100,9 @@ class PromptTexts:
         self._chat, self._token_texts = chat, token_texts
         decoder = getattr(getattr(chat.tokenizer, "backend_tokenizer", None), "decoder", None)
         self._tokens_stand_alone = type(decoder).__name__ == "ByteLevel"
-        self._prompt, self._text = Packed.of([]), ""
+        self._prompt, self._text = ModelInput.of([]), ""
 
-    def __call__(self, prompt: Packed) -> str:
+    def __call__(self, prompt: ModelInput) -> str:
         known = len(self._prompt)
         added = self._added(prompt.array, known) if known and prompt.starts_with(self._prompt) else None
         self._prompt, self._text = prompt, self._decode(prompt.array) if added is None else self._text + added
@@ -150,7 +150,7 @@ def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict
     for episode in episodes:
         for number, trajectory in enumerate(episode.trajectories):
             for index, step in enumerate(trajectory.steps):
-                prompt = packed_prompt(step)
+                prompt = step.prompt
                 yield vars(step) | {
                     "task_id": episode.task.id,
                     "episode_id": episode.id,

@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.errors import ConfigError
-from agent_r1.model.sampler import SamplingParams
 
 BASE_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[^\s?#]*)?")
 """Without a user or a query, where a key would be."""

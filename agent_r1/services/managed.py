@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from agent_r1.concurrency import in_thread
 from agent_r1.errors import ConfigError
+from agent_r1.processes.concurrency import in_thread
 from agent_r1.processes.supervisor import python_command, start, supervised
 from agent_r1.services.http import ATTEMPTS, ServiceClient, ServiceError
 

@@ -10,13 +10,14 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from agent_r1 import files, given
+from agent_r1 import files
+from agent_r1.config import runtime_objects
 from agent_r1.config.load import AGENT
 from agent_r1.config.user_values import SCALARS
 from agent_r1.data.digests import digest
 from agent_r1.data.nested import from_numpy
-from agent_r1.env.base import AgentEnv
 from agent_r1.errors import ConfigError
+from agent_r1.flow.environment import AgentEnv
 
 TASKS_FOLDER = Path("runs/tasks")
 
@@ -29,7 +30,10 @@ def as_settings(
         if rows is not None:
             settings[key] = [str(rows) if isinstance(rows, str | os.PathLike) else _task_source(rows)]
     if reward is not None:
-        settings |= {"custom_reward_function.path": given.__name__, "custom_reward_function.name": _kept(reward)}
+        settings |= {
+            "custom_reward_function.path": runtime_objects.__name__,
+            "custom_reward_function.name": _kept(reward),
+        }
     for key, judge in (("evaluator", evaluator), ("group_reward", group_reward)):
         if judge is not None:
             settings[f"{AGENT}.{key}"] = _reference(judge)
@@ -45,26 +49,26 @@ def as_settings(
 
 
 def _reference(thing: Any) -> str:
-    return thing if isinstance(thing, str) else f"{given.__name__}:{_kept(thing)}"
+    return thing if isinstance(thing, str) else f"{runtime_objects.__name__}:{_kept(thing)}"
 
 
 def _kept(thing: Any, name: str = "") -> str:
     name = name or getattr(thing, "__name__", None) or getattr(thing, "name", None) or type(thing).__name__
     name = re.sub(r"\W", "_", str(name))
     names = chain([name], (f"{name}_{number}" for number in count(2)))
-    name = next(each for each in names if getattr(given, each, thing) is thing)
-    setattr(given, name, thing)
+    name = next(each for each in names if getattr(runtime_objects, each, thing) is thing)
+    setattr(runtime_objects, name, thing)
     return name
 
 
 @contextmanager
 def objects_released_afterwards() -> Iterator[None]:
-    before = set(vars(given))
+    before = set(vars(runtime_objects))
     try:
         yield
     finally:
-        for name in set(vars(given)) - before:
-            delattr(given, name)
+        for name in set(vars(runtime_objects)) - before:
+            delattr(runtime_objects, name)
 
 
 def _task_source(rows: Any) -> str:
@@ -77,7 +81,7 @@ def _task_source(rows: Any) -> str:
             raise ConfigError(f"Task {number} is {row!r:.60}. Give each task as a dict, such as {{'question': ...}}.")
     rows = list(map(dict, rows))
     if not _is_json(rows):
-        return f"{given.__name__}:{_kept(rows, f'tasks_{digest(rows)}')}"
+        return f"{runtime_objects.__name__}:{_kept(rows, f'tasks_{digest(rows)}')}"
     text = "".join(json.dumps(row) + "\n" for row in rows)
     path = (TASKS_FOLDER / f"{hashlib.sha256(text.encode()).hexdigest()[:12]}.jsonl").resolve()
     files.write_text(path, text)

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from agent_r1 import files
+from agent_r1.backends.protocols.sampler import Sampler
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.reply import read_reply
 from agent_r1.config.schema import Config
@@ -19,7 +20,6 @@ from agent_r1.episodes.outcomes import RewardScales
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
-from agent_r1.model.sampler import Sampler
 from agent_r1.runs.diagnosis import UNFINISHED_ADVICE
 from agent_r1.runs.folder import RunFolder, policy_folder, run_of
 from agent_r1.runs.manifest import Manifest

@@ -13,14 +13,14 @@ from transformers.utils.logging import disable_progress_bar
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.backends import choice
 from agent_r1.chat.format import ChatFormat
-from agent_r1.concurrency import in_thread
+from agent_r1.config.pretrained import load_model_config
 from agent_r1.config.schema import Config
 from agent_r1.data.identity import task_key
 from agent_r1.data.order import TaskOrder, order_of
 from agent_r1.data.task_split import Split
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import ConfigError
-from agent_r1.model.pretrained import load_model_config
+from agent_r1.processes.concurrency import in_thread
 from agent_r1.runs.code import UserCode
 from agent_r1.runs.folder import BEST, POLICY_FOLDER, START_OVER, RunFolder
 from agent_r1.runs.manifest import Changes, Manifest

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from agent_r1.backends.protocols.backend import Backend
+from agent_r1.backends.protocols.learner import Learner
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
@@ -17,17 +19,15 @@ from agent_r1.data.order import TaskOrder
 from agent_r1.episodes.agent_checks import cannot_be_scored
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
-from agent_r1.model.backend import Backend
-from agent_r1.model.learner import Learner
 from agent_r1.runs.diagnosis import Diagnosis
 from agent_r1.runs.folder import Progress, RunFolder
 from agent_r1.runs.rollouts import write_rollouts
 from agent_r1.runs.seen_tasks import write_trained
 from agent_r1.runs.terminal import Terminal
-from agent_r1.trainer.credit import teacher_gaps, training_steps
+from agent_r1.trainer.advantages import teacher_gaps, training_steps
+from agent_r1.trainer.batch_sources import Demonstrations, EpisodeSource, Rollouts
 from agent_r1.trainer.metrics import validation_metrics
-from agent_r1.trainer.playing import AtOnce, InTurn
-from agent_r1.trainer.sources import Demonstrations, EpisodeSource, Rollouts
+from agent_r1.trainer.scheduler import AsynchronousScheduler, SynchronousScheduler
 from agent_r1.trainer.stopping import StopRequest
 from agent_r1.trainer.update import Updater
 from agent_r1.trajectory import Episode, Task
@@ -59,7 +59,11 @@ class Trainer:
         self._stop = StopRequest()
         parts = config, self.backend, self.chat, self.folder, self.terminal, self.event_loop, self._stop, self.scorers
         overlaps = config.trainer.max_staleness > 0
-        self._playing = AtOnce(*parts, self.order, self.step, self.total_steps) if overlaps else InTurn(*parts)
+        self._playing = (
+            AsynchronousScheduler(*parts, self.order, self.step, self.total_steps)
+            if overlaps
+            else SynchronousScheduler(*parts)
+        )
         self._diagnosis = Diagnosis(self.folder.metrics())
         self._progress = self._progress_now()
         self._saved_at = time.monotonic()

@@ -10,8 +10,7 @@ import numpy as np
 from agent_r1.algorithms.advantages import is_uniform
 from agent_r1.chat.reply import read_reply
 from agent_r1.config.schema import Config
-from agent_r1.packed import packed_prompt
-from agent_r1.trainer.credit import has_signal
+from agent_r1.trainer.advantages import has_signal
 from agent_r1.trajectory import Episode
 
 
@@ -78,9 +77,9 @@ def _source_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 def length_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     steps = [step for episode in episodes for step in episode.policy_steps]
     return {
-        "prompt_length/mean": _mean(len(packed_prompt(step)) for step in steps),
+        "prompt_length/mean": _mean(len(step.prompt) for step in steps),
         "response_length/mean": _mean(len(step.response_ids) for step in steps),
-        "tokens/flat": sum(len(packed_prompt(step)) + len(step.response_ids) for step in steps),
+        "tokens/flat": sum(len(step.prompt) + len(step.response_ids) for step in steps),
     }
 
 

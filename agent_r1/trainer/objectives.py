@@ -7,12 +7,12 @@ import torch
 
 from agent_r1.algorithms.kl import kl_estimate
 from agent_r1.algorithms.losses import Denominators, PolicyLoss, PolicyTokens, importance_weights, value_loss
+from agent_r1.backends.protocols.learner import TokenBatch, TrainingSample
 from agent_r1.config.algorithms import RolloutCorrectionConfig
 from agent_r1.config.schema import ActorConfig, AggMode, Config
-from agent_r1.model.learner import Row, TokenBatch
 
 
-def denominators(rows: Sequence[Row], config: Config) -> Denominators:
+def denominators(rows: Sequence[TrainingSample], config: Config) -> Denominators:
     constant = config.actor_rollout_ref.actor.loss_scale_factor or config.data.max_response_length
     return Denominators(sum(len(row.targets) for row in rows), len(rows), constant)
 
@@ -27,7 +27,7 @@ class ActorObjective:
     computed_tokens: int = 0
     """In the rows that have a loss."""
 
-    def has_loss(self, row: Row) -> bool:
+    def has_loss(self, row: TrainingSample) -> bool:
         regularized = self.entropy_coeff != 0 or (self.config.use_kl_loss and self.config.kl_loss_coef != 0)
         return regularized or not self.policy_loss.zero_without_advantage or bool(row.fields["advantages"].any())
 

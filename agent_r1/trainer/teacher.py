@@ -6,12 +6,12 @@ from functools import cache
 
 import numpy as np
 
+from agent_r1.backends.protocols.learner import Learner, Loss, TrainingSample, UpdateResult
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.loading import load_chat_format
+from agent_r1.config.pretrained import load_model_config
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, Notify, RunError
-from agent_r1.model.learner import Learner, Loss, Row, UpdateResult
-from agent_r1.model.pretrained import load_model_config
 
 KEY = "teacher.model.path"
 SHARED_VOCABULARY = 0.9
@@ -36,7 +36,7 @@ class Teacher:
         self._ids[[token for token in self.policy_stops if self._ids[token] < 0]] = own_end
         self._stops = {*theirs.eos_ids, *self._ids[self.policy_stops].tolist()} & set(range(theirs.vocab_size))
 
-    def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
+    def score(self, rows: Sequence[TrainingSample]) -> list[np.ndarray]:
         """Each target's log-prob: at a stop token that of stopping at all, and NaN for an id without text."""
         translated = [self._translated(row) for row in rows]
         own = [row for row, _ in translated if len(row.targets)]
@@ -49,23 +49,23 @@ class Teacher:
             found.append(np.where(np.bincount(owners, minlength=len(sums)) > 0, sums, np.nan))
         return found
 
-    def _translated(self, row: Row) -> tuple[Row, np.ndarray]:
+    def _translated(self, row: TrainingSample) -> tuple[TrainingSample, np.ndarray]:
         """The row in the teacher's ids, and for each of its targets the policy's target that it spells."""
         ids = self._ids[row.tokens]
         if ids.min() >= 0:
-            return Row(ids, row.targets, {}), np.arange(len(row.targets))
+            return TrainingSample(ids, row.targets, {}), np.arange(len(row.targets))
         pieces = [[own] if own >= 0 else self._spell(int(token)) for own, token in zip(ids, row.tokens, strict=True)]
         places = np.repeat(np.arange(len(pieces)), list(map(len, pieces)))
         targets = np.flatnonzero(np.isin(places, row.targets))
         tokens = np.array([token for piece in pieces for token in piece])
-        return Row(tokens, targets, {}), np.searchsorted(row.targets, places[targets])
+        return TrainingSample(tokens, targets, {}), np.searchsorted(row.targets, places[targets])
 
-    def update(self, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
+    def update(self, rows: Sequence[TrainingSample], loss: Loss, lr: float) -> UpdateResult:
         raise NotImplementedError("A teacher is not trained.")
 
 
 def with_stops_merged(
-    model: Learner, rows: Sequence[Row], stops: Collection[int], known: Sequence[np.ndarray] | None = None
+    model: Learner, rows: Sequence[TrainingSample], stops: Collection[int], known: Sequence[np.ndarray] | None = None
 ) -> list[np.ndarray]:
     """The rows' log-probs, with that of any stop token at each stop. `known` spares scoring the rows themselves."""
     others, places = [], []
@@ -73,7 +73,7 @@ def with_stops_merged(
         for index in np.flatnonzero(np.isin(row.tokens[row.targets], list(stops))):
             at = row.targets[index]
             for stop in sorted(set(stops) - {row.tokens[at]}):
-                others.append(Row(np.append(row.tokens[:at], stop), row.targets[index : index + 1], {}))
+                others.append(TrainingSample(np.append(row.tokens[:at], stop), row.targets[index : index + 1], {}))
                 places.append((number, index))
     # In one call, so that the other stop tokens share their rows' passes.
     wanted = [*(rows if known is None else ()), *others]

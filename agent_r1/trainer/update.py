@@ -9,10 +9,10 @@ from statistics import fmean
 
 from agent_r1.algorithms.losses import POLICY_LOSSES
 from agent_r1.algorithms.schedules import entropy_coefficient, learning_rate
+from agent_r1.backends.protocols.learner import Learner, Learners, Loss, TrainingSample, UpdateResult
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
-from agent_r1.model.learner import Learner, Learners, Loss, Row, UpdateResult
-from agent_r1.trainer.credit import TrainingStep, assign_credit, policy_entropy, training_steps
+from agent_r1.trainer.advantages import TrainingStep, compute_advantages, policy_entropy, training_steps
 from agent_r1.trainer.metrics import sampled_entropy
 from agent_r1.trainer.objectives import ActorObjective, CriticObjective, denominators
 from agent_r1.trajectory import Episode
@@ -47,7 +47,7 @@ class Updater:
         self.is_half_done = False
         return metrics
 
-    def _take_step(self, learner: Learner, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
+    def _take_step(self, learner: Learner, rows: Sequence[TrainingSample], loss: Loss, lr: float) -> UpdateResult:
         # Where the learner is another process, a failure does not say whether the step was taken.
         was_half_done = self.is_half_done
         self.is_half_done |= self._config.backend != "local"
@@ -65,7 +65,7 @@ class Updater:
             )
         mini_batches = self._mini_batches(items, step)
         score_first = len(mini_batches) > 1 or self._must_rescore
-        metrics = assign_credit(items, self._learners, self._config, score_first, self._teacher)
+        metrics = compute_advantages(items, self._learners, self._config, score_first, self._teacher)
         if self._learners.critic is not None:
             metrics |= self._update_critic(mini_batches, step)
             if step <= self._config.trainer.critic_warmup:

@@ -16,7 +16,7 @@ from agent_r1.viewer.comparison import Validation, compare
 from agent_r1.viewer.files import SPLITS, RunFiles
 from agent_r1.viewer.group import read_group
 from agent_r1.viewer.metrics import curves
-from agent_r1.viewer.shelf import WATCHED, Run, Shelf, idle_seconds, status_of
+from agent_r1.viewer.run_registry import WATCHED, Run, RunRegistry, idle_seconds, status_of
 from agent_r1.viewer.trajectories import Query
 
 HEADERS = {
@@ -35,7 +35,7 @@ Json = dict[str, Any]
 
 
 def create_app(paths: Sequence[Path]) -> Flask:
-    shelf = Shelf(paths)
+    registry = RunRegistry(paths)
     app = create_service(__name__)
     app.json = _BrowserJson(app)
     # Otherwise a web page could point a name of its own at this machine, and read the runs.
@@ -48,10 +48,10 @@ def create_app(paths: Sequence[Path]) -> Flask:
         return response
 
     def run(argument: str = "run") -> Run:
-        return shelf.open(request.args[argument]) or abort(404, f"No run named {request.args[argument]} is open.")
+        return registry.open(request.args[argument]) or abort(404, f"No run named {request.args[argument]} is open.")
 
     routes: dict[str, Callable[[], Any]] = {
-        "runs": lambda: [_describe(name, files) for name, files in shelf.listing().items()],
+        "runs": lambda: [_describe(name, files) for name, files in registry.listing().items()],
         "overview": lambda: _overview(run()),
         "iterations": lambda: {**run().trajectories.iterations(), "measured_since": run().files.measured_since()},
         "trajectories": lambda: run().trajectories.search(_query(run())),

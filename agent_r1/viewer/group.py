@@ -11,7 +11,7 @@ from agent_r1.chat.hermes import read_results
 from agent_r1.chat.reply import describe_calls, read_reply
 from agent_r1.errors import RunError
 from agent_r1.viewer.files import read_rows, rollout_name
-from agent_r1.viewer.shelf import Run
+from agent_r1.viewer.run_registry import Run
 from agent_r1.viewer.spelling import CheckpointSpeller
 from agent_r1.viewer.trajectories import Row
 

@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from agent_r1 import Action, AgentEnvLoop, Observation, ToolEnv, register_flow
-from agent_r1.env.base import Transition
-from agent_r1.env.short_calls import with_short_calls
+from agent_r1.flow.environment import Transition
+from agent_r1.flow.short_calls import with_short_calls
 from recipes.gsm8k.tool import CalcGsm8kReward
 
 TAGS = re.compile(r"<tool_response>\n|\n</tool_response>")

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1 import AgentEnv, AgentEnvLoop, AgentFlowOutput, register_flow
-from agent_r1.concurrency import call
+from agent_r1.processes.concurrency import call
 from recipes.hotpotqa.env.compact_env import CompactSearchEnv
 from recipes.hotpotqa.env.loading import shared_retriever
 from recipes.hotpotqa.env.retriever import Retriever

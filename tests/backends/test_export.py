@@ -117,7 +117,7 @@ def test_a_checkpoint_written_through_the_causal_class_resumes_and_exports(famil
     learners = LocalLearners(config, chat, False, print)
     learners.load(run / "checkpoints/step_1")
     np.testing.assert_allclose(learners.policy.score([make_row(PROMPT, REPLY)])[0], logprobs(old), atol=1e-3)
-    for weight in learners.policy.network.trainable().values():
+    for weight in learners.policy.runner.trainable().values():
         assert torch.equal(learners.policy.optimizer.state[weight]["exp_avg"], weight + 1)
 
 
@@ -165,7 +165,7 @@ def test_training_starts_from_an_adapter_which_stays_the_reference(adapter, one_
     tiny.assert_sampled_by(exported, read_rollouts(run, "val_000001") + read_rollouts(tmp_path / "eval", "val_000000"))
 
     learners, rows = LocalLearners(config, chat, True, print), [make_row(PROMPT, REPLY)]
-    assert not any(weight.any() for name, weight in learners.critic.network.trainable().items() if "lora_B" in name)
+    assert not any(weight.any() for name, weight in learners.critic.runner.trainable().items() if "lora_B" in name)
     learners.critic = None
     learners.load(run / "checkpoints/step_1")
     np.testing.assert_allclose(learners.reference_logprobs(rows)[0], logprobs(start), atol=1e-4)

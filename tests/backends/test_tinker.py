@@ -16,13 +16,13 @@ from transformers import AutoModelForCausalLM
 
 from agent_r1 import cli, train
 from agent_r1.backends import choice
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.backends.tinker import service_checks
 from agent_r1.backends.tinker.download import download_adapter
 from agent_r1.backends.tinker.learner import entropy_estimate
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.keys import ignored_keys
 from agent_r1.errors import ConfigError, RunError
-from agent_r1.model.sampler import SamplingParams
 from agent_r1.trainer.main_agent_ppo import main
 from agent_r1.trainer.update import Updater
 from tests.helpers import tiny

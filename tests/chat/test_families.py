@@ -8,7 +8,7 @@ import pytest
 
 from agent_r1 import AgentEnvLoop, BaseTool, Observation, ToolResponse, read_reply, register_flow, rollout
 from agent_r1.chat.hermes import ToolCall
-from agent_r1.env.command_env import CommandEnv
+from agent_r1.flow.command_env import CommandEnv
 from agent_r1.runs.transcript import transcript
 from recipes.countdown import reward_fn as countdown
 from recipes.gsm8k import reward_fn as gsm8k

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from agent_r1 import AgentR1Error, cli
+from agent_r1.cli.scaffold.new import KINDS, MAX_NAME_LENGTH
 from agent_r1.config.recipe import installed_recipes, read_recipe
 from agent_r1.flow.base import FLOWS
-from agent_r1.scaffold.new import KINDS, MAX_NAME_LENGTH
 from agent_r1.services.managed import running_services
 from tests.helpers.support import ROOT, expand, read_metrics
 

@@ -6,8 +6,8 @@ import pytest
 
 from agent_r1 import AgentR1Error, load_config, train
 from agent_r1.data.task_split import load_tasks
-from agent_r1.env.tools import TOOLS
 from agent_r1.episodes.flows import FlowFactory
+from agent_r1.flow.tools import TOOLS
 from agent_r1.runs.naming import run_directory
 from agent_r1.trainer.preflight import check_config
 from recipes.gsm8k.tool import CalcGsm8kReward

@@ -11,7 +11,7 @@ from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.attention import TREE_ATTENTION, tree_attention
 from agent_r1.engine.chain_engine import ChainEngine
 from agent_r1.engine.cohort_engine import CohortEngine
-from agent_r1.engine.network import Network
+from agent_r1.engine.model_runner import ModelRunner
 from tests.helpers import tiny
 from tests.helpers.engine import assert_matches_plain, assert_plain_logprobs, make_sampler, sample_all
 from tests.helpers.families import FAMILIES
@@ -54,7 +54,7 @@ def test_an_unknown_cache_runs_requests_of_one_length_together(monkeypatch):
     plain, passes = FAMILIES["LFM2"].make(), []
     sampler = make_sampler(plain, eos_ids=range(30))
     assert isinstance(sampler.engine, CohortEngine)
-    sampler.engine._network.model.register_forward_hook(lambda *_: passes.append(1))
+    sampler.engine._runner.model.register_forward_hook(lambda *_: passes.append(1))
     prompts = [PROMPT, PROMPT[:5]] * 8
     assert_plain_logprobs(plain, prompts, sample_all(sampler, prompts, max_tokens=6), 1.0)
     assert len(passes) == 2 * 6
@@ -62,9 +62,9 @@ def test_an_unknown_cache_runs_requests_of_one_length_together(monkeypatch):
 
 def test_steps_that_extend_each_other_train_as_one_chain_and_chains_in_one_pass():
     rows = [make_row([first, *PROMPT[:end]], PROMPT[end : end + 5]) for first in (1, 2) for end in (10, 20, 35)]
-    network = Network(FAMILIES["Qwen3.5"].make(), False, 1024)
-    ((members, _),) = network.micro_batches(rows)
-    assert (sorted(members), network.tokens_computed) == (list(range(6)), 2 * len(PROMPT))
+    runner = ModelRunner(FAMILIES["Qwen3.5"].make(), False, 1024)
+    ((members, _),) = runner.micro_batches(rows)
+    assert (sorted(members), runner.tokens_computed) == (list(range(6)), 2 * len(PROMPT))
 
 
 def test_a_model_that_does_something_unknown_to_its_logits_keeps_doing_it():

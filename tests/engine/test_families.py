@@ -12,9 +12,9 @@ from agent_r1.backends.local.learner import LocalLearner
 from agent_r1.config.schema import OptimConfig
 from agent_r1.engine import attention, kv_pool, logprobs, tree
 from agent_r1.engine.architecture import enable_tree
+from agent_r1.engine.model_runner import ModelRunner
+from agent_r1.engine.model_traits import packing_obstacle
 from agent_r1.engine.models import enable_gradient_checkpointing
-from agent_r1.engine.network import Network
-from agent_r1.engine.traits import packing_obstacle
 from tests.helpers import tiny
 from tests.helpers.engine import (
     assert_matches_plain,
@@ -49,7 +49,7 @@ def test_values_and_their_gradients_equal_plain_rows(name):
     model, head = ours = copy.deepcopy(plain)
     pairs = tiny.branching_pairs(3, 3)
     rows = [make_row(*pair) for pair in pairs]
-    learner = LocalLearner(Network(model, enable_tree(model, 512) is None, 50, value_head=head), OptimConfig())
+    learner = LocalLearner(ModelRunner(model, enable_tree(model, 512) is None, 50, value_head=head), OptimConfig())
 
     def plain_values(ids):
         return plain[1](plain[0].base_model(input_ids=ids, use_cache=False).last_hidden_state)[0, :, 0]
@@ -80,7 +80,7 @@ def forward_passes(name):
     rng = random.Random(0)
     prompts = [[rng.randrange(300) for _ in range(rng.randint(ROPE_SWITCH + 1, 40))] for _ in range(64)]
     sampler, passes = make_sampler(FAMILIES[name].make()), []
-    sampler.engine._network.model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+    sampler.engine._runner.model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
     assert all(len(sample.token_ids) == 16 for sample in sample_all(sampler, prompts, max_tokens=16))
     return len(passes)
 
@@ -97,7 +97,7 @@ def test_a_reply_that_crosses_the_original_context_follows_plain_passes_over_eac
     sampler = make_sampler(plain, 60, step_tokens=5, device=device, tree=uses_tree)
     samples = sample_all(sampler, prompts, max_tokens=8)
     rows = [make_row(prompt, sample.token_ids) for prompt, sample in zip(prompts, samples, strict=True)]
-    for row, sample, scores in zip(rows, samples, sampler.engine._network.score(rows), strict=True):
+    for row, sample, scores in zip(rows, samples, sampler.engine._runner.score(rows), strict=True):
         with torch.no_grad():
             log_p = [plain(torch.tensor(row.tokens[None, :end])).logits[0, -1].log_softmax(-1) for end in row.targets]
         expected = [each[token] for each, token in zip(log_p, sample.token_ids, strict=True)]

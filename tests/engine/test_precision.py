@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from agent_r1 import AgentR1Error, train
 from agent_r1.engine import attention, cpu_tuning, onednn_attention
 from agent_r1.engine.architecture import enable_tree
-from agent_r1.engine.packed import can_pack
+from agent_r1.engine.packed_linear import can_pack
 from tests.helpers import tiny
 from tests.helpers.engine import assert_matches_plain
 from tests.helpers.support import ROOT, configure, read_metrics, read_rollouts
@@ -23,7 +23,7 @@ needs_instructions = pytest.mark.skipif(
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 BESIDE_THE_EMULATION = """
 import torch
-from agent_r1.engine import packed
+from agent_r1.engine import packed_linear
 
 torch.manual_seed(0)
 rows, weight, bias = torch.randn(16, 256), torch.randn(96, 256), torch.randn(96)
@@ -34,11 +34,11 @@ rounded = [each.bfloat16().requires_grad_() for each in (rows, weight, bias)]
 def products():
     output = torch.nn.functional.linear(*rounded)
     total = torch.ones_like(rounded[1]).addmm_(output.T, rounded[0])
-    return output, total, *torch.autograd.grad(output, rounded, output), packed._int8_product(weight, bias)(rows)
+    return output, total, *torch.autograd.grad(output, rounded, output), packed_linear._int8_product(weight, bias)(rows)
 
 expected = products()
 import benchmarks.emulated_precisions
-emulated = [*products(), packed._float_product(weight, bias, torch.bfloat16)(rows)]
+emulated = [*products(), packed_linear._float_product(weight, bias, torch.bfloat16)(rows)]
 for ours, theirs in zip(emulated, [*expected, expected[0]], strict=True):
     assert torch.isclose(ours, theirs, rtol=1e-6, atol=1e-5).float().mean() > 0.98
 """

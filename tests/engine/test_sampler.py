@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.engine import cpu_tuning, kv_pool
 from agent_r1.engine.engines import TreeEngine
 from agent_r1.errors import RunError
-from agent_r1.model.sampler import SamplingParams
 from tests.helpers import tiny
 from tests.helpers.engine import assert_plain_logprobs, make_sampler, sample_all
 from tests.helpers.families import FAMILIES

@@ -10,8 +10,8 @@ from agent_r1.backends.local.learner import LocalLearner
 from agent_r1.config.schema import OptimConfig
 from agent_r1.engine import logprobs, tree
 from agent_r1.engine.architecture import enable_tree
+from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.models import enable_gradient_checkpointing
-from agent_r1.engine.network import Network
 from tests.helpers import tiny
 from tests.helpers.engine import assert_matches_plain, weighted_loss
 from tests.helpers.support import make_row
@@ -56,7 +56,7 @@ def test_values_and_their_gradients_equal_plain_rows(uses_tree):
         enable_tree(model, 512)
     pairs = branching_pairs(3)
     rows = [make_row(*pair) for pair in pairs]
-    learner = LocalLearner(Network(model, uses_tree, 50, value_head=head), OptimConfig())
+    learner = LocalLearner(ModelRunner(model, uses_tree, 50, value_head=head), OptimConfig())
     for (prompt, reply), values in zip(pairs, learner.score(rows), strict=True):
         expected = plain_head(plain.model(torch.tensor([prompt + reply])).last_hidden_state)[0, len(prompt) - 1 : -1, 0]
         np.testing.assert_allclose(values, expected.detach(), atol=1e-5)
@@ -73,7 +73,7 @@ def test_bfloat16_arithmetic_stays_close(device):
     gradients = []
     for dtype in (torch.float32, torch.bfloat16):
         model.zero_grad()
-        LocalLearner(Network(model, True, 64, dtype=dtype), OptimConfig()).accumulate_gradients(rows, weighted_loss)
+        LocalLearner(ModelRunner(model, True, 64, dtype=dtype), OptimConfig()).accumulate_gradients(rows, weighted_loss)
         gradients.append(torch.cat([weight.grad.flatten() for weight in model.parameters()]))
     assert 0 < (gradients[0] - gradients[1]).norm() < 0.05 * gradients[0].norm()
 

@@ -8,7 +8,7 @@ import pytest
 from agent_r1 import AgentEnv, AgentFlowBase, AgentFlowOutput, Observation, Workflow, WorkflowOutput
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.services.http import ServiceError
-from agent_r1.trainer.credit import assign_credit, training_steps
+from agent_r1.trainer.advantages import compute_advantages, training_steps
 from tests.helpers.support import configure, make_task, play, tool_call
 
 LOOP = "agent.default_agent_flow=agent_env_loop", "agent.max_steps=3", "agent.max_concurrency=1"
@@ -148,6 +148,6 @@ def test_no_estimator_prefers_stalling_even_with_a_discount(chat, estimator):
     config = configure("actor.use_kl_loss=false")
     config.algorithm.adv_estimator, config.algorithm.gamma = estimator, 0.9
     learners = type("Learners", (), {"critic": UntrainedCritic() if ESTIMATORS.get(estimator).critic else None})
-    assign_credit(training_steps(episodes), learners, config, False)
+    compute_advantages(training_steps(episodes), learners, config, False)
     stalled, wrong, right = ([step.advantage for step in each.steps] for each in episodes)
     assert stalled[0] <= wrong[0] + 1e-9 < right[0]

@@ -31,7 +31,7 @@ from agent_r1 import (
 )
 from agent_r1.errors import FatalError
 from agent_r1.flow.evaluators import EVALUATORS
-from agent_r1.trainer.credit import _trajectories, training_steps
+from agent_r1.trainer.advantages import _trajectories, training_steps
 from agent_r1.trainer.main_agent_ppo import main
 from tests.helpers.agents import ask
 from tests.helpers.endpoint import chat_endpoint

@@ -18,9 +18,9 @@ from agent_r1 import AgentFlowBase, AgentFlowOutput, Episode, Step, Trajectory
 from agent_r1.chat import encoder
 from agent_r1.chat.format import ChatFormat
 from agent_r1.flow.base import FLOWS
-from agent_r1.packed import Packed
+from agent_r1.model_input import ModelInput
 from agent_r1.runs import rollouts
-from agent_r1.trainer.credit import training_steps
+from agent_r1.trainer.advantages import training_steps
 from tests.helpers import tiny
 from tests.helpers.formats import FAMILIES, family_format
 from tests.helpers.support import make_task, play, registered
@@ -93,7 +93,7 @@ def test_a_long_conversation_renders_as_in_transformers(stock_template, family):
 
 
 def test_packed_ids_keep_their_value_whatever_is_appended():
-    rng, pairs = random.Random(0), [(Packed.of([]), [])]
+    rng, pairs = random.Random(0), [(ModelInput.of([]), [])]
     for _ in range(300):
         (packed, ids), more = rng.choice(pairs[-5:]), rng.choices([1, 2], k=rng.randrange(4))
         pairs.append((packed.extended(more), ids + more))
@@ -123,7 +123,7 @@ def test_steps_share_their_prompts_and_users_get_lists(chat):
         assert json.loads(json.dumps(dataclasses.asdict(copy.copy(step))))["prompt_ids"] == chat.encode(prompt)
         assert type(step.prompt_ids) is list and step.prompt_ids + step.response_ids == row.tokens.tolist()
     first, second = episode.steps[:2]
-    first.prompt_ids[0] = 7
+    first.prompt_ids = [7, *first.prompt_ids[1:]]
     assert first.prompt_ids[0] == 7 and second.prompt_ids == chat.encode(prompts[1])
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from agent_r1 import AgentEnv, BaseTool, Observation, Task, ToolEnv, ToolResponse
-from agent_r1.env.copies import copy_settings, copy_task
 from agent_r1.episodes.flows import FlowFactory
 from agent_r1.episodes.runner import EpisodeRunner
+from agent_r1.flow.copies import copy_settings, copy_task
 from agent_r1.runs.rollouts import write_rollouts
 from agent_r1.trainer.metrics import rollout_metrics
 from tests.episodes.test_mistakes import ask

@@ -8,14 +8,14 @@ import numpy as np
 import torch
 
 from agent_r1.backends.local.learner import LocalLearner
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.config.schema import OptimConfig
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.cpu_tuning import speed_up_decoding
 from agent_r1.engine.engine_choice import engine_without_tree
 from agent_r1.engine.engines import TreeEngine
-from agent_r1.engine.network import Network
+from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.sampler import LocalSampler
-from agent_r1.model.sampler import SamplingParams
 from tests.helpers import tiny
 from tests.helpers.support import make_row
 
@@ -24,8 +24,8 @@ def make_sampler(
     plain, capacity=4096, step_tokens=1024, eos_ids=(), decode=str, device="cpu", dtype=torch.float32, tree=True
 ):
     model = copy.deepcopy(plain).to(device)
-    network = Network(model, tree and enable_tree(model, 512) is None, step_tokens, dtype=dtype)
-    engine = TreeEngine(network, capacity) if network.uses_tree else engine_without_tree(network, 4096 * capacity)
+    runner = ModelRunner(model, tree and enable_tree(model, 512) is None, step_tokens, dtype=dtype)
+    engine = TreeEngine(runner, capacity) if runner.uses_tree else engine_without_tree(runner, 4096 * capacity)
     speed_up_decoding(model, 512, str(dtype).removeprefix("torch."))
     return LocalSampler(engine, eos_ids, decode, ThreadPoolExecutor(1))
 
@@ -52,7 +52,7 @@ def weighted_loss(batch):
 def assert_matches_plain(model, plain, uses_tree, max_tokens, temperature, count=14):
     pairs = tiny.branching_pairs(max_tokens, count)
     rows = [make_row(prompt, reply, weight=index - 6.5) for index, (prompt, reply) in enumerate(pairs)]
-    learner = LocalLearner(Network(model, uses_tree, max_tokens, temperature), OptimConfig())
+    learner = LocalLearner(ModelRunner(model, uses_tree, max_tokens, temperature), OptimConfig())
     for (prompt, reply), row, scores in zip(pairs, rows, learner.score(rows), strict=True):
         log_p = tiny.plain_log_softmax(plain, prompt, reply, temperature)
         chosen = log_p[range(len(reply)), reply]

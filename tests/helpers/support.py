@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from agent_r1 import Task, load_config
+from agent_r1.backends.protocols.learner import TrainingSample
+from agent_r1.backends.protocols.sampler import Sample
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.flow.base import FLOWS
 from agent_r1.flow.evaluators import EVALUATORS
-from agent_r1.model.learner import Row
-from agent_r1.model.sampler import Sample
 from agent_r1.registry import load_module
 
 
@@ -39,7 +39,9 @@ def read_rollouts(folder, name):
 
 def make_row(prompt, response, **fields):
     targets = len(prompt) + np.arange(len(response))
-    return Row(np.array([*prompt, *response]), targets, {k: np.full(len(response), v) for k, v in fields.items()})
+    return TrainingSample(
+        np.array([*prompt, *response]), targets, {k: np.full(len(response), v) for k, v in fields.items()}
+    )
 
 
 def make_task(text="hello", truth=None, name="task", **columns):

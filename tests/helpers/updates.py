@@ -45,14 +45,14 @@ class Harness:
         self.warnings, self.gradients = [], []
         with_critic = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None
         self.backend = LocalLearners(config, chat, with_critic, self.warnings.append)
-        self.model = self.backend.policy.network.model
+        self.model = self.backend.policy.runner.model
         self.updater = Updater(config, self.backend, 10, self.warnings.append)
         self.backend.policy.optimizer.register_step_pre_hook(lambda *_: self.gradients.append(gradient(self.model)))
 
     def drift(self):
         """Move the policy away from the reference."""
         torch.manual_seed(1)
-        for weight in self.backend.policy.network.trainable().values():
+        for weight in self.backend.policy.runner.trainable().values():
             weight.data += 0.02 * torch.randn_like(weight)
         return self
 

@@ -13,8 +13,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from agent_r1.backends import choice, remote_sampler
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.errors import RunError, SamplerFailure
-from agent_r1.model.sampler import SamplingParams
 from tests.helpers import tiny
 from tests.helpers.support import configure, make_row
 

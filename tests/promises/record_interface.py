@@ -83,10 +83,11 @@ def _group(group, keys):
 
 
 def _registered(recipes):
-    from agent_r1.algorithms.advantages import ESTIMATORS
-    from agent_r1.algorithms.losses import POLICY_LOSSES
     from agent_r1.env.base import ENVS
     from agent_r1.env.tools import TOOLS
+
+    from agent_r1.algorithms.advantages import ESTIMATORS
+    from agent_r1.algorithms.losses import POLICY_LOSSES
     from agent_r1.flow.base import FLOWS
     from agent_r1.flow.evaluators import EVALUATORS
 

@@ -4,9 +4,9 @@ import json
 import shutil
 
 import torch
+from agent_r1.model import hermes
 
 from agent_r1 import ToolEnv
-from agent_r1.model import hermes
 from tests.helpers import tiny
 from tests.promises import stored_runs
 from tests.promises.stored.agent import add

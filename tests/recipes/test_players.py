@@ -13,7 +13,7 @@ from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.registry import load_module, load_object
 from agent_r1.services.managed import stop_services
-from agent_r1.trainer.credit import _trajectories, training_steps
+from agent_r1.trainer.advantages import _trajectories, training_steps
 from recipes.countdown.prompts import whole_puzzle
 from recipes.countdown.puzzles import Puzzle
 from recipes.webshop.data_preprocess.process_webshop import build

@@ -11,7 +11,7 @@ from agent_r1 import AgentR1Error, train
 from agent_r1.cli import main
 from agent_r1.config.load import to_yaml
 from agent_r1.config.secrets import without_secrets
-from agent_r1.engine.network import Network
+from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.runs.folder import RunFolder
 from agent_r1.trainer.update import Updater
 from tests.helpers.support import ROOT, configure, expand, make_task, play, read_metrics, tool_call, write_jsonl
@@ -56,7 +56,7 @@ def test_running_out_of_memory_takes_smaller_passes_to_the_same_weights(own_task
         "trainer.val_before_train=false",
         "trainer.test_freq=-1",
     ]
-    plain, on_tree, passes = train(configure(*settings)), Network._on_tree, []
+    plain, on_tree, passes = train(configure(*settings)), ModelRunner._on_tree, []
 
     def cramped(network, rows):
         passes.append(network.max_tokens)
@@ -65,7 +65,7 @@ def test_running_out_of_memory_takes_smaller_passes_to_the_same_weights(own_task
             raise torch.OutOfMemoryError("CUDA out of memory")
         return on_tree(network, rows)
 
-    monkeypatch.setattr(Network, "_on_tree", cramped)
+    monkeypatch.setattr(ModelRunner, "_on_tree", cramped)
     run = train(configure(*settings, "trainer.default_local_dir=cramped", "actor.ppo_max_token_len_per_gpu=128"))
     assert "ppo_max_token_len_per_gpu=64" in capsys.readouterr().out
     assert read_metrics(run)[1]["actor/grad_norm"] == pytest.approx(read_metrics(plain)[1]["actor/grad_norm"], rel=1e-4)

@@ -1,4 +1,4 @@
-"""Gradient steps on a network."""
+"""Gradient steps on a runner."""
 
 import math
 import operator
@@ -9,37 +9,37 @@ from typing import Any
 import numpy as np
 import torch
 
+from agent_r1.backends.protocols.learner import Loss, TokenBatch, TrainingSample, UpdateResult
 from agent_r1.config.schema import OptimConfig
-from agent_r1.engine.network import LESS_MEMORY, Network
+from agent_r1.engine.model_runner import LESS_MEMORY, ModelRunner
 from agent_r1.errors import RunError
-from agent_r1.model.learner import Loss, Row, TokenBatch, UpdateResult
 
 
 class LocalLearner:
     """`run(function, *args)` does the tensor work, on whichever thread it chooses."""
 
-    def __init__(self, network: Network, optim: OptimConfig, run: Callable[..., Any] = operator.call) -> None:
+    def __init__(self, runner: ModelRunner, optim: OptimConfig, run: Callable[..., Any] = operator.call) -> None:
         self._run = run
-        self.network = network
-        self._weights = list(network.trainable().values())
+        self.runner = runner
+        self._weights = list(runner.trainable().values())
         self._max_grad_norm = optim.clip_grad
         self.optimizer = torch.optim.AdamW(
             self._weights, lr=optim.lr, betas=optim.betas, weight_decay=optim.weight_decay, fused=True
         )
 
-    def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        return self._run(self.network.score, rows)
+    def score(self, rows: Sequence[TrainingSample]) -> list[np.ndarray]:
+        return self._run(self.runner.score, rows)
 
-    def update(self, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
+    def update(self, rows: Sequence[TrainingSample], loss: Loss, lr: float) -> UpdateResult:
         return self._run(self._update, rows, loss, lr)
 
-    def _update(self, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
+    def _update(self, rows: Sequence[TrainingSample], loss: Loss, lr: float) -> UpdateResult:
         def from_the_start() -> tuple[float, dict[str, float]]:
             self.optimizer.zero_grad()
-            with self.network.keeping_casts():
+            with self.runner.keeping_casts():
                 return self.accumulate_gradients(rows, loss)
 
-        total, metrics = self.network.within_memory(from_the_start)
+        total, metrics = self.runner.within_memory(from_the_start)
         if not rows:
             # Rows without loss are left out as an optimisation only, so momentum and decay still take their step.
             for weight in self._weights:
@@ -54,10 +54,10 @@ class LocalLearner:
         self.optimizer.zero_grad()
         return UpdateResult(total, grad_norm, metrics)
 
-    def accumulate_gradients(self, rows: Sequence[Row], loss: Loss) -> tuple[float, dict[str, float]]:
+    def accumulate_gradients(self, rows: Sequence[TrainingSample], loss: Loss) -> tuple[float, dict[str, float]]:
         total = 0.0
         metrics: dict[str, float] = defaultdict(float)
-        for members, outputs in self.network.micro_batches(rows):
+        for members, outputs in self.runner.micro_batches(rows):
             share, metric_shares = loss(TokenBatch.of([rows[index] for index in members], outputs))
             share.backward()
             total += share.item()
@@ -69,12 +69,12 @@ class LocalLearner:
         """The optimizer's state as "<weight name>/<moment>". Its settings are not stored: the config decides those."""
         return {
             f"{name}/{moment}": tensor
-            for name, weight in self.network.trainable().items()
+            for name, weight in self.runner.trainable().items()
             for moment, tensor in self.optimizer.state.get(weight, {}).items()
         }
 
     def load_optimizer_tensors(self, tensors: dict[str, torch.Tensor]) -> None:
-        weights = self.network.trainable()
+        weights = self.runner.trainable()
         for key, tensor in tensors.items():
             name, _, moment = key.rpartition("/")
-            self.optimizer.state[weights[name]][moment] = tensor.to(self.network.device, copy=True)
+            self.optimizer.state[weights[name]][moment] = tensor.to(self.runner.device, copy=True)

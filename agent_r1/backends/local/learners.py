@@ -12,16 +12,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from agent_r1.backends.local.learner import LocalLearner
+from agent_r1.backends.protocols.learner import POLICY_FOLDER, TrainingSample
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.turn_end import stop_at_turn_end
 from agent_r1.config.schema import Config
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.cpu_tuning import keep_freed_memory, speed_up_training
+from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.models import choose_trainable, copy_weights, enable_gradient_checkpointing, load_model
 from agent_r1.engine.multimodal import copy_processor, in_towers, is_multimodal, renamed, towers
-from agent_r1.engine.network import Network
-from agent_r1.model.fingerprint import write_fingerprint
-from agent_r1.model.learner import POLICY_FOLDER, Row
+from agent_r1.engine.reference_logprobs import write_fingerprint
 
 T = TypeVar("T")
 
@@ -46,19 +46,19 @@ class LocalLearners:
         config = self._config
         torch.manual_seed(config.trainer.seed)
         model = config.actor_rollout_ref.model
-        network = self._load_network(model.path, model.enable_gradient_checkpointing, "policy")
-        self._adapter = choose_trainable(network.model, model)
-        self.policy = LocalLearner(network, config.actor_rollout_ref.actor.optim, self._run)
+        runner = self._load_network(model.path, model.enable_gradient_checkpointing, "policy")
+        self._adapter = choose_trainable(runner.model, model)
+        self.policy = LocalLearner(runner, config.actor_rollout_ref.actor.optim, self._run)
         self.critic = self._load_critic() if with_critic else None
-        self._reference: Network | None = None
+        self._reference: ModelRunner | None = None
         self._starting_adapter: dict[str, torch.Tensor] = {}
         if config.needs_reference and model.lora_adapter_path:
-            self._starting_adapter = {name: weight.detach().clone() for name, weight in network.trainable().items()}
+            self._starting_adapter = {name: weight.detach().clone() for name, weight in runner.trainable().items()}
         if config.needs_reference and self._adapter is None:
             self._reference = self._load_network(model.path, False, None)
             self._reference.model.requires_grad_(False)
 
-    def _load_network(self, path: str, checkpointing: bool, role: str | None) -> Network:
+    def _load_network(self, path: str, checkpointing: bool, role: str | None) -> ModelRunner:
         settings = self._config.actor_rollout_ref
         model = load_model(path, self._config.trainer.device, settings.model.trust_remote_code)
         obstacle = enable_tree(model, self._max_length) if settings.model.use_prefix_tree else "use_prefix_tree is off"
@@ -67,7 +67,7 @@ class LocalLearners:
         speed_up_training(model)
         if checkpointing:
             enable_gradient_checkpointing(model)
-        return Network(
+        return ModelRunner(
             model,
             uses_tree=obstacle is None,
             max_tokens=settings.actor.ppo_max_token_len_per_gpu,
@@ -80,18 +80,18 @@ class LocalLearners:
         model, critic = self._config.actor_rollout_ref.model, self._config.critic
         checkpointing = critic.model.enable_gradient_checkpointing
         checkpointing = model.enable_gradient_checkpointing if checkpointing is None else checkpointing
-        network = self._load_network(critic.model.path or model.path, checkpointing, "critic")
-        choose_trainable(network.model, model.model_copy(update={"lora_adapter_path": None}))
-        unused_head = network.model.get_output_embeddings()
-        if unused_head.weight is not network.model.get_input_embeddings().weight:
+        runner = self._load_network(critic.model.path or model.path, checkpointing, "critic")
+        choose_trainable(runner.model, model.model_copy(update={"lora_adapter_path": None}))
+        unused_head = runner.model.get_output_embeddings()
+        if unused_head.weight is not runner.model.get_input_embeddings().weight:
             unused_head.requires_grad_(False)
-        network.value_head = torch.nn.Linear(unused_head.in_features, 1, device=network.device)
+        runner.value_head = torch.nn.Linear(unused_head.in_features, 1, device=runner.device)
         # From zero, so that the first advantages hold no noise from a random head.
-        for weight in network.value_head.parameters():
+        for weight in runner.value_head.parameters():
             torch.nn.init.zeros_(weight)
-        return LocalLearner(network, critic.optim, self._run)
+        return LocalLearner(runner, critic.optim, self._run)
 
-    def reference_logprobs(self, rows: Sequence[Row]) -> list[np.ndarray]:
+    def reference_logprobs(self, rows: Sequence[TrainingSample]) -> list[np.ndarray]:
         if self._reference is not None:
             return self._run(self._reference.score, rows)
         if self._starting_adapter:
@@ -100,20 +100,20 @@ class LocalLearners:
         with self._adapter.disable_adapter():
             return self.policy.score(rows)
 
-    def _score_with_starting_adapter(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        weights = self.policy.network.trainable()
+    def _score_with_starting_adapter(self, rows: Sequence[TrainingSample]) -> list[np.ndarray]:
+        weights = self.policy.runner.trainable()
         current = {name: weight.data for name, weight in weights.items()}
         try:
             for name, weight in weights.items():
                 weight.data = self._starting_adapter[name]
-            return self.policy.network.score(rows)
+            return self.policy.runner.score(rows)
         finally:
             for name, weight in weights.items():
                 weight.data = current[name]
 
     def take_metrics(self) -> dict[str, float]:
         counters: dict[str, Any] = {"reference": self._reference}
-        counters |= {role: learner.network for role, learner in self._learners().items()}
+        counters |= {role: learner.runner for role, learner in self._learners().items()}
         metrics = {}
         for name, counter in counters.items():
             if counter is not None:
@@ -125,20 +125,20 @@ class LocalLearners:
 
     def save_policy(self, folder: Path) -> None:
         """For transformers or, with LoRA, for peft."""
-        (self._adapter or self.policy.network.model).save_pretrained(folder)
+        (self._adapter or self.policy.runner.model).save_pretrained(folder)
 
     def save(self, folder: Path) -> None:
         self.save_policy(folder / POLICY_FOLDER)
         self._chat.tokenizer.save_pretrained(folder / POLICY_FOLDER)
         stop_at_turn_end(folder / POLICY_FOLDER, self._chat.tokenizer)
-        if is_multimodal(self.policy.network.model.config):
+        if is_multimodal(self.policy.runner.model.config):
             copy_processor(self._config.actor_rollout_ref.model.path, folder / POLICY_FOLDER)
-        exact = replace(self.policy.network, dtype=torch.float32, temperature=1.0)
+        exact = replace(self.policy.runner, dtype=torch.float32, temperature=1.0)
         write_fingerprint(folder / POLICY_FOLDER, partial(self._run, exact.score), self._chat.tokenizer, "float32")
         for role, learner in self._learners().items():
             save_file(learner.optimizer_tensors(), folder / f"{role}_optimizer.safetensors")
         if self.critic:
-            weights = {name: weight.detach() for name, weight in self.critic.network.trainable().items()}
+            weights = {name: weight.detach() for name, weight in self.critic.runner.trainable().items()}
             save_file(weights, folder / "critic.safetensors")
 
     def load(self, folder: Path) -> None:
@@ -153,22 +153,22 @@ class LocalLearners:
         else:
             # Through transformers, since it may store weights under other names and in several files.
             trusted = self._config.actor_rollout_ref.model.trust_remote_code
-            copy_weights(load_model(policy, "cpu", trusted, complete=True), self.policy.network.model)
+            copy_weights(load_model(policy, "cpu", trusted, complete=True), self.policy.runner.model)
         if self.critic:
-            weights = self.critic.network.trainable()
+            weights = self.critic.runner.trainable()
             saved = renamed(load_file(folder / "critic.safetensors"), weights)
             for name, weight in weights.items():
                 weight.detach().copy_(saved[name])
         for role, learner in self._learners().items():
-            learner.load_optimizer_tensors(_read_moments(folder / f"{role}_optimizer.safetensors", learner.network))
+            learner.load_optimizer_tensors(_read_moments(folder / f"{role}_optimizer.safetensors", learner.runner))
 
     def close(self) -> None:
         self.executor.shutdown()
 
 
-def _read_moments(file: Path, network: Network) -> dict[str, torch.Tensor]:
+def _read_moments(file: Path, runner: ModelRunner) -> dict[str, torch.Tensor]:
     """An older checkpoint of a multimodal model names them as in its language model alone, or has some for towers."""
-    unused = towers(network.model)
+    unused = towers(runner.model)
     stored = {key: tensor for key, tensor in load_file(file).items() if not in_towers(key, unused)}
     moments = {key.rpartition("/")[2] for key in stored}
-    return renamed(stored, (f"{name}/{moment}" for name in network.trainable() for moment in moments))
+    return renamed(stored, (f"{name}/{moment}" for name in runner.trainable() for moment in moments))

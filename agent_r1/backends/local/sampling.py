@@ -14,8 +14,8 @@ from agent_r1.engine.cpu_tuning import speed_up_decoding
 from agent_r1.engine.engine_choice import engine_without_tree
 from agent_r1.engine.engines import Engine, TreeEngine
 from agent_r1.engine.kv_pool import bytes_per_token
-from agent_r1.engine.network import Network
-from agent_r1.engine.packed import can_pack
+from agent_r1.engine.model_runner import ModelRunner
+from agent_r1.engine.packed_linear import can_pack
 from agent_r1.engine.sampler import LocalSampler
 from agent_r1.errors import ConfigError
 
@@ -27,30 +27,30 @@ class SharedWeights:
     """
 
     def __init__(self, learners: LocalLearners, config: Config, chat: ChatFormat) -> None:
-        self._policy = network = learners.policy.network
+        self._policy = runner = learners.policy.runner
         executor = learners.executor
         if config.trainer.max_staleness:
-            network, executor = replace(network, model=copy.deepcopy(network.model)), ThreadPoolExecutor(1, "sampling")
+            runner, executor = replace(runner, model=copy.deepcopy(runner.model)), ThreadPoolExecutor(1, "sampling")
         dtype = config.actor_rollout_ref.rollout.dtype
         if dtype and config.trainer.device == "cpu":
             if not can_pack(dtype):
                 raise ConfigError(f"This CPU has no instructions for {dtype}. Remove actor_rollout_ref.rollout.dtype.")
             # Only the linear layers gain from fewer bits.
-            network = replace(network, dtype=torch.float32)
+            runner = replace(runner, dtype=torch.float32)
         elif dtype:
-            network = replace(network, dtype=getattr(torch, dtype))
-        self._network = network
+            runner = replace(runner, dtype=getattr(torch, dtype))
+        self._runner = runner
         # Its trial passes come first: tuned layers would keep a copy of weights that a checkpoint may yet replace.
-        engine = executor.submit(_make_engine, network, config, chat).result()
+        engine = executor.submit(_make_engine, runner, config, chat).result()
         self._decoding_layers = speed_up_decoding(
-            network.model, config.data.max_response_length, dtype or config.actor_rollout_ref.model.dtype
+            runner.model, config.data.max_response_length, dtype or config.actor_rollout_ref.model.dtype
         )
         self.sampler = LocalSampler(engine, chat.eos_ids, partial(chat.decode, keep_special=True), executor)
 
     @torch.no_grad()
     def push(self) -> None:
-        if self._network.model is not self._policy.model:
-            own = self._network.trainable()
+        if self._runner.model is not self._policy.model:
+            own = self._runner.trainable()
             for name, weight in self._policy.trainable().items():
                 own[name].copy_(weight)
 
@@ -65,11 +65,11 @@ class SharedWeights:
         return {"tokens/sampler": computed}
 
 
-def _make_engine(network: Network, config: Config, chat: ChatFormat) -> Engine:
+def _make_engine(runner: ModelRunner, config: Config, chat: ChatFormat) -> Engine:
     cache_bytes = config.actor_rollout_ref.rollout.cache_gb * 1e9
-    if not network.uses_tree:
-        return engine_without_tree(network, cache_bytes)
-    token_bytes = bytes_per_token(network)
+    if not runner.uses_tree:
+        return engine_without_tree(runner, cache_bytes)
+    token_bytes = bytes_per_token(runner)
     capacity = int(cache_bytes / token_bytes)
     longest = config.data.longest_row(chat.context_length)
     if capacity < longest:
@@ -77,4 +77,4 @@ def _make_engine(network: Network, config: Config, chat: ChatFormat) -> Engine:
             f"The sampler's cache holds {capacity} tokens, but one prompt and reply may have {longest}. "
             f"Raise actor_rollout_ref.rollout.cache_gb above {longest * token_bytes / 1e9:.2g}."
         )
-    return TreeEngine(network, capacity)
+    return TreeEngine(runner, capacity)

@@ -9,18 +9,18 @@ import numpy as np
 import tinker
 
 from agent_r1.backends.merging import merge
+from agent_r1.backends.protocols.learner import POLICY_FOLDER, TrainingSample
 from agent_r1.backends.tinker.download import download_adapter
 from agent_r1.backends.tinker.learner import TinkerLearner, end_to_end, target_places
 from agent_r1.backends.tinker.pointer import how_to_download, read_pointer, write_pointer
 from agent_r1.backends.tinker.sampler import TinkerSampler
 from agent_r1.backends.tinker.service import Service
 from agent_r1.chat.format import ChatFormat
+from agent_r1.config.pretrained import absolute_path
 from agent_r1.config.schema import Config
+from agent_r1.engine.reference_logprobs import write_fingerprint
 from agent_r1.errors import RunError
 from agent_r1.files import PARTIAL_SUFFIX, atomic
-from agent_r1.model.fingerprint import write_fingerprint
-from agent_r1.model.learner import POLICY_FOLDER, Row
-from agent_r1.model.pretrained import absolute_path
 
 EXPORT_TTL_SECONDS = 6 * 3600
 IF_STATE_IS_GONE = (
@@ -74,7 +74,7 @@ class TinkerLearners:
         created = self._service.client.create_sampling_client(base_model=self._model)
         return self._service.wait("opening the reference model", created)
 
-    def reference_logprobs(self, rows: Sequence[Row]) -> list[np.ndarray]:
+    def reference_logprobs(self, rows: Sequence[TrainingSample]) -> list[np.ndarray]:
         merged = merge(rows, with_last_target=True)
         self._reference_tokens += sum(len(row.tokens) for row in merged)
         answers = [self._reference.compute_logprobs(tinker.ModelInput.from_ints(row.tokens.tolist())) for row in merged]

@@ -14,10 +14,10 @@ import tinker
 import torch
 
 from agent_r1.backends.merging import MergedRow, merge
+from agent_r1.backends.protocols.learner import Loss, TokenBatch, TrainingSample, UpdateResult
 from agent_r1.backends.tinker.service import Service
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
-from agent_r1.model.learner import Loss, Row, TokenBatch, UpdateResult
 
 TORCH_ADAM_EPS = 1e-8
 GRAD_NORM_METRIC = "unclipped_grad_l2:mean"
@@ -41,12 +41,12 @@ class TinkerLearner:
         )
         return self._service.wait("creating the adapter", created, "Check actor_rollout_ref.model.lora_rank and path.")
 
-    def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
+    def score(self, rows: Sequence[TrainingSample]) -> list[np.ndarray]:
         merged = merge(rows, with_last_target=True)
         logprobs = self._forward(merged)
         return [logprobs[places] for places in target_places(merged)]
 
-    def update(self, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
+    def update(self, rows: Sequence[TrainingSample], loss: Loss, lr: float) -> UpdateResult:
         if not rows:
             # Rows without loss are left out as an optimisation only, so momentum and decay still take their step.
             return UpdateResult(0.0, self._step([_datum(np.zeros(2), np.zeros(1))], lr), {})

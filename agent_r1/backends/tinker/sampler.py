@@ -2,10 +2,10 @@
 
 import tinker
 
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.backends.remote_sampler import RemoteSampler
 from agent_r1.backends.tinker.service import Service
 from agent_r1.chat.format import ChatFormat
-from agent_r1.model.sampler import SamplingParams
 
 SEEDS = 2**31
 

@@ -8,9 +8,9 @@ from typing import Literal, TypeVar
 
 import tinker
 
-from agent_r1.concurrency import in_thread
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, RunError, suggest
+from agent_r1.processes.concurrency import in_thread
 
 T = TypeVar("T")
 HANDSHAKE_SECONDS = 60.0

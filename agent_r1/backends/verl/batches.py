@@ -9,9 +9,9 @@ import torch
 from verl.utils.tensordict_utils import get_tensordict
 
 from agent_r1.backends.merging import MergedRow
+from agent_r1.backends.protocols.learner import Loss, TokenBatch
 from agent_r1.backends.verl.rows import TreeRow, filled
 from agent_r1.backends.verl.tree_pass import COLUMNS
-from agent_r1.model.learner import Loss, TokenBatch
 
 OUR_NAMES = {"log_probs": "logprobs", "entropy": "entropy", "values": "values"}
 

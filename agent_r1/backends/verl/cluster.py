@@ -18,8 +18,8 @@ from agent_r1.backends.verl.settings import takes_gpu_slots
 from agent_r1.backends.vllm import settings as vllm
 from agent_r1.config.schema import Config
 from agent_r1.errors import AgentR1Error, ConfigError, RunError
-from agent_r1.isolation.nodes import nodes_offered
 from agent_r1.processes.signals import handlers_restored
+from agent_r1.processes.workers.nodes import nodes_offered
 
 NO_TELEMETRY = vllm.NO_TELEMETRY | {"RAY_USAGE_STATS_ENABLED": "0"}
 LOOPBACK = vllm.LOOPBACK | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

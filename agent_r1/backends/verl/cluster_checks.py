@@ -19,10 +19,10 @@ from agent_r1.backends.verl.settings import (
 from agent_r1.backends.vllm import settings as vllm
 from agent_r1.backends.vllm.server_checks import CPU_INSTALL_ADVICE
 from agent_r1.backends.vllm.settings import ROLLOUT
+from agent_r1.config.pretrained import load_model_config
 from agent_r1.config.schema import Config
 from agent_r1.engine.multimodal import is_multimodal
 from agent_r1.errors import ConfigError, install_advice
-from agent_r1.model.pretrained import load_model_config
 
 VERSIONS = {"verl": "==0.9.1", "transformers": ">=5.9,<5.11", "ray": ">=2.41", "fastapi": "", "cachetools": ""}
 TRL_THAT_VERL_TAKES = "<1"

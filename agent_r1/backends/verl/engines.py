@@ -18,15 +18,15 @@ from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDP
 from agent_r1.backends.verl.cluster import ENGINE_VENDOR
 from agent_r1.backends.verl.tree_pass import COLUMNS, TreePass, switch_to_tree
 from agent_r1.engine.adapters import load_adapter
+from agent_r1.engine.model_traits import packing_obstacle
 from agent_r1.engine.models import freeze_all_but
-from agent_r1.engine.traits import packing_obstacle
 from agent_r1.errors import RunError
 
 WHERE = {"backend": "fsdp2", "device": ["cuda", "cpu"], "vendor": ENGINE_VENDOR}
 
 
 @dataclass(frozen=True)
-class Wishes:
+class EngineOverrides:
     """Our settings that verl's config has no place for."""
 
     train_only: list[str]
@@ -37,7 +37,7 @@ class Wishes:
 @EngineRegistry.register("language_model", **WHERE)
 class PolicyEngine(FSDPEngineWithLMHead):
     engine_config: Any
-    wishes: Wishes
+    overrides: EngineOverrides
     gives_values = False
 
     def _build_module(self) -> Any:
@@ -57,10 +57,10 @@ class PolicyEngine(FSDPEngineWithLMHead):
             is_capped = getattr(config, "attn_logit_softcapping", None)
             self.model_config.hf_config._attn_implementation = "eager" if is_capped else None
         module = super()._build_module()
-        if self.wishes.train_only and not self.model_config.lora_rank:
-            freeze_all_but(module, self.wishes.train_only)
+        if self.overrides.train_only and not self.model_config.lora_rank:
+            freeze_all_but(module, self.overrides.train_only)
         self.tree_obstacle = self._obstacle_in_settings() or switch_to_tree(
-            module, self.wishes.max_length, self.gives_values
+            module, self.overrides.max_length, self.gives_values
         )
         self.packs_rows = self.use_remove_padding and self._may_pack(module)
         return module
@@ -79,7 +79,7 @@ class PolicyEngine(FSDPEngineWithLMHead):
 
     def _obstacle_in_settings(self) -> str | None:
         obstacles = {
-            "use_prefix_tree is off": not self.wishes.use_prefix_tree,
+            "use_prefix_tree is off": not self.overrides.use_prefix_tree,
             "sequence parallelism is on": self.ulysses_sequence_parallel_size > 1,
             "use_fused_kernels is on": self.model_config.use_fused_kernels,
             "use_liger is on": self.model_config.use_liger,

@@ -22,7 +22,7 @@ def started(options: Mapping[str, Any]) -> Iterator[str]:
     ours, theirs = socket.socketpair()
     with ours, ours.makefile("rw") as channel, tempfile.TemporaryFile("w+", errors="replace") as log:
         with theirs:
-            command = python_command(f"{__name__}:main", light=True)
+            command = python_command(f"{__name__}:main")
             head = start(command, stdout=log, stderr=log, pass_fds=[theirs], grace=STOP_SECONDS)
         try:
             print(json.dumps(options), file=channel, flush=True)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from agent_r1.backends.merging import MergedRow, merge
+from agent_r1.backends.protocols.learner import Loss, TrainingSample, UpdateResult
 from agent_r1.backends.verl.rows import TREE_FILLER, deal, trees
 from agent_r1.errors import Notify
-from agent_r1.model.learner import Loss, Row, UpdateResult
 
 CallRanks = Callable[[str, list[tuple[Any, ...]]], list[Any]]
 """Runs a method of every rank's worker, each with its own arguments."""
@@ -37,12 +37,12 @@ class ShardedLearner:
     with_entropy: bool = False
     tokens_computed: int = 0
 
-    def score(self, rows: Sequence[Row]) -> list[np.ndarray]:
-        bare = [Row(row.tokens, row.targets, {}) for row in rows]
+    def score(self, rows: Sequence[TrainingSample]) -> list[np.ndarray]:
+        bare = [TrainingSample(row.tokens, row.targets, {}) for row in rows]
         scores = {index: values for share in self._call("score", bare) for index, values in share.items()}
         return [scores[index] for index in range(len(rows))]
 
-    def update(self, rows: Sequence[Row], loss: Loss, lr: float) -> UpdateResult:
+    def update(self, rows: Sequence[TrainingSample], loss: Loss, lr: float) -> UpdateResult:
         reports = [report for report in self._call("learn", rows, loss, lr, self.with_entropy) if report]
         metrics: dict[str, float] = defaultdict(float)
         for _, shares in reports:
@@ -50,7 +50,7 @@ class ShardedLearner:
                 metrics[name] += share
         return UpdateResult(metrics.pop("loss", 0.0), reports[0][0], dict(metrics))
 
-    def _call(self, method: str, rows: Sequence[Row], *args: Any) -> list[Any]:
+    def _call(self, method: str, rows: Sequence[TrainingSample], *args: Any) -> list[Any]:
         layout = self.layouts[0]
         merged: Sequence[MergedRow]
         if layout.tree_obstacle:

@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 
 from agent_r1.algorithms.losses import POLICY_LOSSES
+from agent_r1.backends.protocols.learner import POLICY_FOLDER, TrainingSample
 from agent_r1.backends.verl.cluster import failures_explained, gather
 from agent_r1.backends.verl.learner import make_learners
 from agent_r1.backends.verl.settings import takes_gpu_slots
@@ -18,9 +19,8 @@ from agent_r1.backends.verl.worker import Worker
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.turn_end import stop_at_turn_end
 from agent_r1.config.schema import Config
+from agent_r1.engine.reference_logprobs import write_fingerprint
 from agent_r1.errors import Notify
-from agent_r1.model.fingerprint import write_fingerprint
-from agent_r1.model.learner import POLICY_FOLDER, Row
 
 DOING = {
     "build": "loading the models",
@@ -70,7 +70,7 @@ class VerlLearners:
     def _call_all(self, method: str, *arguments: Any) -> list[Any]:
         return self._call(method, [arguments] * self.ranks.world_size)
 
-    def reference_logprobs(self, rows: Sequence[Row]) -> list[np.ndarray]:
+    def reference_logprobs(self, rows: Sequence[TrainingSample]) -> list[np.ndarray]:
         return self._learners["reference"].score(rows)
 
     def take_metrics(self) -> dict[str, float]:

@@ -9,12 +9,12 @@ from itertools import pairwise
 import numpy as np
 
 from agent_r1.backends.merging import MergedRow
+from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.engine.chains import chains, shared_length
 from agent_r1.engine.tree import pack
-from agent_r1.model.learner import Row
 
 
-def _inputs(rows: Sequence[Row]) -> list[np.ndarray]:
+def _inputs(rows: Sequence[TrainingSample]) -> list[np.ndarray]:
     return [row.tokens[: row.targets[-1]] for row in rows]
 
 
@@ -29,21 +29,21 @@ class TreeRow(MergedRow):
     """The node that predicts each label."""
 
     @classmethod
-    def of(cls, steps: dict[int, Row]) -> "TreeRow":
+    def of(cls, steps: dict[int, TrainingSample]) -> "TreeRow":
         rows = list(steps.values())
         (tree,) = pack(_inputs(rows), sys.maxsize)
         labels = np.concatenate([row.tokens[row.targets] for row in rows])
         predictors = np.concatenate([tree.paths[number][row.targets - 1] for number, row in enumerate(rows)])
         spans = pairwise(np.cumsum([0, *(len(row.targets) for row in rows)]))
-        own = {index: Row(labels, np.arange(*next(spans)), row.fields) for index, row in steps.items()}
+        own = {index: TrainingSample(labels, np.arange(*next(spans)), row.fields) for index, row in steps.items()}
         return cls(tree.tokens, own, tree.positions, tree.subtree_ends, labels, predictors)
 
 
 FILLER = MergedRow(np.zeros(2, dtype=np.int32), {})
-TREE_FILLER = replace(TreeRow.of({0: Row(np.zeros(3, dtype=np.int32), np.array([1, 2]), {})}), steps={})
+TREE_FILLER = replace(TreeRow.of({0: TrainingSample(np.zeros(3, dtype=np.int32), np.array([1, 2]), {})}), steps={})
 
 
-def trees(rows: Sequence[Row], ranks: int, max_tokens: int, max_leaves: int | None = None) -> list[TreeRow]:
+def trees(rows: Sequence[TrainingSample], ranks: int, max_tokens: int, max_leaves: int | None = None) -> list[TreeRow]:
     """As few rounds of passes as the limit allows, and even trees, since a round lasts as long as its largest."""
     inputs = _inputs(rows)
     found = list(chains(inputs))

@@ -6,12 +6,12 @@ from uuid import uuid4
 
 import ray
 
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.backends.remote_sampler import RemoteSampler
 from agent_r1.backends.verl.cluster import failures_explained
 from agent_r1.backends.vllm.settings import sampling_arguments
 from agent_r1.chat.format import ChatFormat
 from agent_r1.errors import RunError
-from agent_r1.model.sampler import SamplingParams
 
 
 class ReplicaSampler(RemoteSampler):

@@ -4,14 +4,16 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from hydra import compose, initialize_config_dir
-from omegaconf import DictConfig, OmegaConf
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from agent_r1.backends import versions
 from agent_r1.backends.vllm.settings import exact_logprob_modes
 from agent_r1.config.keys import flatten
+from agent_r1.config.pretrained import absolute_path
 from agent_r1.config.schema import Config, FSDPConfig, OptimConfig
-from agent_r1.model.pretrained import absolute_path
 
 TRANSFORMERS_SAMPLER = "transformers"
 NO_REPLICAS = "server"
@@ -22,8 +24,7 @@ def verl_settings(config: Config, context_length: int | None = None) -> DictConf
     """verl's `ppo_trainer` defaults, then what our keys say, then what passes through under `verl.`."""
     spec = importlib.util.find_spec("verl")
     assert spec is not None and spec.origin is not None
-    with initialize_config_dir(str(Path(spec.origin).parent / "trainer/config"), version_base=None):
-        settings = compose("ppo_trainer")
+    settings = _composed(Path(spec.origin).parent / "trainer/config", "ppo_trainer")
     ours = {
         "actor_rollout_ref": {
             "model": _model(config, config.actor_rollout_ref.model.path) | _starting_adapter(config),
@@ -37,6 +38,15 @@ def verl_settings(config: Config, context_length: int | None = None) -> DictConf
     }
     for key, value in (flatten(ours) | flatten(config.verl)).items():
         OmegaConf.update(settings, key, value, force_add=True)
+    return settings
+
+
+def _composed(folder: Path, name: str) -> DictConfig:
+    """Compose a Hydra config with a loader of its own. Hydra's global one may be the calling program's."""
+    loader = ConfigLoaderImpl(create_config_search_path(str(folder)))
+    settings = loader.load_configuration(name, [], RunMode.RUN, from_shell=False)
+    with open_dict(settings):
+        del settings["hydra"]
     return settings
 
 

@@ -13,14 +13,14 @@ from verl.utils.device import get_device_name
 from verl.workers.rollout import base
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry, TokenOutput
 
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.backends.verl.settings import TRANSFORMERS_SAMPLER
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.engine_choice import engine_without_tree
 from agent_r1.engine.engines import TreeEngine
+from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.models import auto_class, load_model
-from agent_r1.engine.network import Network
 from agent_r1.engine.sampler import LocalSampler
-from agent_r1.model.sampler import SamplingParams
 
 CACHED_ROWS = 64
 CACHE_BYTES_WITHOUT_TREE = 4e9
@@ -41,7 +41,7 @@ class Server:
         else:
             self._model = load_model(path, device, trust_remote_code)
         uses_tree = enable_tree(self._model, config.max_model_len) is None
-        network = Network(self._model, uses_tree, config.max_num_batched_tokens, dtype=getattr(torch, config.dtype))
+        network = ModelRunner(self._model, uses_tree, config.max_num_batched_tokens, dtype=getattr(torch, config.dtype))
         self.engine = (
             TreeEngine(network, CACHED_ROWS * config.max_model_len)
             if uses_tree

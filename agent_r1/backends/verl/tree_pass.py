@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.backends.verl.rows import TreeRow
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.attention import TREE_ATTENTION
-from agent_r1.engine.probe import plain_scores
-from agent_r1.engine.tree import PrefixTree, TreeVisibility
-from agent_r1.model.learner import Row
+from agent_r1.engine.equivalence_check import plain_scores
+from agent_r1.engine.tree import PrefixTree, TreeAttention
 
 COLUMNS = {"input_ids": "tokens", "position_ids": "positions"} | {
     name: name for name in ("subtree_ends", "labels", "predictors")
@@ -29,7 +29,7 @@ class TreePass:
         tree = PrefixTree(tokens.cpu().numpy(), positions.cpu().numpy(), ends.cpu().numpy(), {})
         inputs = {"input_ids": tokens[None], "position_ids": positions[None]}
         head = {} if self._for_values else {"logits_to_keep": self._needed}
-        return {**inputs, **head, "visibility": TreeVisibility(tree, tokens.device)}
+        return {**inputs, **head, "attention_metadata": TreeAttention(tree, tokens.device)}
 
     def outputs(self, logits: torch.Tensor, temperature: float = 1, entropy: bool = False) -> dict[str, torch.Tensor]:
         """One number for each label."""
@@ -58,14 +58,14 @@ def switch_to_tree(model: Any, max_length: int, for_values: bool) -> str | None:
     return verdict[0]
 
 
-def _plain_values(model: Any, rows: Sequence[Row]) -> np.ndarray:
+def _plain_values(model: Any, rows: Sequence[TrainingSample]) -> np.ndarray:
     passes = [model(input_ids=torch.as_tensor(row.tokens[None, :-1]), use_cache=False) for row in rows]
     return torch.cat([each.logits.flatten() for each in passes]).float().numpy()
 
 
-def _on_tree(model: Any, rows: Sequence[Row], for_values: bool) -> np.ndarray:
+def _on_tree(model: Any, rows: Sequence[TrainingSample], for_values: bool) -> np.ndarray:
     # One more row has a node that predicts nothing, to see that the model heeds `logits_to_keep`.
-    tree = TreeRow.of({**dict(enumerate(rows)), -1: Row(np.array([0, 1, 2]), np.array([2]), {})})
+    tree = TreeRow.of({**dict(enumerate(rows)), -1: TrainingSample(np.array([0, 1, 2]), np.array([2]), {})})
     trial = TreePass({name: torch.as_tensor(getattr(tree, own)) for name, own in COLUMNS.items()}, for_values)
     (scores,) = trial.outputs(model(**trial.inputs(), use_cache=False).logits).values()
     return scores[:-1].numpy()

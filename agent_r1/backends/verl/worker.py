@@ -16,13 +16,13 @@ from verl.workers.config import TrainingWorkerConfig
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from agent_r1.backends.merging import MergedRow
+from agent_r1.backends.protocols.learner import POLICY_FOLDER, Loss
 from agent_r1.backends.verl import engines, transformers_replica  # noqa: F401  # The second registers with verl.
 from agent_r1.backends.verl.batches import Batch
 from agent_r1.backends.verl.learner import Layout
 from agent_r1.backends.verl.settings import NO_REPLICAS
 from agent_r1.config.schema import ModelConfig
 from agent_r1.errors import RunError
-from agent_r1.model.learner import POLICY_FOLDER, Loss
 
 Role = Literal["policy", "reference", "critic"]
 SHARDS_FOLDER = "verl"
@@ -41,9 +41,9 @@ class Worker(ActorRolloutRefWorker):
             self.role = self.role.replace("_rollout", "")
         self._critic_settings = settings.critic if with_critic else None
         longest = settings.actor_rollout_ref.rollout.max_model_len
-        wishes = engines.Wishes(ours.train_only, ours.use_prefix_tree, longest)
-        self.actor_worker_cls = partial(_training_worker, wishes)
-        self.ref_worker_cls = partial(_training_worker, replace(wishes, train_only=[]))
+        overrides = engines.EngineOverrides(ours.train_only, ours.use_prefix_tree, longest)
+        self.actor_worker_cls = partial(_training_worker, overrides)
+        self.ref_worker_cls = partial(_training_worker, replace(overrides, train_only=[]))
         self._roles: dict[str, Any] = {}
 
     def build(self, run_folder: Path) -> dict[str, Layout]:
@@ -142,7 +142,7 @@ def _layout(engine: Any) -> Layout:
     return Layout(place, ranks, limits, engine.tree_obstacle, engine.packs_rows)
 
 
-def _training_worker(wishes: engines.Wishes, config: TrainingWorkerConfig) -> TrainingWorker:
+def _training_worker(overrides: engines.EngineOverrides, config: TrainingWorkerConfig) -> TrainingWorker:
     worker = TrainingWorker(config)
-    worker.engine.wishes = wishes
+    worker.engine.overrides = overrides
     return worker

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from agent_r1.backends.vllm import settings
+from agent_r1.config.pretrained import absolute_path
 from agent_r1.config.schema import Config
 from agent_r1.errors import RunError
-from agent_r1.model.pretrained import absolute_path
 from agent_r1.processes.supervisor import start
 
 HOST = "127.0.0.1"

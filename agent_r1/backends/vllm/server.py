@@ -14,6 +14,9 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from agent_r1.backends.protocols.backend import Backend
+from agent_r1.backends.protocols.learner import Learners, TrainingSample
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.backends.remote_sampler import RemoteSampler, blamed_on_the_sampler
 from agent_r1.backends.vllm import process
 from agent_r1.backends.vllm.server_checks import check_server
@@ -21,9 +24,6 @@ from agent_r1.backends.vllm.settings import ROLLOUT, check_heads, sampling_argum
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, RunError
-from agent_r1.model.backend import Backend
-from agent_r1.model.learner import Learners, Row
-from agent_r1.model.sampler import SamplingParams
 from agent_r1.services.http import ServiceClient, ServiceError, allow_many_connections
 
 WEIGHTS_FOLDER = ".vllm-weights"
@@ -137,7 +137,7 @@ class FolderSync:
         reply = asyncio.run(
             self._sampler.sample(prompt, SamplingParams(max_tokens=length, temperature=rollout.temperature))
         )
-        row = Row(np.array(prompt + reply.token_ids), 1 + np.arange(len(reply.token_ids)), {})
+        row = TrainingSample(np.array(prompt + reply.token_ids), 1 + np.arange(len(reply.token_ids)), {})
         if (gap := np.abs(self._learners.policy.score([row])[0] - reply.logprobs).mean()) > ANOTHER_MODELS_GAP:
             raise ConfigError(
                 f"The server at {rollout.server} disagrees with the policy by {gap:.2g} nats per token. "

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
+from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.backends.vllm import on_cpu
+from agent_r1.config.pretrained import load_model_config
 from agent_r1.config.schema import Config, RolloutConfig
 from agent_r1.errors import ConfigError
-from agent_r1.model.pretrained import load_model_config
-from agent_r1.model.sampler import SamplingParams
 
 ROLLOUT = "actor_rollout_ref.rollout"
 VERSIONS = {"vllm": "==0.24.*"}

@@ -12,9 +12,9 @@ from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from agent_r1.concurrency import in_thread
 from agent_r1.config.schema import Config
 from agent_r1.errors import Notify, install_advice
+from agent_r1.processes.concurrency import in_thread
 from agent_r1.processes.supervisor import start
 from agent_r1.runs.folder import TRACKERS
 from agent_r1.runs.terminal import Terminal

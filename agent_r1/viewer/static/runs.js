@@ -17,7 +17,7 @@ export function withColours(runs) {
 }
 
 const lines = (name) => get(name).split("\n").filter(Boolean);
-const asState = (names) => ({ runs: names.join("\n") || NONE, toggled: "" });
+const asState = (names) => ({ runs: names.join("\n") || NONE });
 
 export const tickedNames = () => lines("runs");
 export const isTicked = (run) => tickedNames().includes(run.name);
@@ -25,9 +25,7 @@ export const isTicked = (run) => tickedNames().includes(run.name);
 /** An address lists its runs. One that starts while all the others are ticked on an open page is ticked too. */
 export function pinTicked(runs, earlier) {
   const namesOf = (some) => some.map((run) => run.name);
-  // Addresses of the first release list the exceptions.
-  if (!get("runs"))
-    return pin(asState(namesOf(runs.filter((run) => run.inner === lines("toggled").includes(run.name)))));
+  if (!get("runs")) return pin(asState(namesOf(runs.filter((run) => !run.inner))));
   if (!earlier?.every((run) => run.inner || isTicked(run))) return;
   const added = runs.filter((run) => !run.inner && !namesOf(earlier).includes(run.name));
   pin(asState([...new Set([...tickedNames(), ...namesOf(added)])]));

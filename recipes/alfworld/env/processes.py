@@ -107,6 +107,6 @@ def launcher() -> Worker:
 def _start_launcher() -> Worker:
     ours, theirs = Pipe()
     with theirs:
-        command = python_command("recipes.alfworld.env.worker:main", light=True)
+        command = python_command("recipes.alfworld.env.worker:main")
         process = start(command, env=os.environ | WORKER_ENVIRONMENT, stdout=None, pass_fds=[theirs.fileno()])
     return Worker(ours, "ALFWorld", process)

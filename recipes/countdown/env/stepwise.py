@@ -4,7 +4,7 @@ from collections import Counter
 from typing import Any
 
 from agent_r1 import Action, AgentEnv, Observation, read_reply
-from agent_r1.env.base import Transition
+from agent_r1.flow.environment import Transition
 from recipes.countdown import prompts
 from recipes.countdown.expression import NotAnExpression
 from recipes.countdown.puzzles import Puzzle

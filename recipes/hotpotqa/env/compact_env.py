@@ -3,8 +3,8 @@
 from typing import Any
 
 from agent_r1 import Action, Observation
-from agent_r1.env.base import Transition
-from agent_r1.env.short_calls import with_short_calls
+from agent_r1.flow.environment import Transition
+from agent_r1.flow.short_calls import with_short_calls
 from agent_r1.trajectory import Message
 from recipes.hotpotqa import prompts
 from recipes.hotpotqa.env.corpus import Passage

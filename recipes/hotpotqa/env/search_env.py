@@ -7,9 +7,9 @@ from typing import Any
 
 from agent_r1 import Action, BaseTool, Observation, ToolEnv, ToolResponse
 from agent_r1.chat.hermes import describe_tools
-from agent_r1.env.base import Transition
-from agent_r1.env.tools import ToolResult
 from agent_r1.errors import ConfigError
+from agent_r1.flow.environment import Transition
+from agent_r1.flow.tools import ToolResult
 from agent_r1.trajectory import Message
 from recipes.hotpotqa import prompts
 from recipes.hotpotqa.env.corpus import Passage

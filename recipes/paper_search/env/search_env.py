@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agent_r1 import Action, BaseTool, Observation, ToolEnv, ToolResponse
-from agent_r1.env.base import Transition
-from agent_r1.env.tools import ToolResult
+from agent_r1.flow.environment import Transition
+from agent_r1.flow.tools import ToolResult
 from agent_r1.trajectory import Message
 from recipes.paper_search import prompts
 from recipes.paper_search.data_preprocess.rows import Query

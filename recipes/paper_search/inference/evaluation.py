@@ -7,8 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from agent_r1.cli.common import reporting_errors
-from agent_r1.errors import DataError
+from agent_r1.errors import DataError, reporting_errors
 from agent_r1.files import write_text
 from recipes.paper_search.inference.results import PLAN_FILE, Plan, Sample, load, sample_path
 from recipes.paper_search.reward_fn import retrieval_figures

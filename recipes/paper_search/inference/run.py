@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agent_r1.cli.common import positive, reporting_errors
+from agent_r1.cli.common import positive
 from agent_r1.cli.export import policy_folder
 from agent_r1.config.keys import flatten
 from agent_r1.config.load import load_config, quoted
@@ -14,7 +14,7 @@ from agent_r1.config.recipe import read_recipe
 from agent_r1.config.schema import Config
 from agent_r1.data.tasks import row_errors
 from agent_r1.episodes.agent_checks import check_agent
-from agent_r1.errors import RunError
+from agent_r1.errors import RunError, reporting_errors
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.terminal import Terminal
 from agent_r1.services.endpoint import Endpoint

@@ -6,9 +6,9 @@ from typing import Any
 
 from agent_r1 import Action, Observation, read_reply
 from agent_r1.chat import hermes
-from agent_r1.env.base import Transition
-from agent_r1.env.command_env import CommandEnv
 from agent_r1.errors import ConfigError, DataError
+from agent_r1.flow.command_env import CommandEnv
+from agent_r1.flow.environment import Transition
 from agent_r1.services.http import ServiceClient
 from recipes.webshop.compact import Transcript
 from recipes.webshop.env.shop import parse_action

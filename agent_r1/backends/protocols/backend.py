@@ -1,0 +1,27 @@
+"""What a back end is made of."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from agent_r1.backends.protocols.learner import Learners
+from agent_r1.backends.protocols.sampler import Sampler
+
+
+class WeightSync(Protocol):
+    """Sampling happens between `push` and `release`, and learning outside."""
+
+    def push(self) -> None:
+        """Make the sampler ready, with the policy's current weights."""
+
+    def release(self) -> None:
+        """Sampling is over for now: its memory may go to the learners. Raises if the sampler has failed."""
+
+    def take_metrics(self) -> dict[str, float]:
+        """Counts of the sampler's work since the last call."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    sampler: Sampler
+    learners: Learners
+    sync: WeightSync

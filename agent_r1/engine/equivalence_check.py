@@ -1,0 +1,36 @@
+"""A trial on a few short rows, which a faster way to run a model must pass before it is used."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from agent_r1.backends.protocols.learner import TrainingSample
+
+PROBE_ROWS = [[5, 6, 7, 8, 9, 3], [5, 6, 7, 4, 3, 8, 9], [5, 6, 9, 7, 7], [4, 6, 7, 8]]
+PROBE_TOLERANCE = 1e-2
+"""On these unlikely tokens, rounding alone has moved a fine-tuned 135M model's log-probs by 0.004."""
+
+
+def probe_rows(model: Any) -> list[TrainingSample]:
+    vocabulary = len(model.get_input_embeddings().weight)
+    return [TrainingSample(np.array(tokens) % vocabulary, np.arange(1, len(tokens)), {}) for tokens in PROBE_ROWS]
+
+
+@torch.no_grad()
+def plain_scores(model: Any, rows: Sequence[TrainingSample]) -> np.ndarray:
+    scores = []
+    for row in rows:
+        logits = model(input_ids=torch.as_tensor(row.tokens[None, :-1], device=model.device), use_cache=False).logits
+        scores.append(logits[0].float().log_softmax(-1).cpu().numpy()[row.targets - 1, row.tokens[row.targets]])
+    return np.concatenate(scores)
+
+
+@torch.no_grad()
+def failure(measure_gap: Callable[[], float]) -> str | None:
+    try:
+        gap = measure_gap()
+    except (TypeError, AttributeError, ValueError, RuntimeError, LookupError) as error:
+        return f"it failed ({error})"
+    return None if gap < PROBE_TOLERANCE else f"its log-probs were off by {gap:.2g}"

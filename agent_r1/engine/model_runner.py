@@ -1,0 +1,177 @@
+"""Running a transformers model over rows, as prefix trees or as chains."""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from agent_r1.backends.protocols.learner import TrainingSample
+from agent_r1.engine.attention import hidden_states
+from agent_r1.engine.chains import chain_members, chains
+from agent_r1.engine.equivalence_check import failure, plain_scores, probe_rows
+from agent_r1.engine.logprobs import Head, logprobs_and_entropy
+from agent_r1.engine.model_traits import rope_switch
+from agent_r1.engine.tree import TreeAttention, pack, tree_members
+from agent_r1.errors import Notify, RunError
+
+Outputs = dict[str, torch.Tensor]
+T = TypeVar("T")
+SMALLEST_PASS = 64
+LESS_MEMORY = (
+    "\nSet actor_rollout_ref.model.lora_rank or enable_gradient_checkpointing, or lower "
+    "actor_rollout_ref.rollout.cache_gb or data.max_prompt_length."
+)
+
+
+@dataclass
+class ModelRunner:
+    """A causal model and how to run it. With a `value_head` it gives values in place of log-probs."""
+
+    model: Any
+    uses_tree: bool
+    max_tokens: int
+    temperature: float = 1.0
+    dtype: torch.dtype = torch.float32
+    value_head: torch.nn.Linear | None = None
+    tokens_computed: int = 0
+    notify: Notify = print
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, dtype=self.dtype, enabled=self.dtype != torch.float32)
+
+    def keeping_casts(self) -> AbstractContextManager[Any]:
+        """For passes between which the weights stay as they are: torch keeps its casts until the outermost autocast."""
+        return torch.autocast("cpu", enabled=False) if self.device.type == "cpu" else nullcontext()
+
+    def trainable(self) -> dict[str, torch.nn.Parameter]:
+        head = self.value_head.named_parameters("value_head") if self.value_head else []
+        return {name: weight for name, weight in [*self.model.named_parameters(), *head] if weight.requires_grad}
+
+    def micro_batches(self, rows: Sequence[TrainingSample]) -> Iterator[tuple[list[int], Outputs]]:
+        """The indices of some rows, and the outputs at their targets, end to end; until every row has had its turn."""
+        if self.uses_tree:
+            batches, run = tree_members(_inputs(rows), self.max_tokens), self._on_tree
+        elif self._batches_chains:
+            batches, run = chain_members(_inputs(rows), self.max_tokens), self._on_chains
+        else:
+            batches, run = chains(_inputs(rows)), self._on_one_chain
+        for members in batches:
+            with self.autocast():
+                outputs = self._across_rope_switch(run, [rows[index] for index in members])
+            yield members, outputs
+
+    def _across_rope_switch(
+        self, run: Callable[[list[TrainingSample]], Outputs], rows: list[TrainingSample]
+    ) -> Outputs:
+        """As in sampling, a token is predicted with the encoding of the tokens before it, whatever follows."""
+        switch = rope_switch(self.model.config) or sys.maxsize
+        is_late = np.concatenate([row.targets > switch for row in rows])
+        if is_late.all() or not is_late.any():
+            return run(rows)
+        early = run(
+            [replace(row, targets=row.targets[row.targets <= switch]) for row in rows if row.targets[0] <= switch]
+        )
+        late = run(
+            [replace(row, targets=row.targets[row.targets > switch]) for row in rows if row.targets[-1] > switch]
+        )
+        order = self._tensor(is_late.argsort(kind="stable").argsort())
+        return {name: torch.cat([early[name], late[name]])[order] for name in early}
+
+    def _on_tree(self, rows: list[TrainingSample]) -> Outputs:
+        (tree,) = pack(_inputs(rows), sys.maxsize)
+        self.tokens_computed += len(tree.tokens)
+        hidden = hidden_states(self.model.base_model, tree.tokens, tree.positions, TreeAttention(tree, self.device))
+        return self._read_out(hidden, [tree.paths[index][row.targets - 1] for index, row in enumerate(rows)], rows)
+
+    def _on_chains(self, rows: list[TrainingSample]) -> Outputs:
+        """Padded on the right, where no real token sees it."""
+        inputs = _inputs(rows)
+        found, width = list(chains(inputs)), max(map(len, inputs))
+        leaves = [inputs[chain[-1]] for chain in found]
+        self.tokens_computed += sum(map(len, leaves))
+        input_ids = self._tensor(np.stack([np.pad(leaf, (0, width - len(leaf)), "edge") for leaf in leaves]))
+        hidden = self.model.base_model(input_ids=input_ids, use_cache=False).last_hidden_state.flatten(0, 1)
+        starts = {index: number * width for number, chain in enumerate(found) for index in chain}
+        return self._read_out(hidden, [starts[index] + row.targets - 1 for index, row in enumerate(rows)], rows)
+
+    def _read_out(self, hidden: torch.Tensor, predictors: list[np.ndarray], rows: list[TrainingSample]) -> Outputs:
+        needed, sources = map(self._tensor, np.unique(np.concatenate(predictors), return_inverse=True))
+        hidden = hidden.index_select(0, needed)
+        if self.value_head is not None:
+            return {"values": self.value_head(hidden)[:, 0].float().index_select(0, sources)}
+        head = Head(self.model)
+        logprobs, entropy = logprobs_and_entropy(hidden, head, sources, self._target_tokens(rows), self.temperature)
+        return {"logprobs": logprobs, "entropy": entropy}
+
+    @cached_property
+    def _batches_chains(self) -> bool:
+        """False for a model that padding disturbs, or that does something unknown to its logits."""
+        rows, trial = probe_rows(self.model), ModelRunner(self.model, False, self.max_tokens)
+
+        def gap() -> float:
+            return np.abs(trial._on_chains(rows)["logprobs"].cpu().numpy() - plain_scores(self.model, rows)).max()
+
+        return failure(gap) is None
+
+    def _on_one_chain(self, rows: list[TrainingSample]) -> Outputs:
+        if self.value_head is not None:
+            return self._on_chains(rows)
+        tokens = max(_inputs(rows), key=len)
+        self.tokens_computed += len(tokens)
+        from_end = np.concatenate([row.targets for row in rows]) - len(tokens) - 1
+        output = self.model(input_ids=self._tensor(tokens)[None], use_cache=False, logits_to_keep=-int(from_end.min()))
+        log_p = (output.logits[0, self._tensor(from_end)].float() / self.temperature).log_softmax(-1)
+        logprobs = log_p.gather(1, self._target_tokens(rows)[:, None])[:, 0]
+        return {"logprobs": logprobs, "entropy": -(log_p.exp() * log_p).sum(-1)}
+
+    def _target_tokens(self, rows: list[TrainingSample]) -> torch.Tensor:
+        return self._tensor(np.concatenate([row.tokens[row.targets] for row in rows]))
+
+    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+        return torch.as_tensor(array, dtype=torch.long, device=self.device)
+
+    def within_memory(self, work: Callable[[], T]) -> T:
+        """Does the work again, with passes of half the size from then on, each time that it runs out of memory."""
+        while True:
+            try:
+                return work()
+            except (MemoryError, RuntimeError) as error:
+                if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "allocate memory" not in str(error):
+                    raise
+                cause = str(error)
+            # Outside the handler, whose traceback holds the activations.
+            gc.collect()
+            torch.cuda.empty_cache()
+            if self.max_tokens <= SMALLEST_PASS:
+                raise RunError(
+                    f"Out of memory, even with passes of {self.max_tokens} tokens: {cause:.300}{LESS_MEMORY}"
+                )
+            self.max_tokens //= 2
+            self.notify(f"Out of memory. Trying again with actor.ppo_max_token_len_per_gpu={self.max_tokens}.")
+
+    def score(self, rows: Sequence[TrainingSample]) -> list[np.ndarray]:
+        with self.keeping_casts():
+            return self.within_memory(lambda: self._score(rows))
+
+    @torch.no_grad()
+    def _score(self, rows: Sequence[TrainingSample]) -> list[np.ndarray]:
+        name = "logprobs" if self.value_head is None else "values"
+        scores: dict[int, np.ndarray] = {}
+        for members, outputs in self.micro_batches(rows):
+            ends = np.cumsum([len(rows[index].targets) for index in members])
+            scores.update(zip(members, np.split(outputs[name].cpu().numpy(), ends[:-1]), strict=True))
+        return [scores[index] for index in range(len(rows))]
+
+
+def _inputs(rows: Sequence[TrainingSample]) -> list[np.ndarray]:
+    return [row.tokens[: row.targets[-1]] for row in rows]

@@ -1,0 +1,56 @@
+"""A policy's log-probs on a short text, stored with its checkpoint: what an export is later held to."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from agent_r1.backends.protocols.learner import TrainingSample
+from agent_r1.errors import RunError
+
+FINGERPRINT_FILE = "fingerprint.json"
+FORMAT_VERSION = 1
+TEXT = "A farmer has 12 hens, and each lays 5 eggs a week. How many eggs is that? Let me work it out: 12 * 5 = 60 eggs."
+MAX_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    tokens: list[int]
+    logprobs: list[float]
+    """Of every token but the first."""
+    temperature: float
+    dtype: str
+    """Of the arithmetic that gave them."""
+
+
+def trial_tokens(tokenizer: Any) -> list[int]:
+    return list(tokenizer.encode(TEXT)[:MAX_TOKENS])
+
+
+def write_fingerprint(
+    folder: Path,
+    score: Callable[[Sequence[TrainingSample]], list[np.ndarray]],
+    tokenizer: Any,
+    dtype: str,
+    temperature: float = 1.0,
+) -> None:
+    tokens = trial_tokens(tokenizer)
+    (logprobs,) = score([TrainingSample(np.array(tokens), np.arange(1, len(tokens)), {})])
+    content = {"format_version": FORMAT_VERSION} | asdict(Fingerprint(tokens, logprobs.tolist(), temperature, dtype))
+    (folder / FINGERPRINT_FILE).write_text(json.dumps(content), encoding="utf-8")
+
+
+def read_fingerprint(folder: Path) -> Fingerprint | None:
+    if not (file := folder / FINGERPRINT_FILE).is_file():
+        return None
+    try:
+        content = json.loads(file.read_text(encoding="utf-8"))
+        if content.pop("format_version") > FORMAT_VERSION:
+            raise RunError(f"{file} was written by a newer agent_r1. Upgrade to open it.")
+        return Fingerprint(**content)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise RunError(f"Cannot read {file}: {error!r}. Delete it to go on without it.") from error

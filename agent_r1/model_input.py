@@ -1,0 +1,72 @@
+"""A model's input: the prompt of one call."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass
+class _Store:
+    ids: np.ndarray
+    used: int
+
+
+class ModelInput:
+    """An immutable prompt, at four bytes a token.
+
+    The prompts of a growing episode share one store, which is only ever appended to.
+    """
+
+    def __init__(self, store: _Store, length: int) -> None:
+        self._store, self._length = store, length
+
+    @classmethod
+    def of(cls, ids: Sequence[int] | np.ndarray) -> "ModelInput":
+        return cls(_Store(np.array(ids, np.int32), len(ids)), len(ids))
+
+    @property
+    def array(self) -> np.ndarray:
+        """A view, which must not be written to."""
+        return self._store.ids[: self._length]
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ModelInput) and len(self) == len(other) and self.starts_with(other)
+
+    def starts_with(self, other: "ModelInput") -> bool:
+        if self._store is other._store:
+            return len(self) >= len(other)
+        return np.array_equal(self.array[: len(other)], other.array)
+
+    def extended(self, ids: Sequence[int] | np.ndarray) -> "ModelInput":
+        """A copy is made only where the store goes on differently."""
+        store, end = self._store, self._length + len(ids)
+        known = min(store.used, end) - self._length
+        if known and not np.array_equal(store.ids[self._length : self._length + known], ids[:known]):
+            store = _Store(self.array, self._length)
+        if end > len(store.ids):
+            room = np.empty(end + end // 4 - store.used, np.int32)
+            store.ids = np.concatenate([store.ids[: store.used], room])
+        if end > store.used:
+            store.ids[self._length : end], store.used = ids, end
+        return ModelInput(store, end)
+
+
+class HasPrompt:
+    prompt: ModelInput
+
+
+class PromptIds:
+    """The dataclass field `prompt_ids`. It takes ids or a ModelInput, keeps it as `prompt`, and reads as a new list."""
+
+    def __get__(self, step: HasPrompt | None, owner: type | None = None) -> list[int]:
+        if step is None:
+            raise AttributeError("prompt_ids has no default")
+        return step.prompt.array.tolist()
+
+    def __set__(self, step: HasPrompt, ids: "Sequence[int] | ModelInput | PromptIds") -> None:
+        """A field that has this descriptor as its default is given the descriptor itself."""
+        step.prompt = ids if isinstance(ids, ModelInput) else ModelInput.of([] if isinstance(ids, PromptIds) else ids)

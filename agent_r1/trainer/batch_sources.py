@@ -1,0 +1,121 @@
+"""Where an iteration's episodes come from: the policy's own play, or demonstrations."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from statistics import fmean
+from typing import Protocol
+
+from agent_r1.chat.format import ChatFormat, Tools
+from agent_r1.config.schema import Config
+from agent_r1.config.task_sources import by_source
+from agent_r1.data.demonstrations import is_demonstration
+from agent_r1.data.order import TaskOrder
+from agent_r1.episodes.demonstrations import shown_episode
+from agent_r1.episodes.flows import FlowFactory
+from agent_r1.errors import RunError
+from agent_r1.flow.env_loop import AgentEnvLoop
+from agent_r1.trainer.advantages import has_signal
+from agent_r1.trainer.metrics import length_metrics, rollout_metrics
+from agent_r1.trajectory import Episode, Task
+
+Play = Callable[[Sequence[Task]], list[Episode]]
+FAILED_DEMONSTRATIONS = 64
+"""So many in a row stop a run."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    episodes: list[Episode]
+    """All that were played."""
+    trained: list[Episode]
+    metrics: dict[str, float]
+
+
+class EpisodeSource(Protocol):
+    def next_batch(self, play: Play) -> Batch: ...
+
+
+@dataclass
+class Rollouts:
+    config: Config
+    order: TaskOrder
+
+    def next_batch(self, play: Play) -> Batch:
+        tasks = self.order.take()
+        episodes, settings = play(tasks), self.config.algorithm.filter_groups
+        if not settings.enable:
+            return Batch(episodes, episodes, rollout_metrics(episodes, self.config))
+        useful = self._with_signal(episodes)
+        for _ in range(settings.max_num_gen_batches - 1):
+            missing, played = len(tasks) - len(useful), {episode.task.id for episode in episodes}
+            # A new epoch may bring a task that this batch has had.
+            if missing and (fresh := [task for task in self.order.take(missing) if task.id not in played]):
+                episodes += (more := play(fresh))
+                useful += self._with_signal(more)
+        counts = {"rollout/groups_played": len(_groups(episodes)), "rollout/groups_trained": len(useful)}
+        trained = [episode for group in useful for episode in group]
+        return Batch(episodes, trained or episodes, rollout_metrics(episodes, self.config) | counts)
+
+    def _with_signal(self, episodes: list[Episode]) -> list[list[Episode]]:
+        return [group for group in _groups(episodes) if has_signal(group, self.config.algorithm)]
+
+
+def _groups(episodes: list[Episode]) -> list[list[Episode]]:
+    return [list(group) for _, group in groupby(episodes, lambda episode: episode.task.id)]
+
+
+def _is_worth_imitating(episode: Episode) -> bool:
+    return episode.reward > 0 if episode.outcome.stated is None else episode.outcome.stated
+
+
+@dataclass
+class Demonstrations:
+    """A task that is no demonstration itself is played by data.demonstrator, and kept if that succeeds."""
+
+    config: Config
+    order: TaskOrder
+    chat: ChatFormat
+
+    def next_batch(self, play: Play) -> Batch:
+        tasks: list[Task] = []
+        played: list[Episode] = []
+        trained: list[Episode] = []
+        # A small batch may fail throughout by chance, and a resume would meet the same one again.
+        while not trained:
+            if len(tasks) >= FAILED_DEMONSTRATIONS:
+                raise RunError(
+                    f"None of the {len(tasks)} demonstrations from task {tasks[0].id} on succeeded and fits the limits "
+                    "on lengths. Check data.demonstrator, data.max_prompt_length and data.max_response_length."
+                )
+            tasks += (batch := self.order.take())
+            if to_play := [task for task in batch if not is_demonstration(task)]:
+                played += play(to_play)
+            trained = self.shown(batch) + list(filter(_is_worth_imitating, played))
+        metrics = {
+            "demonstrations/kept": len(trained) / (sum(map(is_demonstration, tasks)) + len(played)),
+            "rollout/errors": sum(bool(episode.error) for episode in played),
+            "rollout/steps_per_episode": fmean(len(episode.policy_steps) for episode in trained),
+        }
+        return Batch(trained, trained, metrics | length_metrics(trained))
+
+    def shown(self, tasks: Sequence[Task]) -> list[Episode]:
+        given = (task for task in tasks if is_demonstration(task))
+        return [
+            each
+            for task in given
+            if (each := shown_episode(task, self.chat, self.config.data, self._tools[task.source]))
+        ]
+
+    @cached_property
+    def _tools(self) -> dict[str, Tools | None]:
+        """A row that lists none is shown those that its source's flow offers."""
+        flows = {
+            name: FlowFactory(own.actor_rollout_ref.rollout.agent).build(Task("", []))
+            for name, own in by_source(self.config).items()
+        }
+        return {
+            name: flow.make_env().tool_schemas if isinstance(flow, AgentEnvLoop) else None
+            for name, flow in flows.items()
+        }
