@@ -130,6 +130,8 @@ class Outcome:
     """The record of an episode's scoring, from which the run settles its verdict and its charge."""
 
     answered: bool = True
+    unscored_steps: list[int] | None = None
+    """Where a flow rewards its steps one by one, the places of those that it leaves to the reward function."""
     is_mistake: bool = False
     """It ended in an exception for which the policy is to blame."""
     has_set_reward: bool = False

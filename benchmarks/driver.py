@@ -143,7 +143,8 @@ def measure(case: str, chat: Any, policy: Any, runner_class: Any) -> Any:
     if failed := [episode.traceback for episode in episodes if episode.error]:
         raise SystemExit(failed[0])
     rollout_metrics(episodes)
-    Updater(config, policy, 1, print).update(episodes, 1)
+    updater = Updater(config, policy, 1, print)
+    updater.update(updater.compute_advantages(episodes, 1))
     updated = time.process_time()
     with tempfile.TemporaryDirectory() as folder:
         write_rollouts(Path(folder) / "train.parquet", episodes, chat)

@@ -74,7 +74,7 @@ def main() -> None:
                 if error := next((episode.error for episode in episodes if episode.error), None):
                     raise SystemExit(error)
             started = time.perf_counter()
-            updater.update(episodes, step)
+            updater.update(updater.compute_advantages(episodes, step))
             seconds["update"].append(time.perf_counter() - started)
     mean = {name: sum(each[1:]) / iterations for name, each in seconds.items()}
     plain = mean["no gateway"] + mean["update"]

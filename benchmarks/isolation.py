@@ -79,7 +79,7 @@ def main() -> None:
                 if error := next((episode.error for episode in episodes if episode.error), None):
                     raise SystemExit(error)
             with timed("update", wall, cpu):
-                updater.update(episodes, step)
+                updater.update(updater.compute_advantages(episodes, step))
     rows = [["wall time", *summary(wall)], ["CPU time of all processes", *summary(cpu)]]
     print_table([f"An iteration, mean of {iterations}", *modes.values(), "Ratio, with its standard error"], rows)
 

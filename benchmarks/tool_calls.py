@@ -6,7 +6,7 @@ from typing import Any
 
 from agent_r1 import Task, load_config, read_reply
 from agent_r1.runs.terminal import Terminal
-from agent_r1.trainer.evaluation import player
+from agent_r1.trainer.evaluation import loaded_policy
 
 
 def multiply(a: int, b: int) -> int:
@@ -34,8 +34,8 @@ def main() -> None:
     tasks = [
         Task(f"{a}x{b}", [{"role": "user", "content": question.format(a, b)}], ground_truth=a * b) for a, b in pairs
     ]
-    with player(config, tasks, Terminal()) as model:
-        episodes = model.play(tasks, True)
+    with loaded_policy(config, tasks, Terminal()) as model:
+        episodes = model.roll_out(tasks, True)
     for episode in episodes:
         print(episode.error or [str(step.model_response) for step in episode.steps])
     called = sum(each.metrics["tool_calls"] > each.metrics["malformed_tool_calls"] for each in episodes)

@@ -11,7 +11,7 @@ from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.errors import RunError, reporting_errors
 from agent_r1.runs.terminal import Terminal
 from agent_r1.runs.transcript import transcript
-from agent_r1.trainer.evaluation import player
+from agent_r1.trainer.evaluation import loaded_policy
 
 # One at a time, in this process and without a deadline, so that a breakpoint holds up nothing else.
 UNHURRIED = ["actor_rollout_ref.rollout.n=1", f"{AGENT}={{max_concurrency:1,episode_timeout:null,isolation:thread}}"]
@@ -38,10 +38,10 @@ def _run(args: argparse.Namespace) -> None:
     by_name = groupby(load_tasks(config, terminal.say)[0], lambda task: task.source)
     tasks = [task for _, own in by_name for task in islice(own, args.episodes)]
     failures = 0
-    with player(config, tasks, terminal, scorers=scorers) as model:
+    with loaded_policy(config, tasks, terminal, scorers=scorers) as model:
         assert model.chat is not None
         for task in tasks:
-            (episode,) = model.play([task], False)
+            (episode,) = model.roll_out([task], False)
             terminal.show(transcript(episode, model.chat))
             failures += bool(episode.error)
     if failures:

@@ -14,7 +14,7 @@ from agent_r1.config.recipe import installed_recipes
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import hidden_in_errors
 from agent_r1.data.catalog import dataset_overrides
-from agent_r1.data.demonstrations import is_playable
+from agent_r1.data.demonstrations import can_roll_out
 from agent_r1.data.task_split import History, Split, split_tasks
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.errors import DataError, Notify, reporting_errors
@@ -115,7 +115,7 @@ def _tasks(config: Config, args: argparse.Namespace, history: History, notify: N
     split = split_tasks(config, notify, history, only_validation=args.split == "val")
     if args.split == "train":
         split = split.of_training_tasks(args.max_examples or -1)
-    split.val = [task for task in split.val if is_playable(task, config)]
+    split.val = [task for task in split.val if can_roll_out(task, config)]
     if not split.val:
         raise DataError(f"{args.dataset} has no validation tasks to play. Give a data set, with --model and --conf.")
     return split

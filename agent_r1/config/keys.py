@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from agent_r1.config import verl
+from agent_r1.config.integrations import ONLY_ON_OUR_VLLM
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError
 
@@ -29,52 +30,9 @@ USER_SECTIONS = (
     "custom_reward_function.reward_kwargs.",
 )
 OPEN_SECTIONS = (*USER_SECTIONS, "verl.", "data.apply_chat_template_kwargs.", "actor_rollout_ref.rollout.agent.roles.")
-ONLY_ON_VERL = (
-    "verl.*",
-    "*.fsdp_config.*",
-    "*_micro_batch_size_per_gpu",
-    "*.use_remove_padding",
-    "trainer.ray_address",
-)
-ONLY_ON_OUR_VLLM = ("*.rollout.name", "*.rollout.tensor_model_parallel_size", "*.rollout.gpu_memory_utilization")
-ONLY_ON_TINKER = ("tinker.*",)
-NOT_ON_TINKER = (
-    "*.dtype",
-    "*.model.lora_alpha",
-    "*.model.train_only",
-    "*.use_prefix_tree",
-    "*.enable_gradient_checkpointing",
-    "*.ppo_max_token_len_per_gpu",
-    "trainer.n_gpus_per_node",
-    "trainer.nnodes",
-)
 VERL_SECTIONS_IN_USE = ("verl.actor_rollout_ref.", "verl.critic.", "verl.ray_kwargs.ray_init.")
-VERL_KEYS_OF_ITS_OWN_LOOP = tuple(
-    f"verl.*.{ending}"
-    for ending in (
-        "optim.lr*",
-        "*loss*",
-        "clip_ratio*",
-        "cliprange_value",
-        "entropy_coeff",
-        "ppo_epochs",
-        "ppo_mini_batch_size",
-        "agent.*",
-        *("rollout.n", "rollout.top_[pk]", "val_kwargs.*", "checkpoint_engine.backend"),
-    )
-)
-IGNORED_BY_LEARNERS = {
-    "local": (*ONLY_ON_VERL, *ONLY_ON_TINKER),
-    "verl": (*ONLY_ON_TINKER, *VERL_KEYS_OF_ITS_OWN_LOOP),
-    "tinker": (*ONLY_ON_VERL, *NOT_ON_TINKER),
-}
-IGNORED_BY_SAMPLER = {
-    "local": (*ONLY_ON_OUR_VLLM, "*.rollout.server_args", "*.rollout.timeout"),
-    "verl": ("*.rollout.cache_gb", "*.rollout.server_args"),
-    "tinker": (*ONLY_ON_OUR_VLLM, "*.rollout.cache_gb", "*.rollout.server_args", "*.rollout.timeout"),
-    "started server": ("*.rollout.cache_gb",),
-    "joined server": (*ONLY_ON_OUR_VLLM, "*.rollout.cache_gb", "*.rollout.server_args", "*.rollout.dtype"),
-}
+IGNORED_BY_STARTED_SERVER = ("*.rollout.cache_gb",)
+IGNORED_BY_JOINED_SERVER = (*ONLY_ON_OUR_VLLM, "*.rollout.cache_gb", "*.rollout.server_args", "*.rollout.dtype")
 IGNORED_BY_ALL = ("*.rollout.trace.*", "*.agent.num_workers", "data.return_raw_chat", "trainer.validation_data_dir")
 
 
@@ -144,9 +102,11 @@ def _nearest(key: str, known: set[str]) -> str:
 
 def ignored_keys(config: Config) -> list[str]:
     """The keys that were set, and that the chosen back end has no use for."""
-    server = config.actor_rollout_ref.rollout.server
-    sampler = config.backend if server is None else "started server" if server == "start" else "joined server"
-    patterns = (*IGNORED_BY_LEARNERS[config.backend], *IGNORED_BY_SAMPLER[sampler], *IGNORED_BY_ALL)
+    spec, server = config.backend_spec, config.actor_rollout_ref.rollout.server
+    by_sampler = {None: spec.ignored_by_sampler, "start": IGNORED_BY_STARTED_SERVER}.get(
+        server, IGNORED_BY_JOINED_SERVER
+    )
+    patterns = (*spec.ignored_by_learners, *by_sampler, *IGNORED_BY_ALL)
     return [
         key
         for key in flatten(config.model_dump(exclude_unset=True))

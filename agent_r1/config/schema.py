@@ -1,7 +1,7 @@
 """Every setting, with its type, range, default and effect. docs/configuration.md says what each does."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from pydantic import PositiveInt as Count
@@ -18,11 +18,15 @@ from agent_r1.config.fields import (
     ValidationOnly,
     as_list,
 )
+from agent_r1.config.integrations import BACKENDS, TRACKERS, BackendSpec
 from agent_r1.config.task_reader import TaskReaderConfig
 from agent_r1.config.tinker import TinkerConfig
 
 StopString = Annotated[str, Field(min_length=1), AfterValidator(lambda text: text.replace("\\n", "\n"))]
-Logger = Literal["console", "tensorboard", "swanlab", "wandb", "mlflow"]
+if TYPE_CHECKING:
+    Logger = BackendName = str
+else:
+    Logger, BackendName = Literal["console", *TRACKERS], Literal[*BACKENDS]
 AggMode = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 
 
@@ -268,7 +272,7 @@ class Config(Section):
     recipe: UserSection = {}
     """The recipe's `name`, and the settings that its base.yaml declares."""
     profile: Operational[str] = "cpu"
-    backend: Literal["local", "verl", "tinker"] = "local"
+    backend: BackendName = "local"
     imports: Operational[Names] = []
     algorithm: TrainingOnly[AlgorithmConfig] = AlgorithmConfig()
     data: DataConfig = DataConfig()
@@ -287,11 +291,20 @@ class Config(Section):
     _secrets: set[str] = set()
 
     @property
+    def backend_spec(self) -> BackendSpec:
+        return BACKENDS[self.backend]
+
+    @property
+    def sampler_shares_weights(self) -> bool:
+        """Whether the sampler reads the learner's own weights, in this process."""
+        return self.backend_spec.in_process and self.actor_rollout_ref.rollout.server is None
+
+    @property
     def imitates(self) -> bool:
         return self.algorithm.adv_estimator == "imitation"
 
     @property
-    def plays_without_reward(self) -> bool:
+    def runs_without_reward(self) -> bool:
         """Demonstrations, a teacher or a group reward are all that this run has."""
         agent = self.actor_rollout_ref.rollout.agent
         has_none = not (self.custom_reward_function.path or agent.evaluator)

@@ -48,9 +48,9 @@ def is_demonstration(task: Task) -> bool:
     return isinstance(steps, list) and bool(steps) and isinstance(steps[0], TextDemonstration | Sampled)
 
 
-def is_playable(task: Task, config: Config) -> bool:
+def can_roll_out(task: Task, config: Config) -> bool:
     """A held-out demonstration is played too if its row says which answer is right."""
-    return not is_demonstration(task) or (task.ground_truth is not None and not config.plays_without_reward)
+    return not is_demonstration(task) or (task.ground_truth is not None and not config.runs_without_reward)
 
 
 def from_conversation(row: Record, may_be_a_task: bool = False) -> Record | None:

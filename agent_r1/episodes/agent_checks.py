@@ -20,7 +20,7 @@ def check_agent(config: Config) -> Scorers:
         for module in [*config.imports, *own.imports]:
             load_module(module)
         scorers[name] = Scorer(own)
-        if cannot_be_scored(own) and not own.plays_without_reward:
+        if cannot_be_scored(own) and not own.runs_without_reward:
             where = f" for the task source '{name}'" if name else ""
             raise ConfigError(
                 f"There is no reward{where}. Choose a recipe (recipe=countdown), or set custom_reward_function.path."

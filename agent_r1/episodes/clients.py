@@ -21,7 +21,7 @@ from agent_r1.services.endpoint import Endpoint
 from agent_r1.trajectory import Episode, Task
 
 
-class ClientPlayer:
+class GatewayClients:
     """One per batch. The gateway starts with the first episode that needs it, and stops with `stack`."""
 
     def __init__(self, config: Config, stack: AsyncExitStack, notify: Callable[[str], None]) -> None:
@@ -36,7 +36,7 @@ class ClientPlayer:
         for other in self._others.values():
             stack.push_async_callback(other.endpoint.close)
 
-    async def play(
+    async def run(
         self, flow: Rollout, episode: Episode, policy: OwnModel | OtherModel, seed: str, **settings: Any
     ) -> None:
         async with self._starting:

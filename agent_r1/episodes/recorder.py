@@ -220,15 +220,15 @@ class Recorder:
 
 
 class ScriptedRecorder(Recorder):
-    """A demonstrator's player answers in the model's place. Its replies have no log-probs."""
+    """A scripted policy answers in the model's place. Its replies have no log-probs."""
 
-    player: Callable[[list[Message]], Any]
+    script: Callable[[list[Message]], Any]
 
     async def _sample(self, prompt: Any, tools: Tools | None, prompt_ids: list[int], params: SamplingParams) -> Sample:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if not isinstance(messages[0], dict):
             raise TypeError("This flow sends token ids, but data.demonstrator needs messages.")
-        text = await call(self.player, messages)
+        text = await call(self.script, messages)
         ids = self._chat.write_reply(messages, {"role": "assistant", "content": text}, tools)
         if len(ids) > params.max_tokens:
             raise ValueError(f"The demonstrator's reply has {len(ids)} tokens. Raise data.max_response_length.")

@@ -1,13 +1,12 @@
 """From tasks to scored episodes."""
 
 import asyncio
-import random
 import traceback
 import weakref
 from collections import Counter
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AsyncExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
 from typing import Any
@@ -18,7 +17,8 @@ from agent_r1.config.schema import Config
 from agent_r1.config.secrets import hide
 from agent_r1.config.task_sources import by_source
 from agent_r1.episodes import mistakes
-from agent_r1.episodes.clients import ClientPlayer
+from agent_r1.episodes.adapters import Policy, adapt
+from agent_r1.episodes.clients import GatewayClients
 from agent_r1.episodes.endpoint_recorder import EndpointRecorder
 from agent_r1.episodes.flows import FlowFactory
 from agent_r1.episodes.history_budget import HistoryBudget
@@ -27,19 +27,14 @@ from agent_r1.episodes.recorder import Recorder, ScriptedRecorder
 from agent_r1.episodes.scoring import Scorer, Scorers
 from agent_r1.episodes.stragglers import Stragglers
 from agent_r1.errors import FatalError
-from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, PromptTooLongError
-from agent_r1.flow.copies import CURRENT_TASK, copy_data, copy_settings, copy_task
-from agent_r1.flow.reward import finite_reward, numbers_in
+from agent_r1.flow.base import PromptTooLongError
+from agent_r1.flow.copies import CURRENT_TASK, copy_settings, copy_task
 from agent_r1.gateway.responders import OtherModel, OwnModel
 from agent_r1.processes.concurrency import being_cancelled, deadline, watched
 from agent_r1.processes.workers.calls import isolated_in, start_pool, supervising
 from agent_r1.services.endpoint import Endpoint
-from agent_r1.trajectory import CUT_SHORT, Episode, Outcome, Step, Task, Termination, Trajectory
+from agent_r1.trajectory import Episode, Outcome, Task, Termination
 
-IDLE_SECONDS = 5.0
-"""For the history budget: longer than an environment's step."""
-CLIENT_IDLE_SECONDS = 0.1
-"""Short, since existing agents often hold a lock or a semaphore while they call."""
 TYPO_SIMILARITY = 0.75
 FAILURE_ENDINGS = {TimeoutError: Termination.TIMEOUT, PromptTooLongError: Termination.PROMPT_TOO_LONG}
 
@@ -59,7 +54,7 @@ class _Batch:
 
     is_validation: bool
     budget: HistoryBudget
-    clients: ClientPlayer
+    clients: GatewayClients
 
 
 class EpisodeRunner:
@@ -131,7 +126,7 @@ class EpisodeRunner:
             stack.callback(asyncio.create_task(stragglers.watch()).cancel)
             unlimited = isinstance(self._policy, Endpoint) or self._demonstrator
             budget = HistoryBudget(0 if unlimited else self._policy.cache_tokens)  # type: ignore[union-attr]
-            batch = _Batch(is_validation, budget, ClientPlayer(self._config, stack, self._notify_once))
+            batch = _Batch(is_validation, budget, GatewayClients(self._config, stack, self._notify_once))
             if isinstance(self._policy, Endpoint):
                 stack.push_async_callback(self._policy.close)
             try:
@@ -179,7 +174,7 @@ class EpisodeRunner:
         CURRENT_TASK.set(episode.task)
         try:
             async with deadline(self._rollout.agent.episode_timeout) as time_allowed:
-                await watched(self._play(episode, seed, batch), f"the flow {flow}")
+                await watched(self._roll_out(episode, seed, batch), f"the flow {flow}")
         except FatalError:
             raise
         except (Exception, asyncio.CancelledError) as error:
@@ -233,85 +228,35 @@ class EpisodeRunner:
             episode.artifacts = {mistakes.LAST_REPLY: episode.last_reply}
         return ending is not None
 
-    async def _play(self, episode: Episode, seed: str, batch: _Batch) -> None:
+    async def _roll_out(self, episode: Episode, seed: str, batch: _Batch) -> None:
         source = self._sources[episode.task.source]
-        flow = source.flows.build(episode.task)
-        idle_seconds = IDLE_SECONDS if isinstance(flow, AgentFlowBase) else CLIENT_IDLE_SECONDS
-        recorder, responder = self._model_for_episode(source.config, seed, batch, idle_seconds)
-        if self._demonstrator and isinstance(recorder, ScriptedRecorder):
-            recorder.player = self._demonstrator(copy_task(episode.task), copy_settings(source.config.recipe))
-        with closing(recorder):
-            if isinstance(flow, AgentFlowBase):
-                return await self._play_steps(flow, episode, recorder, seed, batch.is_validation)
-            settings = {"is_validation": batch.is_validation, "sampling_params": recorder.sampling_params}
-            await batch.clients.play(flow, episode, responder, seed, **settings)
-        _refuse_failed(episode.termination)
-        return await source.scorer.score_episode(episode)
+        flow = adapt(source.flows.build(episode.task))
+        policy = self._policy_for(episode.task, seed, batch, flow.idle_seconds)
+        with closing(policy.recorder):
+            await flow.run(episode, policy)
+        await source.scorer.score(episode)
 
-    def _model_for_episode(
-        self, config: Config, seed: str, batch: _Batch, idle_seconds: float
-    ) -> tuple[Recorder | EndpointRecorder, OwnModel | OtherModel]:
+    def _policy_for(self, task: Task, seed: str, batch: _Batch, idle_seconds: float) -> Policy:
+        config = self._sources[task.source].config
         params = self._sampling_params(config, batch.is_validation)
+        recorder: Recorder | EndpointRecorder
+        responder: OwnModel | OtherModel
         if isinstance(self._policy, Endpoint):
             settings = self._policy, params, self._config.data.apply_chat_template_kwargs
-            return EndpointRecorder(*settings), OtherModel(*settings)
-        assert self._chat is not None
-        kind = ScriptedRecorder if self._demonstrator else Recorder
-        recorder = kind(self._policy, self._chat, params, config, batch.budget, seed, idle_seconds)
-        return recorder, OwnModel(recorder, self._chat, self._notify_once)
-
-    async def _play_steps(
-        self, flow: AgentFlowBase, episode: Episode, recorder: Recorder | EndpointRecorder, seed: str, validating: bool
-    ) -> None:
-        source = self._sources[episode.task.source]
-        flow.config, flow.tokenizer, flow._model = source.config, self._chat and self._chat.tokenizer, recorder
-        flow.rng = random.Random(f"{seed}/flow")
-        task = episode.task
-        row = copy_data({**task.metadata, "raw_prompt": task.messages, "is_validation": validating})
-        row |= {"is_demonstration": True} if self._demonstrator else {}
-        try:
-            output = await flow.run(recorder.sampling_params, **row)
-        except Exception:
-            episode.trajectories = [Trajectory(steps=_rewarded_so_far(recorder))]
-            raise
-        _refuse_failed(getattr(output, "termination", None))
-        if not isinstance(output, AgentFlowOutput) or not output.steps:
-            raise TypeError(f"run() must return an AgentFlowOutput with at least one step, not {output!r:.80}.")
-
-        steps, unscored = [recorder.verified(step) for step in output.steps], []
-        episode.trajectories, episode.metrics = [Trajectory(steps=steps)], numbers_in(output.metrics)
-        for step, flow_step in zip(steps, output.steps, strict=True):
-            episode.metrics |= numbers_in(flow_step.extra_fields.get("reward_extra_info") or {})
-            if isinstance(results := flow_step.extra_fields.get("tool_results"), list):
-                step.results = list(map(str, results))
-            if flow_step.reward_score is None:
-                unscored.append(step)
-            else:
-                step.reward = finite_reward(flow_step.reward_score, "The flow or environment")
-        if recorder.unused_calls:
-            episode.metrics["unused_calls"] = recorder.unused_calls
-        episode.termination = Termination(
-            output.termination or ("response_too_long" if steps[-1].truncated else "stop")
+            recorder, responder = EndpointRecorder(*settings), OtherModel(*settings)
+        else:
+            assert self._chat is not None
+            kind = ScriptedRecorder if self._demonstrator else Recorder
+            recorder = kind(self._policy, self._chat, params, config, batch.budget, seed, idle_seconds)
+            responder = OwnModel(recorder, self._chat, self._notify_once)
+        if self._demonstrator and isinstance(recorder, ScriptedRecorder):
+            recorder.script = self._demonstrator(copy_task(task), copy_settings(config.recipe))
+        return Policy(
+            recorder=recorder,
+            responder=responder,
+            gateway=batch.clients,
+            config=config,
+            tokenizer=self._chat and self._chat.tokenizer,
+            seed=seed,
+            is_validation=batch.is_validation,
         )
-        episode.outcome.answered = _has_answer(output)
-        await source.scorer.score_steps(episode, unscored)
-
-
-def _has_answer(output: AgentFlowOutput) -> bool:
-    last = output.steps[-1].reward_score
-    if last is None or output.answered is None:
-        return last != 0 or output.termination not in CUT_SHORT
-    return output.answered
-
-
-def _rewarded_so_far(recorder: Recorder | EndpointRecorder) -> list[Step]:
-    return [
-        replace(recorder.verified(step), reward=finite_reward(step.reward_score or 0.0, "The flow or environment"))
-        for step in recorder.steps_so_far()
-    ]
-
-
-def _refuse_failed(termination: Termination | None) -> None:
-    if termination in (Termination.ERROR, Termination.TIMEOUT):
-        failure = TimeoutError if termination == Termination.TIMEOUT else RuntimeError
-        raise failure(f"The flow or its environment gave the ending '{termination}'.")

@@ -7,7 +7,7 @@ from agent_r1.errors import ConfigError
 from agent_r1.flow.evaluators import EvalOutput, load_evaluator
 from agent_r1.flow.group_reward import GroupReward
 from agent_r1.flow.reward import RewardFunction, finite_reward
-from agent_r1.trajectory import Episode, Step
+from agent_r1.trajectory import Episode
 
 
 class Scorer:
@@ -17,19 +17,20 @@ class Scorer:
         self._evaluator = load_evaluator(config)
         self._function = RewardFunction.from_config(config.custom_reward_function)
         self._has_function = config.custom_reward_function.path is not None
-        self._needs_no_reward = config.plays_without_reward
+        self._needs_no_reward = config.runs_without_reward
         of_groups = config.actor_rollout_ref.rollout.agent.group_reward
         self.group_reward = GroupReward(of_groups) if of_groups and not config.imitates else None
 
-    async def score_steps(self, episode: Episode, unscored: list[Step]) -> None:
-        """For a flow whose steps carry their own rewards, or ask for the reward function's."""
-        if self._evaluator:
-            return await self.score_episode(episode)
-        for step in [] if self._needs_no_reward else unscored:
-            step.reward = await self._score_reply(episode, step.model_response)
+    async def score(self, episode: Episode) -> None:
+        """Give the episode its rewards: step by step if its flow works so and no evaluator is set, or as a whole."""
+        unscored, steps = episode.outcome.unscored_steps, episode.steps
+        if unscored is None or self._evaluator:
+            return await self._score_as_a_whole(episode)
+        for place in [] if self._needs_no_reward else unscored:
+            steps[place].reward = await self._score_reply(episode, steps[place].model_response)
         return record_outcome(episode, has_reward=not (self._needs_no_reward and unscored))
 
-    async def score_episode(self, episode: Episode) -> None:
+    async def _score_as_a_whole(self, episode: Episode) -> None:
         """A trajectory without a reward of its own gets the episode's. Either goes on its last step."""
         said_by_flow = episode.is_correct
         evaluated = await self._evaluate(episode)

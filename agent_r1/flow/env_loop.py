@@ -62,12 +62,12 @@ class AgentEnvLoop(AgentFlowBase):
         env.rng, env.write_call = self.rng, self._model.write_call
         output = AgentFlowOutput([])
         try:
-            output.termination = await self._play(env, await call(env.reset, **row), sampling_params, output)
+            output.termination = await self._run_steps(env, await call(env.reset, **row), sampling_params, output)
         finally:
             await close_env(env)
         return output
 
-    async def _play(
+    async def _run_steps(
         self, env: AgentEnv, observation: Observation, sampling_params: dict[str, Any], output: AgentFlowOutput
     ) -> Termination:
         ending = Termination.MAX_STEPS

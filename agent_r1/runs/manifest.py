@@ -175,8 +175,7 @@ class Changes:
 
 
 def ranks_of(config: Config) -> int:
-    """verl stores a shard for each."""
-    return config.trainer.ranks if config.backend == "verl" else 1
+    return config.trainer.ranks if config.backend_spec.shards_checkpoints else 1
 
 
 def shown(value: Any) -> Any:

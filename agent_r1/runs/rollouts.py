@@ -122,6 +122,11 @@ class PromptTexts:
         return self._chat.decode(ids.tolist(), keep_special=True)
 
 
+def rollouts_name(split: str, step: int) -> str:
+    """The file's path within a run folder."""
+    return f"rollouts/{split}_{step:06d}.parquet"
+
+
 def write_rollouts(path: Path, episodes: Sequence[Episode], chat: ChatFormat | None) -> None:
     # Prompts repeat each other's beginnings, which compression finds best, and soonest, in plain values.
     small = [name for name in SCHEMA.names if not name.startswith("prompt_")]

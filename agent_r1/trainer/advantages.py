@@ -62,19 +62,24 @@ def training_steps(episodes: Sequence[Episode]) -> list[TrainingStep]:
 
 
 def compute_advantages(
-    items: list[TrainingStep], learners: Learners, config: Config, score_first: bool, teacher: Learner | None = None
+    items: list[TrainingStep],
+    learners: Learners,
+    config: Config,
+    *,
+    is_sampled: bool = True,
+    score_first: bool = False,
+    teacher: Learner | None = None,
 ) -> dict[str, float]:
-    """Fill in each row's fields, with `score_first` its old_logprobs too, and return metrics."""
+    """Fill in each training sample's fields, with `score_first` its old_logprobs too, and return metrics."""
     rows = [item.row for item in items]
     metrics: dict[str, float] = {}
-    if (score_first and not config.imitates) or config.algorithm.use_kl_in_reward:
+    if (score_first and is_sampled) or config.algorithm.use_kl_in_reward:
         _set_field(rows, "old_logprobs", learners.policy.score(rows))
-    sampler_is_separate = config.backend != "local" or config.actor_rollout_ref.rollout.server is not None
     # Otherwise the update's own pass measures the gap, at no cost.
-    measure_gap_now = sampler_is_separate or "old_logprobs" in rows[0].fields
-    if not config.imitates and (config.algorithm.rollout_correction.rollout_is or not measure_gap_now):
+    measure_gap_now = not config.sampler_shares_weights or "old_logprobs" in rows[0].fields
+    if is_sampled and (config.algorithm.rollout_correction.rollout_is or not measure_gap_now):
         _set_field(rows, "sampler_logprobs", [item.sampler_logprobs for item in items])
-    if measure_gap_now and not config.imitates:
+    if is_sampled and measure_gap_now:
         metrics |= _logprob_gap(items, learners)
     if config.needs_reference:
         _set_field(rows, "ref_logprobs", learners.reference_logprobs(rows))

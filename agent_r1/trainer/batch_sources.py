@@ -1,26 +1,28 @@
-"""Where an iteration's episodes come from: the policy's own play, or demonstrations."""
+"""Batch sources: where an iteration's episodes come from, which is the policy's rollouts or demonstrations."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from statistics import fmean
 from typing import Protocol
 
-from agent_r1.chat.format import ChatFormat, Tools
+from agent_r1.chat.format import Tools
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
 from agent_r1.data.demonstrations import is_demonstration
 from agent_r1.data.order import TaskOrder
+from agent_r1.episodes.asynchronous import staleness
 from agent_r1.episodes.demonstrations import shown_episode
 from agent_r1.episodes.flows import FlowFactory
 from agent_r1.errors import RunError
 from agent_r1.flow.env_loop import AgentEnvLoop
 from agent_r1.trainer.advantages import has_signal
 from agent_r1.trainer.metrics import length_metrics, rollout_metrics
+from agent_r1.trainer.run import Run
+from agent_r1.trainer.scheduler import AsynchronousScheduler, SynchronousScheduler
 from agent_r1.trajectory import Episode, Task
 
-Play = Callable[[Sequence[Task]], list[Episode]]
 FAILED_DEMONSTRATIONS = 64
 """So many in a row stop a run."""
 
@@ -28,31 +30,58 @@ FAILED_DEMONSTRATIONS = 64
 @dataclass(frozen=True)
 class Batch:
     episodes: list[Episode]
-    """All that were played."""
+    """All that were rolled out."""
     trained: list[Episode]
     metrics: dict[str, float]
 
 
-class EpisodeSource(Protocol):
-    def next_batch(self, play: Play) -> Batch: ...
+class BatchSource(Protocol):
+    @property
+    def is_sampled(self) -> bool:
+        """Whether the policy wrote the replies. It then needs the newest weights, and gives log-probs."""
+
+    def next_batch(self, step: int) -> Batch: ...
+
+
+def batch_source_of(run: Run, scheduler: SynchronousScheduler) -> BatchSource:
+    if run.config.imitates:
+        return Demonstrations(run, scheduler)
+    if isinstance(scheduler, AsynchronousScheduler):
+        return AsynchronousRollouts(run.config, scheduler)
+    return Rollouts(run.config, run.order, scheduler)
+
+
+@dataclass
+class AsynchronousRollouts:
+    config: Config
+    scheduler: AsynchronousScheduler
+    is_sampled = True
+
+    def next_batch(self, step: int) -> Batch:
+        episodes = self.scheduler.finished_batch(step)
+        return Batch(episodes, episodes, rollout_metrics(episodes, self.config) | staleness(episodes, step - 1))
 
 
 @dataclass
 class Rollouts:
+    """With `filter_groups`, fresh tasks replace those whose rollouts carry no signal."""
+
     config: Config
     order: TaskOrder
+    scheduler: SynchronousScheduler
+    is_sampled = True
 
-    def next_batch(self, play: Play) -> Batch:
-        tasks = self.order.take()
-        episodes, settings = play(tasks), self.config.algorithm.filter_groups
+    def next_batch(self, step: int) -> Batch:
+        collect, tasks = self.scheduler.sampling(step), self.order.take()
+        episodes, settings = collect(tasks), self.config.algorithm.filter_groups
         if not settings.enable:
             return Batch(episodes, episodes, rollout_metrics(episodes, self.config))
         useful = self._with_signal(episodes)
         for _ in range(settings.max_num_gen_batches - 1):
-            missing, played = len(tasks) - len(useful), {episode.task.id for episode in episodes}
+            missing, had = len(tasks) - len(useful), {episode.task.id for episode in episodes}
             # A new epoch may bring a task that this batch has had.
-            if missing and (fresh := [task for task in self.order.take(missing) if task.id not in played]):
-                episodes += (more := play(fresh))
+            if missing and (fresh := [task for task in self.order.take(missing) if task.id not in had]):
+                episodes += (more := collect(fresh))
                 useful += self._with_signal(more)
         counts = {"rollout/groups_played": len(_groups(episodes)), "rollout/groups_trained": len(useful)}
         trained = [episode for group in useful for episode in group]
@@ -72,15 +101,16 @@ def _is_worth_imitating(episode: Episode) -> bool:
 
 @dataclass
 class Demonstrations:
-    """A task that is no demonstration itself is played by data.demonstrator, and kept if that succeeds."""
+    """A task that is no demonstration itself is rolled out by the scripted policy, and kept if that succeeds."""
 
-    config: Config
-    order: TaskOrder
-    chat: ChatFormat
+    run: Run
+    scheduler: SynchronousScheduler
+    is_sampled = False
 
-    def next_batch(self, play: Play) -> Batch:
+    def next_batch(self, step: int) -> Batch:
+        collect = self.scheduler.demonstrating(step)
         tasks: list[Task] = []
-        played: list[Episode] = []
+        scripted: list[Episode] = []
         trained: list[Episode] = []
         # A small batch may fail throughout by chance, and a resume would meet the same one again.
         while not trained:
@@ -89,13 +119,13 @@ class Demonstrations:
                     f"None of the {len(tasks)} demonstrations from task {tasks[0].id} on succeeded and fits the limits "
                     "on lengths. Check data.demonstrator, data.max_prompt_length and data.max_response_length."
                 )
-            tasks += (batch := self.order.take())
-            if to_play := [task for task in batch if not is_demonstration(task)]:
-                played += play(to_play)
-            trained = self.shown(batch) + list(filter(_is_worth_imitating, played))
+            tasks += (batch := self.run.order.take())
+            if unshown := [task for task in batch if not is_demonstration(task)]:
+                scripted += collect(unshown)
+            trained = self.shown(batch) + list(filter(_is_worth_imitating, scripted))
         metrics = {
-            "demonstrations/kept": len(trained) / (sum(map(is_demonstration, tasks)) + len(played)),
-            "rollout/errors": sum(bool(episode.error) for episode in played),
+            "demonstrations/kept": len(trained) / (sum(map(is_demonstration, tasks)) + len(scripted)),
+            "rollout/errors": sum(bool(episode.error) for episode in scripted),
             "rollout/steps_per_episode": fmean(len(episode.policy_steps) for episode in trained),
         }
         return Batch(trained, trained, metrics | length_metrics(trained))
@@ -105,7 +135,7 @@ class Demonstrations:
         return [
             each
             for task in given
-            if (each := shown_episode(task, self.chat, self.config.data, self._tools[task.source]))
+            if (each := shown_episode(task, self.run.chat, self.run.config.data, self._tools[task.source]))
         ]
 
     @cached_property
@@ -113,7 +143,7 @@ class Demonstrations:
         """A row that lists none is shown those that its source's flow offers."""
         flows = {
             name: FlowFactory(own.actor_rollout_ref.rollout.agent).build(Task("", []))
-            for name, own in by_source(self.config).items()
+            for name, own in by_source(self.run.config).items()
         }
         return {
             name: flow.make_env().tool_schemas if isinstance(flow, AgentEnvLoop) else None

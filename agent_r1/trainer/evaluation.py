@@ -24,7 +24,7 @@ from agent_r1.runs.diagnosis import UNFINISHED_ADVICE
 from agent_r1.runs.folder import RunFolder, policy_folder, run_of
 from agent_r1.runs.manifest import Manifest
 from agent_r1.runs.report import Report
-from agent_r1.runs.rollouts import write_rollouts
+from agent_r1.runs.rollouts import rollouts_name, write_rollouts
 from agent_r1.runs.status import reporting_status
 from agent_r1.runs.terminal import Terminal
 from agent_r1.runs.weights import ADAPTER
@@ -38,21 +38,21 @@ TRIAL_TASKS = 4
 
 
 @dataclass(frozen=True)
-class Player:
-    play: Callable[[Sequence[Task], bool], list[Episode]]
+class LoadedPolicy:
+    roll_out: Callable[[Sequence[Task], bool], list[Episode]]
     """Takes tasks, and whether to play them as validation."""
     chat: ChatFormat | None
 
 
 @contextmanager
-def player(
+def loaded_policy(
     config: Config,
     tasks: list[Task],
     terminal: Terminal,
     endpoint: Endpoint | None = None,
     scorers: Scorers | None = None,
     scales: RewardScales | None = None,
-) -> Iterator[Player]:
+) -> Iterator[LoadedPolicy]:
     with services_stopped_afterwards(), ExitStack() as stack:
         check_flows(config, tasks)
         if endpoint:
@@ -62,13 +62,13 @@ def player(
             runner = EpisodeRunner(config, chat, sampler, terminal.warn, scorers=scorers, scales=scales)
         loop = stack.enter_context(asyncio.Runner())
 
-        def play(some: Sequence[Task], is_validation: bool) -> list[Episode]:
+        def roll_out(some: Sequence[Task], is_validation: bool) -> list[Episode]:
             def show(done: int, total: int) -> None:
                 terminal.phase(f"episode {done}/{total}")
 
             return loop.run(runner.run(some, str(config.trainer.seed), is_validation, show))
 
-        yield Player(play, chat)
+        yield LoadedPolicy(roll_out, chat)
 
 
 def with_trained_policy(config: Config, keeps_adapter: bool, is_run: bool = False) -> Config:
@@ -115,7 +115,7 @@ def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
 def _for_sampling(config: Config, terminal: Terminal) -> Config:
     config = config.model_copy(deep=True)
     own = config.actor_rollout_ref
-    places = {"backend": config.backend != "local" and config.backend, "rollout.server": own.rollout.server}
+    places = {"backend": not config.backend_spec.in_process and config.backend, "rollout.server": own.rollout.server}
     if elsewhere := [f"{key}={value}" for key, value in places.items() if value]:
         terminal.say(f"This command samples in its own process, so it does not use {' or '.join(elsewhere)}.")
     config.backend, own.rollout.server, config.trainer.n_gpus_per_node, config.trainer.nnodes = "local", None, 1, 1
@@ -144,11 +144,11 @@ def evaluate(
     with folder.locked(), ExitStack() as stack:
         if any(path.name != ".lock" for path in folder.path.iterdir()):
             raise RunError(f"{folder.path} is not empty. Choose another --output.")
-        with player(config, tasks, terminal, endpoint, scorers, scales) as model, terminal.progress(0, 1):
+        with loaded_policy(config, tasks, terminal, endpoint, scorers, scales) as model, terminal.progress(0, 1):
             # A few first, so that a wrong key or a broken flow shows at once.
-            episodes = model.play(tasks[:TRIAL_TASKS], True)
+            episodes = model.roll_out(tasks[:TRIAL_TASKS], True)
             if not all(episode.error for episode in episodes):
-                episodes += model.play(tasks[TRIAL_TASKS:], True)
+                episodes += model.roll_out(tasks[TRIAL_TASKS:], True)
         folder.describe(config, manifest)
         stack.enter_context(reporting_status(folder, config))
         failed = folder.record_failures(0, episodes, validating=True)
@@ -174,7 +174,7 @@ def _report(
     metrics = validation_metrics(episodes, config.actor_rollout_ref.rollout.val_kwargs.n)
     report = Report.of(episodes)
     folder.append("metrics.jsonl", [{"step": 0, **metrics}])
-    write_rollouts(folder.path / "rollouts/val_000000.parquet", episodes, chat)
+    write_rollouts(folder.path / rollouts_name("val", 0), episodes, chat)
     files.write_text(
         folder.path / "report.json",
         json.dumps(

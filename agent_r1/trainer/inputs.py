@@ -10,7 +10,7 @@ from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.load import DTYPE
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
-from agent_r1.data.demonstrations import is_demonstration, is_playable
+from agent_r1.data.demonstrations import can_roll_out, is_demonstration
 from agent_r1.data.task_split import Split, split_tasks
 from agent_r1.episodes.agent_checks import check_flows
 from agent_r1.errors import DataError, Notify
@@ -68,13 +68,15 @@ class Inputs:
     def fit_to_model(self, terminal: Terminal) -> ChatFormat:
         """Checks the tasks against the flows and the chat format, and drops those that the settings say to drop."""
         config, split, sources = self.loadable, self.split, by_source(self.config)
-        to_play = [task for task in split.train if not is_demonstration(task)]
-        if config.imitates and (unshown := [task for task in to_play if not sources[task.source].data.demonstrator]):
+        unshown_tasks = [task for task in split.train if not is_demonstration(task)]
+        if config.imitates and (
+            unshown := [task for task in unshown_tasks if not sources[task.source].data.demonstrator]
+        ):
             raise DataError(
                 f"The task {unshown[0].id} is no demonstration. Give data.train_files a `messages` or `conversations` "
                 "column, or the folder of a run, or set data.demonstrator."
             )
-        check_flows(config, to_play + [task for task in split.val if is_playable(task, config)])
+        check_flows(config, unshown_tasks + [task for task in split.val if can_roll_out(task, config)])
         chat = load_chat_format(self.models[POLICY], config, terminal.warn)
         terminal.say(f"Tool calls: {chat.describe()}.", "dim")
         split.train, split.val = (fitting_tasks(own, chat, config, terminal.warn) for own in (split.train, split.val))

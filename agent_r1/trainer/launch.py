@@ -37,6 +37,7 @@ from agent_r1.trainer import resuming
 from agent_r1.trainer.inputs import Inputs, stored_manifest
 from agent_r1.trainer.loop import Trainer
 from agent_r1.trainer.preflight import check_config
+from agent_r1.trainer.run import Run
 from agent_r1.trainer.start import warm_start_config, with_own_copies
 from agent_r1.trainer.teacher import check_teacher, opened_teacher
 
@@ -44,7 +45,7 @@ from agent_r1.trainer.teacher import check_teacher, opened_teacher
 @services_stopped_afterwards()
 def launch(config: Config, on_iteration: Callable[[dict[str, float]], object] | None = None) -> Path:
     terminal = Terminal()
-    device = "Tinker" if config.backend == "tinker" else config.trainer.device
+    device = config.backend_spec.service or config.trainer.device
     terminal.say(
         f"{config.recipe.get('name', 'custom task')} with {config.algorithm.name}: profile={config.profile}, "
         f"backend={config.backend}, {config.actor_rollout_ref.model.path} on {device}",
@@ -108,9 +109,22 @@ def _run(
         stack.callback(_record_state_of_objects, home, code)
     terminal.say(f"Run folder: {folder.path}")
 
-    event_loop = stack.enter_context(asyncio.Runner()).get_loop()
-    parts = config, backend, chat, order, split.val, folder, terminal, event_loop
-    trainer = Trainer(*parts, total_steps, step, _trained_so_far(inputs, order, step), scorers, teacher)
+    run = Run(
+        config=config,
+        backend=backend,
+        teacher=teacher,
+        chat=chat,
+        scorers=scorers,
+        order=order,
+        val_tasks=split.val,
+        first_step=step,
+        total_steps=total_steps,
+        trained=_trained_so_far(inputs, order, step),
+        folder=folder,
+        terminal=terminal,
+        event_loop=stack.enter_context(asyncio.Runner()).get_loop(),
+    )
+    trainer = Trainer(run)
     stack.enter_context(reporting_status(folder, config, None if only_validates else total_steps))
     stack.enter_context(tracking(config, folder.path, step, terminal))
     if only_validates:

@@ -52,13 +52,13 @@ def _check_algorithm(config: Config, notify: Notify) -> None:
         )
     if config.trainer.max_staleness and (config.imitates or config.algorithm.filter_groups.enable):
         raise ConfigError("trainer.max_staleness works with neither algorithm=sft nor filter_groups. Set it to 0.")
-    if config.trainer.max_staleness and config.backend == "verl" and not config.actor_rollout_ref.rollout.server:
-        raise ConfigError(
-            "verl's replicas share the learners' GPUs, so they cannot work at once. Give the sampler GPUs of its own "
-            "with actor_rollout_ref.rollout.server=start, or set trainer.max_staleness=0."
-        )
     rollout = config.actor_rollout_ref.rollout
-    if rollout.dtype == "int8" and (config.backend != "local" or rollout.server or config.trainer.device != "cpu"):
+    if config.trainer.max_staleness and not (config.backend_spec.samples_while_learning or rollout.server):
+        raise ConfigError(
+            f"{config.backend}'s replicas share the learners' GPUs, so they cannot work at once. Give the sampler GPUs "
+            "of its own with actor_rollout_ref.rollout.server=start, or set trainer.max_staleness=0."
+        )
+    if rollout.dtype == "int8" and not (config.sampler_shares_weights and config.trainer.device == "cpu"):
         raise ConfigError("actor_rollout_ref.rollout.dtype=int8 is for the built-in sampler on a CPU. Set bfloat16.")
     if name == "none" and not config.teacher.model.path:
         raise ConfigError(

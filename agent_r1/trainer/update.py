@@ -4,7 +4,7 @@ import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from agent_r1.algorithms.losses import POLICY_LOSSES
@@ -18,6 +18,16 @@ from agent_r1.trainer.objectives import ActorObjective, CriticObjective, denomin
 from agent_r1.trajectory import Episode
 
 MAX_SKIPPED_IN_A_ROW = 3
+
+
+@dataclass(frozen=True)
+class TrainingBatch:
+    """An iteration's steps with their advantages, in the mini-batches that it trains on."""
+
+    step: int
+    mini_batches: list[list[TrainingStep]]
+    entropy: float
+    metrics: dict[str, float]
 
 
 class Updater:
@@ -42,20 +52,7 @@ class Updater:
         self.is_half_done = False
         """Some of an iteration's steps may have been taken, and not all."""
 
-    def update(self, episodes: Sequence[Episode], step: int) -> dict[str, float]:
-        metrics = self._update(episodes, step)
-        self.is_half_done = False
-        return metrics
-
-    def _take_step(self, learner: Learner, rows: Sequence[TrainingSample], loss: Loss, lr: float) -> UpdateResult:
-        # Where the learner is another process, a failure does not say whether the step was taken.
-        was_half_done = self.is_half_done
-        self.is_half_done |= self._config.backend != "local"
-        result = learner.update(rows, loss, lr)
-        self.is_half_done = was_half_done or math.isfinite(result.grad_norm)
-        return result
-
-    def _update(self, episodes: Sequence[Episode], step: int) -> dict[str, float]:
+    def compute_advantages(self, episodes: Sequence[Episode], step: int, is_sampled: bool = True) -> TrainingBatch:
         items = training_steps(episodes)
         if not items:
             names = sorted({trajectory.name for episode in episodes for trajectory in episode.trajectories})
@@ -65,16 +62,31 @@ class Updater:
             )
         mini_batches = self._mini_batches(items, step)
         score_first = len(mini_batches) > 1 or self._must_rescore
-        metrics = compute_advantages(items, self._learners, self._config, score_first, self._teacher)
-        if self._learners.critic is not None:
-            metrics |= self._update_critic(mini_batches, step)
-            if step <= self._config.trainer.critic_warmup:
-                return metrics
+        metrics = compute_advantages(
+            items, self._learners, self._config, is_sampled=is_sampled, score_first=score_first, teacher=self._teacher
+        )
         entropy = policy_entropy(items) if self._must_rescore else sampled_entropy(episodes)
-        metrics |= self._update_actor(mini_batches, step, entropy)
+        return TrainingBatch(step, mini_batches, entropy, metrics)
+
+    def update(self, batch: TrainingBatch) -> dict[str, float]:
+        """Take an optimizer step for each mini-batch, and return the batch's metrics with those of the update."""
+        metrics, has_critic = dict(batch.metrics), self._learners.critic is not None
+        if has_critic:
+            metrics |= self._update_critic(batch.mini_batches, batch.step)
+        if not has_critic or batch.step > self._config.trainer.critic_warmup:
+            metrics |= self._update_actor(batch.mini_batches, batch.step, batch.entropy)
         if (gap := metrics.pop("actor/logprob_gap", None)) is not None:
             metrics.setdefault("rollout/logprob_gap", gap)
+        self.is_half_done = False
         return metrics
+
+    def _take_step(self, learner: Learner, rows: Sequence[TrainingSample], loss: Loss, lr: float) -> UpdateResult:
+        # Where the learner is another process, a failure does not say whether the step was taken.
+        was_half_done = self.is_half_done
+        self.is_half_done |= not self._config.backend_spec.in_process
+        result = learner.update(rows, loss, lr)
+        self.is_half_done = was_half_done or math.isfinite(result.grad_norm)
+        return result
 
     def _mini_batches(self, items: list[TrainingStep], step: int) -> list[list[TrainingStep]]:
         """Whole tasks, or as in Agent-R1 single steps, of which longer episodes fill more mini-batches."""

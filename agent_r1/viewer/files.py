@@ -25,10 +25,6 @@ Stamp = tuple[int, int, int]
 ABSENT: Stamp = (0, 0, 0)
 
 
-def rollout_name(split: str, iteration: int) -> str:
-    return f"rollouts/{split}_{iteration:06d}.parquet"
-
-
 @dataclass(frozen=True)
 class RunFiles:
     path: Path

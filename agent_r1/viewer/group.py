@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from agent_r1.chat.hermes import read_results
 from agent_r1.chat.reply import describe_calls, read_reply
 from agent_r1.errors import RunError
-from agent_r1.viewer.files import read_rows, rollout_name
+from agent_r1.runs.rollouts import rollouts_name
+from agent_r1.viewer.files import read_rows
 from agent_r1.viewer.run_registry import Run
 from agent_r1.viewer.spelling import CheckpointSpeller
 from agent_r1.viewer.trajectories import Row
@@ -26,7 +27,7 @@ Speller = Callable[[list[int], str], list[str] | None]
 
 
 def read_group(run: Run, split: str, iteration: int, task: str, chosen_row: int) -> Row:
-    summary, name = run.trajectories.summary(split, iteration), rollout_name(split, iteration)
+    summary, name = run.trajectories.summary(split, iteration), rollouts_name(split, iteration)
     members = summary.filter(pc.equal(summary["task"], task)).to_pylist()
     if not members:
         raise RunError(f"{run.files.path / name} holds no episode of the task {task}. Choose another.")

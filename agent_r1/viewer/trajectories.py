@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from agent_r1.runs.rollouts import rollouts_name
 from agent_r1.viewer.failures import Failure, FailureLog
-from agent_r1.viewer.files import ABSENT, SPLITS, RunFiles, read_rows, rollout_name
+from agent_r1.viewer.files import ABSENT, SPLITS, RunFiles, read_rows
 
 PAGE = 100
 PREVIEW_CHARACTERS = 160
@@ -66,7 +67,7 @@ class TrajectoryIndex:
         return {split: sorted({*stored[split], *failures.iterations(split)}) for split in SPLITS}
 
     def summary(self, split: str, iteration: int) -> pa.Table:
-        name, failures = rollout_name(split, iteration), self.failures.catch_up()
+        name, failures = rollouts_name(split, iteration), self.failures.catch_up()
         stamp, known = self._files.stamp(name), self._summaries.get(name)
         if stamp == ABSENT and failures.among(split, iteration, ()):
             played = SUMMARY.empty_table()
@@ -99,7 +100,7 @@ class TrajectoryIndex:
         played = sorted((row for row in rows if row["steps"]), key=itemgetter("iteration"))
         for iteration, members in groupby(played, itemgetter("iteration")):
             by_last_step = {row["row"] + row["steps"] - 1: row for row in members}
-            with self._files.parquet(rollout_name(split, iteration)) as file:
+            with self._files.parquet(rollouts_name(split, iteration)) as file:
                 for number, step in read_rows(file, list(by_last_step), ["response_text"]).items():
                     by_last_step[number]["reply"] = (step["response_text"][0].as_py() or "")[:PREVIEW_CHARACTERS]
 
@@ -110,7 +111,7 @@ class TrajectoryIndex:
         rows = {row["task"]: row["row"] for row in reversed(self.summary(split, iteration).to_pylist()) if row["steps"]}
         if not rows:
             return {}
-        with self._files.parquet(rollout_name(split, iteration)) as file:
+        with self._files.parquet(rollouts_name(split, iteration)) as file:
             steps = read_rows(file, list(rows.values()), ["prompt_text"])
         return {task: steps[row]["prompt_text"][0].as_py() for task, row in rows.items()}
 

@@ -10,7 +10,7 @@ import torch
 from agent_r1 import train
 from agent_r1.backends import versions
 from agent_r1.backends.merging import merge
-from agent_r1.backends.verl import cluster_checks
+from agent_r1.backends.verl import checks
 from agent_r1.backends.verl.rows import TREE_FILLER, deal, trees
 from agent_r1.config.keys import ignored_keys
 from agent_r1.engine.request import Request
@@ -20,7 +20,7 @@ from agent_r1.trainer.main_agent_ppo import main
 from tests.helpers import tiny
 from tests.helpers.support import ROOT, configure, expand, make_row, read_metrics
 from tests.helpers.tiny import branching_pairs
-from tests.helpers.updates import Harness, assert_close, batch, gradient
+from tests.helpers.updates import Harness, assert_close, batch, gradient, train_on
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -75,7 +75,7 @@ def test_importance_weights_are_truncated_and_carry_no_gradient(tiny_model, chat
     gaps = [0.2 * torch.randn(len(each)) for each in exact]
     for step, logprobs, gap in zip(steps, exact, gaps, strict=True):
         step.logprobs = (logprobs - gap).tolist()
-    metrics = harness.updater.update([*episodes, *without_signal], 1)
+    metrics = train_on(harness.updater, [*episodes, *without_signal], 1)
     weights = [(gap if level == "token" else gap.sum().expand(len(gap))).exp().clamp(max=1.2) for gap in gaps]
     terms = [-step.advantage * weight * each for step, weight, each in zip(steps, weights, exact, strict=True)]
     (torch.cat(terms).sum() / sum(len(step.logprobs) for each in batch() for step in each.steps)).backward()
@@ -128,7 +128,7 @@ def test_a_wrong_version_gets_its_install_command(device, changes, message, monk
     installed = {"verl": "0.9.1", "transformers": "5.9.0", "ray": "2.61.0", "fastapi": "1", "cachetools": "1"}
     monkeypatch.setattr(versions, "installed", (installed | changes).get)
     with pytest.raises(ConfigError, match=message):
-        cluster_checks.check_machine(configure("backend=verl", f"trainer.device={device}"), pytest.fail)
+        checks.check_machine(configure("backend=verl", f"trainer.device={device}"), pytest.fail)
 
 
 def test_keys_without_effect_on_verl_are_named():

@@ -17,7 +17,7 @@ from transformers import AutoModelForCausalLM
 from agent_r1 import cli, train
 from agent_r1.backends import choice
 from agent_r1.backends.protocols.sampler import SamplingParams
-from agent_r1.backends.tinker import service_checks
+from agent_r1.backends.tinker import checks
 from agent_r1.backends.tinker.download import download_adapter
 from agent_r1.backends.tinker.learner import entropy_estimate
 from agent_r1.chat.format import ChatFormat
@@ -28,7 +28,7 @@ from agent_r1.trainer.update import Updater
 from tests.helpers import tiny
 from tests.helpers.support import ROOT, configure, expand, make_row, read_metrics, read_rollouts
 from tests.helpers.tinker_server import API_KEY, serving
-from tests.helpers.updates import Harness, assert_close, batch, each_token_once, episode
+from tests.helpers.updates import Harness, assert_close, batch, each_token_once, episode, train_on
 from tests.helpers.viewer import assert_opens
 
 pytestmark = pytest.mark.filterwarnings("error::FutureWarning")
@@ -86,7 +86,7 @@ def test_updates_equal_those_of_the_local_back_end(algorithm, opened, service, t
         remote = service.adapters[backend.learners.policy.client.model_id]
         torch.nn.utils.vector_to_parameters(start.clone(), remote.optimizer.param_groups[0]["params"])
         for step in (1, 2):
-            theirs, ours = local.updater.update(episodes, step), updater.update(episodes, step)
+            theirs, ours = train_on(local.updater, episodes, step), train_on(updater, episodes, step)
             assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=1e-3, abs=1e-4)
             assert theirs["actor/grad_norm"] > 0.05
     assert_close(service.gradients[0], local.gradients[0])
@@ -138,14 +138,14 @@ def test_the_entropy_bonus_of_a_stale_batch_is_the_exact_one(opened, service, ti
     with opened(*settings) as (backend, updater, _):
         remote = service.adapters[backend.learners.policy.client.model_id]
         torch.nn.utils.vector_to_parameters(trained_weights(local.model), remote.optimizer.param_groups[0]["params"])
-        updater.update(episodes, 1)
-    local.updater.update(episodes, 1)
+        train_on(updater, episodes, 1)
+    train_on(local.updater, episodes, 1)
     assert_close(service.gradients[0], local.gradients[0])
 
 
 def test_a_batch_without_signal_still_takes_its_step(opened, service):
     with opened("actor.use_kl_loss=false") as (_, updater, _):
-        assert updater.update(batch()[3:], 1)["actor/grad_norm"] == 0
+        assert train_on(updater, batch()[3:], 1)["actor/grad_norm"] == 0
     assert len(service.gradients) == 1
 
 
@@ -164,11 +164,11 @@ def test_a_loss_that_is_not_finite_never_reaches_the_service(opened, service):
 def test_a_missing_gradient_norm_is_named_once_and_an_infinite_one_ends_the_run(opened, service):
     with opened("actor.ppo_epochs=2") as (_, updater, warnings):
         service.optim_step = lambda body: {}
-        assert updater.update(batch()[:2], 1)["actor/skipped_updates"] == 0
+        assert train_on(updater, batch()[:2], 1)["actor/skipped_updates"] == 0
         assert len(warnings) == 1 and "no gradient norm" in warnings[0]
         service.optim_step = lambda body: {"metrics": {"unclipped_grad_l2:mean": "Infinity"}}
         with pytest.raises(RunError, match="cannot be undone"):
-            updater.update(batch()[:2], 2)
+            train_on(updater, batch()[:2], 2)
 
 
 def test_replies_keep_the_token_that_ended_them(opened, service, chat):
@@ -325,13 +325,13 @@ def test_other_back_ends_name_tinker_keys_as_ignored(backend, ignored):
 def test_a_missing_key_or_sdk_gets_its_command(monkeypatch):
     monkeypatch.delenv("TINKER_API_KEY")
     with pytest.raises(ConfigError, match="export TINKER_API_KEY"):
-        service_checks.check_machine(configure(), print)
+        checks.check_machine(configure(), print)
     monkeypatch.setattr(metadata, "version", lambda name: "0.22.0")
     with pytest.raises(ConfigError, match="but 0.22.0 is installed"):
-        service_checks.check_machine(configure(), print)
+        checks.check_machine(configure(), print)
     monkeypatch.setattr(metadata, "version", lambda name: metadata.distribution("not-installed").version)
     with pytest.raises(ConfigError, match=r"none is installed.*pip install .*\[tinker\]"):
-        service_checks.check_machine(configure(), print)
+        checks.check_machine(configure(), print)
 
 
 def test_the_launcher_adds_the_sdk_to_the_usual_environment_once(tmp_path):

@@ -148,6 +148,6 @@ def test_no_estimator_prefers_stalling_even_with_a_discount(chat, estimator):
     config = configure("actor.use_kl_loss=false")
     config.algorithm.adv_estimator, config.algorithm.gamma = estimator, 0.9
     learners = type("Learners", (), {"critic": UntrainedCritic() if ESTIMATORS.get(estimator).critic else None})
-    compute_advantages(training_steps(episodes), learners, config, False)
+    compute_advantages(training_steps(episodes), learners, config)
     stalled, wrong, right = ([step.advantage for step in each.steps] for each in episodes)
     assert stalled[0] <= wrong[0] + 1e-9 < right[0]

@@ -37,6 +37,10 @@ def each_token_once(size):
     return episodes
 
 
+def train_on(updater, episodes, step):
+    return updater.update(updater.compute_advantages(episodes, step, not updater._config.imitates))
+
+
 class Harness:
     def __init__(self, tiny_model, chat, *overrides):
         self.config = config = configure(

@@ -16,7 +16,7 @@ from agent_r1.registry import load_module
 from agent_r1.trainer.update import Updater
 from tests.helpers import tiny
 from tests.helpers.support import ALGORITHMS, configure, make_row
-from tests.helpers.updates import batch, episode
+from tests.helpers.updates import batch, episode, train_on
 
 COMMON = [
     *("data={max_prompt_length:16,max_response_length:56}", "actor.ppo_max_token_len_per_gpu=16"),
@@ -56,7 +56,7 @@ def assert_same_updates(config, local, verl, episodes=recorded_steps):
     """Twice, so that the second update starts away from the reference, and from a critic that is not zero."""
     updaters = [Updater(config, as_backend(each, config), 10, pytest.fail) for each in (local, verl)]
     for step in (1, 2):
-        expected, found = (updater.update(episodes(), step) for updater in updaters)
+        expected, found = (train_on(updater, episodes(), step) for updater in updaters)
         assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)
     return found
 
@@ -106,7 +106,7 @@ def test_a_checkpoint_resumes_and_opens_in_transformers(settings, one_rank, tiny
     rows, first = [make_row(prompt, reply)], one_rank(config)
 
     def update(verl, step):
-        return Updater(config, as_backend(verl, config), 10, pytest.fail).update(recorded_steps(), step)
+        return train_on(Updater(config, as_backend(verl, config), 10, pytest.fail), recorded_steps(), step)
 
     def plain(folder):
         return tiny.plain_logprobs(AutoModelForCausalLM.from_pretrained(folder), prompt, reply, 0.8).detach()

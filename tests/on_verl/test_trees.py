@@ -15,7 +15,7 @@ from transformers import (
     MambaConfig,
 )
 
-from agent_r1.backends.verl.cluster_checks import check_model
+from agent_r1.backends.verl.checks import check_model
 from agent_r1.backends.verl.learner import make_learners
 from agent_r1.backends.verl.settings import verl_settings
 from agent_r1.errors import ConfigError

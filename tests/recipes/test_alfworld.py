@@ -21,7 +21,7 @@ from recipes.alfworld.env.processes import Worker
 from recipes.alfworld.reward_fn import compute_score
 from tests.helpers.alfworld_games import LAMP, MUG, SEEN, needs_engine
 from tests.helpers.support import ALGORITHMS, configure, make_row, play, read_metrics, tool_call
-from tests.helpers.updates import Harness
+from tests.helpers.updates import Harness, train_on
 
 pytestmark = needs_engine
 
@@ -139,7 +139,7 @@ def test_gigpo_groups_later_steps_by_state_and_an_update_favours_the_expert(samp
         return sum(logprobs.mean() for logprobs in harness.backend.policy.score(rows))
 
     before = likelihood(expert)
-    assert harness.updater.update([expert, wrong], 1)["gigpo/step_group_size"] > 1
+    assert train_on(harness.updater, [expert, wrong], 1)["gigpo/step_group_size"] > 1
     assert likelihood(expert) > before
     # Only a step that shares its state with another gets a term beyond its episode's.
     assert expert.steps[1].advantage > expert.steps[-1].advantage + 0.5

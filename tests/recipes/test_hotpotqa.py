@@ -18,7 +18,7 @@ from recipes.hotpotqa.reward_fn import compute_score
 from tests.helpers import tiny
 from tests.helpers.hotpotqa import RECORDS, build, record, save_encoder, write_raw
 from tests.helpers.support import ALGORITHMS, configure, expand, play, read_metrics, tool_call, write_jsonl
-from tests.helpers.updates import Harness
+from tests.helpers.updates import Harness, train_on
 
 
 @pytest.fixture(scope="module")
@@ -216,7 +216,7 @@ def test_an_update_makes_the_experts_actions_more_likely(tiny_model, chat, data_
         return [tiny.plain_logprobs(plain, step.prompt_ids, step.response_ids).sum().item() for step in steps]
 
     before = likelihoods(good), likelihoods(bad)
-    harness.updater.update([*good, *bad], 1)
+    train_on(harness.updater, [*good, *bad], 1)
     assert all(new > old for new, old in zip(likelihoods(good), before[0], strict=True))
     assert sum(likelihoods(bad)) < sum(before[1])
 

@@ -33,7 +33,7 @@ from tests.helpers.paper_search import (
     write_raw,
 )
 from tests.helpers.support import ALGORITHMS, configure, expand, play, read_metrics, registered, tool_call, write_jsonl
-from tests.helpers.updates import Harness
+from tests.helpers.updates import Harness, train_on
 
 SEARCH = tool_call("search", query="volcanoes")
 EXPAND = tool_call("expand", paper_id=paper_id("2001", "volcanoes"))
@@ -238,7 +238,7 @@ def test_an_update_makes_the_experts_actions_more_likely(tiny_model, chat, overr
         return torch.stack([tiny.plain_logprobs(plain, step.prompt_ids, step.response_ids).sum() for step in steps])
 
     before = likelihoods()
-    harness.updater.update([good, bad], 1)
+    train_on(harness.updater, [good, bad], 1)
     assert (likelihoods() > before).tolist() == [True, True, False]
 
 

@@ -19,7 +19,7 @@ from recipes.webshop.data_preprocess.process_webshop import build
 from recipes.webshop.env.goals import load_goals
 from recipes.webshop.reward_fn import compute_score
 from tests.helpers.support import ALGORITHMS, ROOT, configure, make_row, play, read_metrics, tool_call
-from tests.helpers.updates import Harness
+from tests.helpers.updates import Harness, train_on
 from tests.helpers.webshop import SHIRT, needs_shop, write_raw
 
 pytestmark = needs_shop
@@ -143,7 +143,7 @@ def test_an_update_favours_the_expert(shop, shirt, chat, tiny_model, algorithm):
         return sum(logprobs.mean() for logprobs in harness.backend.policy.score(rows)) / len(rows)
 
     before = likelihood(expert), likelihood(wrong)
-    harness.updater.update([expert, wrong], 1)
+    train_on(harness.updater, [expert, wrong], 1)
     assert likelihood(expert) - before[0] > max(0, likelihood(wrong) - before[1])
 
 
@@ -153,9 +153,9 @@ def test_a_killed_server_stops_the_run_with_the_cause_and_the_run_resumes(shop, 
     config = configure(*shop.overrides, *small, *where, "trainer.total_training_steps=3")
     update = Updater.update
 
-    def update_and_kill(updater, episodes, step):
+    def update_and_kill(updater, batch):
         os.kill(running_services()["WebShop"], signal.SIGKILL)
-        return update(updater, episodes, step)
+        return update(updater, batch)
 
     stop_services()
     with monkeypatch.context() as patch, pytest.raises(AgentR1Error, match="WebShop service was killed by signal 9"):

@@ -94,9 +94,9 @@ def test_a_straggler_holds_up_no_one_and_is_trained_later(settings, monkeypatch)
         while question == "q1" and len(updates) < 2:
             await asyncio.sleep(0.01)
 
-    def counted(updater, episodes, step):
-        updates.append(step)
-        return update(updater, episodes, step)
+    def counted(updater, batch):
+        updates.append(batch.step)
+        return update(updater, batch)
 
     HOOKS["before"] = before
     monkeypatch.setattr(Updater, "update", counted)
@@ -109,10 +109,10 @@ def test_a_straggler_holds_up_no_one_and_is_trained_later(settings, monkeypatch)
 def test_a_resume_loses_and_repeats_no_task(settings, tmp_path, monkeypatch, afterwards):
     update = Updater.update
 
-    def stops(updater, episodes, step):
-        if step == 2:
+    def stops(updater, batch):
+        if batch.step == 2:
             os.kill(os.getpid(), signal.SIGTERM)
-        return update(updater, episodes, step)
+        return update(updater, batch)
 
     with monkeypatch.context() as patch:
         patch.setattr(Updater, "update", stops)

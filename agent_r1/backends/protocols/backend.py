@@ -25,3 +25,7 @@ class Backend:
     sampler: Sampler
     learners: Learners
     sync: WeightSync
+
+    def take_metrics(self) -> dict[str, float]:
+        """Counts of the work done since the last call."""
+        return self.sync.take_metrics() | self.learners.take_metrics()

@@ -13,7 +13,7 @@ from typing import Any
 from rich.text import Text
 
 from agent_r1.backends.verl import head
-from agent_r1.backends.verl.cluster_checks import ray_address
+from agent_r1.backends.verl.checks import ray_address
 from agent_r1.backends.verl.settings import takes_gpu_slots
 from agent_r1.backends.vllm import settings as vllm
 from agent_r1.config.schema import Config

@@ -18,7 +18,7 @@ from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
 from agent_r1.runs.diagnosis import diagnose
 from agent_r1.runs.terminal import Terminal
-from agent_r1.trainer.evaluation import player
+from agent_r1.trainer.evaluation import loaded_policy
 from agent_r1.trainer.metrics import rollout_metrics
 from agent_r1.trainer.preflight import check_config, fitting_tasks
 from agent_r1.trajectory import Episode, Task, Termination
@@ -42,10 +42,10 @@ def check_recipe(name: str, overrides: Sequence[str]) -> None:
     order = TaskOrder(train, config.data.train_batch_size, config.trainer.seed, config.data.shuffle)
     tasks = order.take()[:TASKS]
     config = load_config([f"actor_rollout_ref.rollout.n={ROLLOUTS}", *overrides])
-    with player(config, train + val, terminal, scorers=scorers) as model, terminal.progress(0, 1):
+    with loaded_policy(config, train + val, terminal, scorers=scorers) as model, terminal.progress(0, 1):
         assert model.chat is not None
         _check_reward(config, model.chat, scorers, tasks, terminal)
-        episodes = model.play(tasks, False) + model.play(val[:1], True)
+        episodes = model.roll_out(tasks, False) + model.roll_out(val[:1], True)
     _require_success(episodes, "with the model's replies", terminal)
     _describe_play(episodes, terminal)
     terminal.say(f"Found no fault in {name}.", "bold green")

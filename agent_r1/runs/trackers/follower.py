@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1 import files
+from agent_r1.config import integrations
 from agent_r1.config.keys import flatten
 from agent_r1.config.secrets import without_secrets
 from agent_r1.config.yaml_files import read_yaml
+from agent_r1.registry import load_object
 from agent_r1.runs.folder import TRACKERS
 from agent_r1.runs.tail import Tail
-from agent_r1.runs.trackers.libraries import LIBRARIES, Experiment
+from agent_r1.runs.trackers.libraries import Experiment
 
 POLL_SECONDS = 1.0
 
@@ -65,7 +67,7 @@ def main(name: str, run: Path, resumed_from: int) -> None:
     progress = Progress(**json.loads(stored.read_bytes())) if stored.exists() else Progress()
     if progress.step > resumed_from:
         progress = Progress(progress.id, resumed_from)
-    with closing(LIBRARIES[name](_experiment(run, name, progress))) as tracker:
+    with closing(load_object(integrations.TRACKERS[name])(_experiment(run, name, progress))) as tracker:
         with announcement:
             print(tracker.place, file=announcement)
         progress.id = tracker.id

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -130,11 +129,3 @@ class MLflow:
 def _mlflow_name(name: str) -> str:
     """It takes only names that could be a relative path."""
     return re.sub(r"[^\w./ -]|(?<![^/])[./]|/$", "_", name.replace("@", "_at_"))[:250]
-
-
-LIBRARIES: dict[str, Callable[[Experiment], Tracker]] = {
-    "tensorboard": TensorBoard,
-    "wandb": WeightsAndBiases,
-    "swanlab": SwanLab,
-    "mlflow": MLflow,
-}

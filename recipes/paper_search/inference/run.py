@@ -18,7 +18,7 @@ from agent_r1.errors import RunError, reporting_errors
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.terminal import Terminal
 from agent_r1.services.endpoint import Endpoint
-from agent_r1.trainer.evaluation import player
+from agent_r1.trainer.evaluation import loaded_policy
 from agent_r1.trainer.metrics import too_many_failed
 from agent_r1.trajectory import Task
 from recipes.paper_search.data_preprocess.rows import DATA_SOURCE, Query, prepare_row, read_queries
@@ -76,10 +76,10 @@ def _task(index: int, query: Query, config: Config, args: argparse.Namespace) ->
 def _play(tasks: list[Task], config: Config, args: argparse.Namespace) -> None:
     endpoint = Endpoint(args.base_url, args.model, args.api_key_env) if args.base_url else None
     terminal, errors = Terminal(), []
-    with player(config, tasks, terminal, endpoint) as model, terminal.progress(0, 1):
+    with loaded_policy(config, tasks, terminal, endpoint) as model, terminal.progress(0, 1):
         # In rounds, so that an outage stops the run before it has failed every query.
         for start in range(0, len(tasks), args.concurrency):
-            episodes = model.play(tasks[start : start + args.concurrency], True)
+            episodes = model.roll_out(tasks[start : start + args.concurrency], True)
             errors += [episode.error for episode in episodes if episode.error]
             terminal.say(f"{start + len(episodes) - len(errors)} of {len(tasks)} done")
             if too_many_failed(episodes, config.trainer.max_failed_share):
