@@ -1,10 +1,10 @@
 """What an iteration costs the driver, with an instant sampler and eight learners that only pickle their rows.
 
-    python -m benchmarks.driver [--release <checkout of 35e24b1>] [--workers] [case ...]
+    python -m benchmarks.driver [--workers] [case ...]
 
 A case is <env|gateway|http>,<rewrite|append>,<episodes>,<turns>. `rewrite` gives each step a fresh prompt of about
 2,000 tokens, and `append` starts at 500 and adds about 150 a turn. `gateway` calls with the openai SDK, and `http` with
-bare requests. Each case runs in a process of its own. This file also runs on the release's code.
+bare requests. Each case runs in a process of its own.
 """
 
 import argparse
@@ -18,8 +18,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
 from pathlib import Path
 from pydoc_data.topics import topics
 from random import Random
@@ -86,7 +84,7 @@ async def http_flow(task: Task, config: Any, shape: str, turns: int) -> Trajecto
 
 
 class Instant:
-    """The sampler and the learners, as both versions ask for them."""
+    """A sampler that answers at once, and learners that only pickle their input."""
 
     sampler_is_separate, critic, cache_tokens = True, None, sys.maxsize
 
@@ -96,10 +94,8 @@ class Instant:
 
         ids, eos = chat.encode(" ".join(WORDS[:20000])), chat.tokenizer.eos_token_id
         self._reply = lambda seed: Sample([*ids[(at := seed % (len(ids) - 50)) : at + 49], eos], [-0.5] * 50, "stop")
-        places: list[Any] = [(rank, 8) for rank in range(8)]
-        if hasattr(learner, "Layout"):
-            limits: Any = dict.fromkeys(("score", "learn"), (TOKENS_PER_PASS, None))
-            places = [learner.Layout(rank, 8, limits, None, True) for rank in range(8)]
+        limits: Any = dict.fromkeys(("score", "learn"), (TOKENS_PER_PASS, None))
+        places = [learner.Layout(rank, 8, limits, None, True) for rank in range(8)]
         self.policy = learner.ShardedLearner("policy", self._ranks, places)
         self.reference_logprobs = self.policy.score
 
@@ -155,17 +151,13 @@ def measure(case: str, chat: Any, policy: Any, runner_class: Any) -> Any:
 
 
 def serve(cases: list[str]) -> None:
-    """Prints a line of JSON for each case, measured on whichever agent_r1 is on the path."""
+    """Prints a line of JSON for each case."""
     import aiohttp  # noqa: F401  (these three are imported before the clock starts)
     import openai.resources.chat  # noqa: F401
 
     import agent_r1.trainer.loop  # noqa: F401
-
-    try:
-        loading, runner = import_module("agent_r1.chat.loading"), import_module("agent_r1.episodes.runner")
-    except ImportError:
-        loading, runner = import_module("agent_r1.config.pretrained"), import_module("agent_r1.rollout.runner")
-    load_chat_format, runner_class = loading.load_chat_format, runner.EpisodeRunner
+    from agent_r1.chat.loading import load_chat_format
+    from agent_r1.episodes.runner import EpisodeRunner
 
     register_env("scale")(Env)
     rollout(register="gateway")(sdk_flow)
@@ -173,11 +165,11 @@ def serve(cases: list[str]) -> None:
     chat = load_chat_format(MODEL)
     chat.context_length, policy = None, Instant(chat)
     # What a run pays once, such as imports and the tokenizer's copy, would flatter the short cases.
-    measure("env,append,8,2", chat, policy, runner_class)
+    measure("env,append,8,2", chat, policy, EpisodeRunner)
     for case in cases:
         if not os.fork():
-            measure(f"{case.split(',')[0].replace('busy', 'env')},append,8,2", chat, policy, runner_class)
-            print(json.dumps(measure(case, chat, policy, runner_class)), flush=True)
+            measure(f"{case.split(',')[0].replace('busy', 'env')},append,8,2", chat, policy, EpisodeRunner)
+            print(json.dumps(measure(case, chat, policy, EpisodeRunner)), flush=True)
             sys.exit()
         if os.wait()[1]:
             raise SystemExit(f"The case {case} failed.")
@@ -193,7 +185,6 @@ def run(checkout: Path, cases: list[str]) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=[*CASES, "env,rewrite,128,20"])
-    parser.add_argument("--release", type=Path, help="another checkout, to measure beside this one")
     parser.add_argument("--workers", action="store_true", help="add an environment that computes, in 1 and 2 workers")
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -202,14 +193,10 @@ def main() -> None:
     from benchmarks.common import ROOT, print_table
 
     busy = [f"{BUSY_CASE},{AGENT}.isolation=process,{AGENT}.max_processes={n}" for n in (1, 2) if args.workers]
-    sides = [("this", ROOT, args.cases + busy), *([("release", args.release, args.cases)] if args.release else [])]
-    with ThreadPoolExecutor(1 if busy else 2) as pool:
-        measured = list(pool.map(lambda side: run(*side[1:]), sides))
-    rows = []
-    for (name, _, cases), results in zip(sides, measured, strict=True):
-        for case, result in zip(cases, results, strict=True):
-            rows.append([case.replace(f"{AGENT}.", ""), name, *(f"{value:.2f}" for value in result.values())])
-    return print_table(["case", "code", *result], sorted(rows))
+    cases, rows = args.cases + busy, []
+    for case, result in zip(cases, run(ROOT, cases), strict=True):
+        rows.append([case.replace(f"{AGENT}.", ""), *(f"{value:.2f}" for value in result.values())])
+    return print_table(["case", *result], sorted(rows))
 
 
 if __name__ == "__main__":
