@@ -13,7 +13,7 @@ Notify = Callable[[str], None]
 
 
 class AgentR1Error(Exception):
-    """A problem that the user can mend; the message names the cause and the remedy."""
+    """A problem that the user can fix; the message names the cause and the remedy."""
 
 
 class ConfigError(AgentR1Error):
@@ -56,7 +56,7 @@ def install_advice(extra: str) -> str:
 
 
 def reporting_errors(work: Callable[[], object]) -> int:
-    """The exit status. What the user can mend ends the work with its message, and no traceback."""
+    """The exit status. What the user can fix ends the work with its message, and no traceback."""
     try:
         work()
     except REPORTED as error:

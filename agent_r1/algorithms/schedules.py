@@ -6,7 +6,7 @@ from agent_r1.config.schema import OptimConfig
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
-    """The rate for iteration `step`, counted from 1. The first iteration after warm-up has the full rate."""
+    """The learning rate for iteration `step`, counted from 1. The first iteration after warm-up has all of it."""
     if step <= config.lr_warmup_steps:
         return config.lr * step / (config.lr_warmup_steps + 1)
     progress = (step - 1 - config.lr_warmup_steps) / (total_steps - config.lr_warmup_steps)

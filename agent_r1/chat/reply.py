@@ -27,8 +27,21 @@ class Reply(str):
     ended_in_reasoning = False
     is_hermes = True
 
+    def strip(self, chars: str | None = None) -> str:
+        return self._as(super().strip()) if chars is None else super().strip(chars)
+
+    def lstrip(self, chars: str | None = None) -> str:
+        return self._as(super().lstrip()) if chars is None else super().lstrip(chars)
+
+    def rstrip(self, chars: str | None = None) -> str:
+        return self._as(super().rstrip()) if chars is None else super().rstrip(chars)
+
     def without_reasoning(self) -> "Reply":
-        reply = Reply(self.visible)
+        return self._as(self.visible)
+
+    def _as(self, text: str) -> "Reply":
+        """Another text with the same parts. A plain one would be read again as Hermes, whatever the model writes."""
+        reply = Reply(text)
         vars(reply).update(vars(self))
         return reply
 

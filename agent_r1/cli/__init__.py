@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import os
 import sys
 
 VERBS = {
@@ -11,19 +12,37 @@ VERBS = {
     "serve": "serve a trained policy through OpenAI's and Anthropic's APIs",
     "view": "show runs in a browser: curves, episodes and tokens",
     "recipe": "write a new recipe, or check one without training",
-    "debug": "play a few episodes without training, and print their tokens",
+    "debug": "run a few episodes without training, and print their tokens",
     "agent": "list the agents and evaluators",
     "dataset": "list, pull or inspect data sets",
     "export": "write a checkpoint as a plain transformers model, with any LoRA adapter merged in",
+    "completion": "print the shell code that completes this command",
 }
 
 
-def main(argv: list[str] | None = None) -> int:
+def build_parser(with_arguments_of: str = "") -> argparse.ArgumentParser:
+    """A verb's module is imported only when that verb is used."""
     parser = argparse.ArgumentParser(prog="agent-r1", description="Reinforcement learning for LLM agents.")
+    parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     verbs = parser.add_subparsers(dest="verb", required=True)
     for verb, summary in VERBS.items():
-        verbs.add_parser(verb, help=summary, add_help=False)
-    args, rest = parser.parse_known_args(argv)
+        own = [importlib.import_module(f"{__name__}.{verb}").build_parser()] if verb == with_arguments_of else []
+        verbs.add_parser(verb, help=summary, add_help=False, parents=own)
+    return parser
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version
+
+        print(f"agent-r1 {version('agent_r1')}")
+        parser.exit()
+
+
+def main(argv: list[str] | None = None) -> int:
+    if "_ARGCOMPLETE" in os.environ:
+        importlib.import_module(f"{__name__}.completion").complete()
+    args, rest = build_parser().parse_known_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Tasks hold any character, and a terminal's encoding may not.
         sys.stdout.reconfigure(errors="backslashreplace")

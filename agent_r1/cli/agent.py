@@ -9,10 +9,14 @@ from agent_r1.flow.evaluators import EVALUATORS
 from agent_r1.registry import load_module
 
 
-def main(argv: list[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agent-r1 agent", description="The agents and evaluators that have names.")
     parser.add_argument("action", choices=["list"])
-    parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    build_parser().parse_args(argv)
     return reporting_errors(_list)
 
 

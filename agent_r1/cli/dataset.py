@@ -20,7 +20,7 @@ CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def main(argv: list[str]) -> int:
-    parser = _parser()
+    parser = build_parser()
     args, rest = parser.parse_known_args(argv)
     if args.action == "inspect":
         # argparse leaves over the positional arguments that follow an option.
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
     return reporting_errors(_list)
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agent-r1 dataset", description="List, pull or inspect data sets.")
     actions = parser.add_subparsers(dest="action", required=True)
     actions.add_parser("list", help="the recipes' data sets, and whether they were pulled")

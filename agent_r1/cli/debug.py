@@ -17,14 +17,18 @@ from agent_r1.trainer.evaluation import loaded_policy
 UNHURRIED = ["actor_rollout_ref.rollout.n=1", f"{AGENT}={{max_concurrency:1,episode_timeout:null,isolation:thread}}"]
 
 
-def main(argv: list[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="agent-r1 debug", description="Play a few episodes in this process, without training, and print each step."
+        prog="agent-r1 debug", description="Run a few episodes in this process, without training, and print each step."
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for train")
     parser.add_argument("--conf", type=Path, metavar="FILE", help="as for train")
     parser.add_argument("--episodes", type=positive, default=2, help="one for each of the first training tasks")
-    args = parser.parse_intermixed_args(argv)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = build_parser().parse_intermixed_args(argv)
     return reporting_errors(lambda: _run(args))
 
 
@@ -32,7 +36,7 @@ def _run(args: argparse.Namespace) -> None:
     terminal = Terminal()
     typed = read_overrides(args.overrides)
     if unused := [key for key, value in read_overrides(UNHURRIED).items() if typed.get(key, value) != value]:
-        terminal.say(f"This command plays one episode at a time in its own process, so it ignores {', '.join(unused)}.")
+        terminal.say(f"This command runs one episode at a time in its own process, so it ignores {', '.join(unused)}.")
     config = load_config([*args.overrides, *UNHURRIED], conf=args.conf)
     scorers = check_agent(config)
     by_name = groupby(load_tasks(config, terminal.say)[0], lambda task: task.source)

@@ -34,7 +34,7 @@ OF_THE_MODEL = (POLICY, ADAPTER)
 CONCURRENCY = 64
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agent-r1 eval", description="Measure a model with an agent on a data set.")
     parser.add_argument(
         "dataset",
@@ -56,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: list[str]) -> int:
-    parser = _parser()
+    parser = build_parser()
     args = parser.parse_intermixed_args(argv)
     if args.base_url and not args.model:
         parser.error("--base-url needs --model, the model's name at that endpoint")
@@ -111,18 +111,18 @@ def _configure(args: argparse.Namespace, run: RunFolder | None) -> Config:
 
 
 def _tasks(config: Config, args: argparse.Namespace, history: History, notify: Notify) -> Split:
-    """Those to play stand as the split's validation."""
+    """The tasks to roll out, as the split's validation."""
     split = split_tasks(config, notify, history, only_validation=args.split == "val")
     if args.split == "train":
         split = split.of_training_tasks(args.max_examples or -1)
     split.val = [task for task in split.val if can_roll_out(task, config)]
     if not split.val:
-        raise DataError(f"{args.dataset} has no validation tasks to play. Give a data set, with --model and --conf.")
+        raise DataError(f"{args.dataset} has no validation tasks. Give a data set, with --model and --conf.")
     return split
 
 
 def _changes_since(run: RunFolder, manifest: Manifest, config: Config, split: Split) -> Changes:
-    """Those of what plays and scores, which are noted beside the figure."""
+    """The changes to the flow and the reward, which are noted beside the figure."""
     if (stored := run.manifest()) is None:
         return Changes()
     others = stored.other_settings(config, manifest.settings)

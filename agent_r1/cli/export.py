@@ -9,7 +9,7 @@ from agent_r1.files import atomic
 from agent_r1.runs.folder import policy_folder, run_of
 
 
-def main(argv: list[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agent-r1 export", description="Write a plain transformers model folder.")
     parser.add_argument("source", type=Path, help="a run folder (for its newest checkpoint), or a checkpoint")
     parser.add_argument("output", type=Path, help="a folder that does not exist yet")
@@ -17,7 +17,11 @@ def main(argv: list[str]) -> int:
         "--dtype", choices=["float32", "bfloat16"], help="of the weights (default: float32, as trained)"
     )
     parser.add_argument("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = build_parser().parse_args(argv)
     return reporting_errors(
         lambda: _export(policy_folder(args.source), args.output, args.dtype, args.trust_remote_code)
     )

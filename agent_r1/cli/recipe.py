@@ -7,7 +7,7 @@ from agent_r1.cli.scaffold.new import KINDS, write_recipe
 from agent_r1.errors import reporting_errors
 
 
-def main(argv: list[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agent-r1 recipe", description="Write a new recipe, or check one.")
     actions = parser.add_subparsers(dest="action", required=True)
     new = actions.add_parser("new", help="write a working recipe, its scripts and a test under the current folder")
@@ -16,7 +16,11 @@ def main(argv: list[str]) -> int:
     check = actions.add_parser("check", help="try a recipe's data, flow and reward without training")
     check.add_argument("name")
     check.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as for train")
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = build_parser().parse_args(argv)
     if args.action == "new":
         return reporting_errors(lambda: _new(args.name, args.kind))
     from agent_r1.cli.scaffold.check import check_recipe  # It loads torch.

@@ -16,12 +16,16 @@ from agent_r1.trainer.evaluation import load_policy, with_trained_policy
 DEFAULT_PORT = 8742
 
 
-def main(argv: list[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agent-r1 serve", description="Serve a trained policy on this machine.")
     parser.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for train")
     parser.add_argument("--port", type=int, default=DEFAULT_PORT, help="default: %(default)s; 0 takes a free one")
-    args = parser.parse_intermixed_args(argv)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    args = build_parser().parse_intermixed_args(argv)
     return reporting_errors(lambda: _run(args.run.expanduser(), args.overrides, args.port))
 
 

@@ -1,7 +1,8 @@
 """agent-r1 train"""
 
+from functools import partial
+
 from agent_r1.trainer import main_agent_ppo
 
-
-def main(argv: list[str]) -> int:
-    return main_agent_ppo.main(argv, prog="agent-r1 train")
+build_parser = partial(main_agent_ppo.build_parser, "agent-r1 train")
+main = partial(main_agent_ppo.main, prog="agent-r1 train")

@@ -146,7 +146,7 @@ def _choose_groups(given: dict[str, Any], from_file: dict[str, Any]) -> None:
     if "algorithm" in given:
         for key in DEFINE_THE_ALGORITHM:
             from_file.pop(key, None)
-    if from_file.get("algorithm.name") in _group_names("algorithm"):
+    if from_file.get("algorithm.name") in group_names("algorithm"):
         from_file.setdefault("algorithm", from_file["algorithm.name"])
     if "recipe.name" in from_file:
         from_file.setdefault("recipe", from_file.pop("recipe.name"))
@@ -155,7 +155,7 @@ def _choose_groups(given: dict[str, Any], from_file: dict[str, Any]) -> None:
 
 
 def _with_reader_defaults(values: dict[str, Any]) -> dict[str, Any]:
-    """A service's tasks are played by agent_env_loop, unless a flow or workflow is named."""
+    """A service's tasks are run by agent_env_loop, unless a flow or workflow is named."""
     if values.get("task_reader.type") != "env_service":
         return values
     flow = values.get(f"{AGENT}.default_agent_flow", "agent_env_loop")
@@ -281,13 +281,13 @@ def _fastest_dtype(device: str) -> str:
     return "bfloat16" if device == "cuda" or torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
-def _group_names(group: str) -> list[str]:
+def group_names(group: str) -> list[str]:
     return [path.stem for path in (GROUPS_DIR / group).glob("*.yaml")]
 
 
 def _compose_groups(**choices: str) -> dict[str, Any]:
     for group, choice in choices.items():
-        known = _group_names(group)
+        known = group_names(group)
         if choice not in known:
             raise ConfigError(f"Unknown {group} '{choice}'. {suggest(choice, known)}")
     # Not through Hydra's compose, whose one global state may be the calling program's.

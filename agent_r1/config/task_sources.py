@@ -34,7 +34,7 @@ REPLACES = {
 
 
 def by_source(config: Config) -> dict[str, Config]:
-    """The settings that each source is read and played with. A run without sources has one, named ''."""
+    """The settings that each source is read and rolled out with. A run without sources has one, named ''."""
     if not config.task_sources:
         return {"": config}
     shared = _without(flatten(config.model_dump(exclude={"task_sources"})), OWN_KEYS)

@@ -49,7 +49,7 @@ def is_demonstration(task: Task) -> bool:
 
 
 def can_roll_out(task: Task, config: Config) -> bool:
-    """A held-out demonstration is played too if its row says which answer is right."""
+    """A held-out demonstration is rolled out too if its row says which answer is right."""
     return not is_demonstration(task) or (task.ground_truth is not None and not config.runs_without_reward)
 
 
@@ -89,7 +89,7 @@ def successes(run: Path) -> list[Located]:
                 found.setdefault(content, (f"episode {path.stem}/{episode.replace(' ', '_')}", row))
     if not found:
         raise DataError(
-            f"{run} holds no successful episode to imitate. Play more tasks, or with a stronger model. A reward that "
+            f"{run} holds no successful episode to imitate. Try more tasks, or use a stronger model. A reward that "
             "is not on a scale from 0 to 1 must also say which episodes are correct."
         )
     return list(found.values())

@@ -78,7 +78,7 @@ def default_data_dir(base_yaml: Path) -> Path | None:
 
 def _is_there(path: Path) -> bool:
     if path.is_symlink() and not path.exists():
-        raise DataError(f"{path} is a link to {path.readlink()}, which does not exist. Mend or remove the link.")
+        raise DataError(f"{path} is a link to {path.readlink()}, which does not exist. Fix or remove the link.")
     return path.exists()
 
 

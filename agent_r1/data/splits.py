@@ -48,7 +48,7 @@ def subsets_in_card(card: Path, files: list[str]) -> dict[str, Splits]:
     except (yaml.YAMLError, AttributeError, KeyError, TypeError) as error:
         raise DataError(
             f"{card}: cannot read the `configs` at its top ({error!r:.200}). "
-            "Mend them, or name the files with task_reader.type=dataset_file."
+            "Fix them, or name the files with task_reader.type=dataset_file."
         ) from error
     return subsets
 

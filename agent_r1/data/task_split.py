@@ -141,7 +141,7 @@ class _Splitter:
         self._old_seen, self._old_held = version_1.old_keys(history.seen), version_1.old_keys(history.held_out)
 
     def _is_only_its_prompt(self, task: Task) -> bool:
-        """An episode from a run's folder was played by a flow that is not known here."""
+        """An episode from a run's folder was run by a flow that is not known here."""
         return STORED_KEY not in task.metadata and self._agents[task.source].sends_only_the_prompt(
             task.get("agent_name")
         )
@@ -178,8 +178,8 @@ class _Splitter:
                 )
                 source.val = unseen
 
-    def _hold_out(self, source: _Source, split: Split, playable: list[Task] | None = None) -> None:
-        """The same tasks for every seed and order of rows. `playable` has the rows to play them from."""
+    def _hold_out(self, source: _Source, split: Split, own_rows: list[Task] | None = None) -> None:
+        """The same tasks for every seed and order of rows. `own_rows` has the rows to roll them out from."""
         tasks = {self.of(task): task for task in reversed(source.train)}
         if len(tasks) < 2:
             raise DataError(
@@ -203,7 +203,7 @@ class _Splitter:
             )
         rows = [task for task in source.train if self.of(task) in held]
         split.held_out.update(map(task_key, rows))
-        source.val = [task for task in playable if self.of(task) in held] if playable else rows
+        source.val = [task for task in own_rows if self.of(task) in held] if own_rows else rows
         self._notify(f"{len(held)} of the {len(tasks)} training tasks are held out for validation.")
 
     def _held_earlier(self, tasks: list[Task]) -> set[str]:
@@ -249,7 +249,7 @@ class _Splitter:
                 tasks[name] = replace(first, metadata=first.metadata | {DEMONSTRATION: steps})
         if len(tasks) < len(rows) and not is_demonstration(rows[0]):
             self._notify(
-                f"The {len(rows)} validation rows are {len(tasks)} different tasks. Each is played "
+                f"The {len(rows)} validation rows are {len(tasks)} different tasks. Each is rolled out "
                 "actor_rollout_ref.rollout.val_kwargs.n times."
             )
         return list(tasks.values())

@@ -54,7 +54,7 @@ def held_out_by_position(tasks: list[Task], cap: int) -> list[Task]:
 
 
 def give_keys(episodes: Sequence[Task], tasks: Sequence[Task]) -> None:
-    """In place. An episode from such a folder takes the key of the task that it was played on, if that is here."""
+    """In place. An episode from such a folder takes the key of the task that it was run on, if that is here."""
     if not (old := [each for each in episodes if "-" not in each.get(STORED_KEY, "-")]):
         return
     by_old_key = {key: task for task in tasks for key in _possible_keys(task)}

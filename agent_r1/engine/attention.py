@@ -77,7 +77,7 @@ def stays_in_float32(device: torch.device) -> bool:
     return device.type == "cpu" and onednn_is_faster()
 
 
-def arithmetic_dtype(device: torch.device) -> torch.dtype:
+def compute_dtype(device: torch.device) -> torch.dtype:
     is_cast = torch.is_autocast_enabled(device.type) and not stays_in_float32(device)
     return torch.get_autocast_dtype(device.type) if is_cast else torch.float32
 
@@ -87,7 +87,7 @@ def additive_mask(visible: torch.Tensor) -> torch.Tensor:
     # layer, and keep each copy for the backward pass.
     queries, keys = visible.shape
     padding = -keys % 16 if visible.is_cuda else 0
-    mask = visible.new_full((queries, keys + padding), -torch.inf, dtype=arithmetic_dtype(visible.device))
+    mask = visible.new_full((queries, keys + padding), -torch.inf, dtype=compute_dtype(visible.device))
     return mask[:, :keys].masked_fill_(visible, 0)
 
 

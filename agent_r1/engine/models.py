@@ -20,7 +20,7 @@ def auto_class(config: Any) -> Any:
 
 
 def load_model(path: str, device: str, trust_remote_code: bool = False, complete: bool = False) -> Any:
-    """Weights are float32 even when the arithmetic is not: a small step would vanish in bfloat16.
+    """Weights are float32 even when the compute dtype is not: a small step would vanish in bfloat16.
 
     Unless it must be `complete`, transformers warns of a weight that the files lack, and draws it at random.
     """

@@ -24,7 +24,7 @@ class Fingerprint:
     """Of every token but the first."""
     temperature: float
     dtype: str
-    """Of the arithmetic that gave them."""
+    """The compute dtype that gave them."""
 
 
 def trial_tokens(tokenizer: Any) -> list[int]:

@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 import torch
 
-from agent_r1.engine.attention import Scoring, additive_mask, arithmetic_dtype, attend_blocks
+from agent_r1.engine.attention import Scoring, additive_mask, attend_blocks, compute_dtype
 from agent_r1.engine.chains import chains, shared_length
 
 MIN_BLOCK_QUERIES = {"cpu": 128, "cuda": 2048}
@@ -91,7 +91,7 @@ class TreeAttention:
         if window not in self._blocks:
             self._blocks[window] = self._plan(window)
         nodes, masks = self._blocks[window]
-        dtype, sizes = arithmetic_dtype(self.device), [mask.shape[1] for mask in masks]
+        dtype, sizes = compute_dtype(self.device), [mask.shape[1] for mask in masks]
         keys, values = (
             states.to(dtype).transpose(0, 1).index_select(0, nodes).transpose(0, 1).split(sizes, dim=1)
             for states in (key, value)

@@ -1,4 +1,4 @@
-"""Playing the coming batches while this one trains."""
+"""Asynchronous rollouts: the coming batches are collected while this one trains."""
 
 import asyncio
 import time

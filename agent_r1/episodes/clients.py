@@ -1,4 +1,4 @@
-"""Playing flows that reach the model through the gateway."""
+"""Running flows that reach the model through the gateway."""
 
 import asyncio
 import inspect

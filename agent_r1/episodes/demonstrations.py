@@ -24,7 +24,7 @@ def shown_episode(task: Task, chat: ChatFormat, limits: DataConfig, flows_tools:
         ]
     except TemplateError as error:
         raise DataError(
-            f"The model's chat template refuses the messages of {task.id}: {error}. Mend that row."
+            f"The model's chat template refuses the messages of {task.id}: {error}. Fix that row."
         ) from error
     lengths = {
         "prompt": (max(len(step.prompt) for step in steps), chat.prompt_limit(limits.max_prompt_length)),
@@ -70,7 +70,7 @@ def _sampled(step: Sampled, chat: ChatFormat, task: Task) -> Step:
     is_known = max(prompt_ids + ids) < chat.vocab_size
     if not (is_known and chat.decode(prompt_ids[-200:], keep_special=True).endswith(step.prompt_end)):
         raise DataError(
-            f"The episode {task.id} was played with another tokenizer. Serve that model, and play its tasks with "
+            f"The episode {task.id} was sampled with another tokenizer. Serve that model, and run its tasks with "
             "`agent-r1 eval --base-url`, whose episodes any model can imitate."
         )
     reply = chat.read(ids, prompt_ids)

@@ -41,7 +41,7 @@ FAILURE_ENDINGS = {TimeoutError: Termination.TIMEOUT, PromptTooLongError: Termin
 
 @dataclass(frozen=True)
 class _Source:
-    """How the tasks of one source are played."""
+    """How the tasks of one source are rolled out."""
 
     config: Config
     flows: FlowFactory
@@ -140,11 +140,11 @@ class EpisodeRunner:
             self._settle(episodes, seed, is_validation)
         return episodes
 
-    def _check_roles(self, played: set[str]) -> None:
-        """A role may have its turn only later. One that is mistyped would be played by the policy, and trained."""
-        self._unseen_roles -= played
+    def _check_roles(self, names: set[str]) -> None:
+        """A role may have its turn only later. One that is mistyped would be taken by the policy, and trained."""
+        self._unseen_roles -= names
         for role in self._unseen_roles:
-            if meant := get_close_matches(role, played - self._rollout.agent.roles.keys(), 1, TYPO_SIMILARITY):
+            if meant := get_close_matches(role, names - self._rollout.agent.roles.keys(), 1, TYPO_SIMILARITY):
                 raise FatalError(
                     f"agent.roles names '{role}', but the flow has a role '{meant[0]}'. Correct the name or, if these "
                     f"are two roles, add agent.roles.{meant[0]}.train=true."

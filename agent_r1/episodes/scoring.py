@@ -1,4 +1,4 @@
-"""Giving a played episode its rewards."""
+"""Giving a finished episode its rewards."""
 
 from agent_r1.config.schema import Config
 from agent_r1.episodes.mistakes import is_outage

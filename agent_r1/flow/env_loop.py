@@ -1,4 +1,4 @@
-"""The flow that plays an environment."""
+"""The flow that runs an environment."""
 
 import asyncio
 from collections.abc import Callable

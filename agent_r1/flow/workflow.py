@@ -114,11 +114,11 @@ class Workflow(ABC):
 
     @abstractmethod
     async def execute(self, workflow_task: WorkflowTask, tuner: Tuner) -> WorkflowOutput:
-        """Play the task, reaching the model through `tuner`."""
+        """Run the task, reaching the model through `tuner`."""
 
 
 def as_rollout(workflow: Workflow, has_judge: bool) -> Rollout:
-    async def play(task: Task, config: AgentConfig) -> Episode:
+    async def run(task: Task, config: AgentConfig) -> Episode:
         arguments = dict(task.metadata.get("env_kwargs") or {})
         kind = ENVS.resolve(arguments.pop("env_type")) if "env_type" in arguments else None
         env = place_env(kind, partial(kind, **arguments)) if kind else None
@@ -140,7 +140,7 @@ def as_rollout(workflow: Workflow, has_judge: bool) -> Rollout:
             if env is not None:
                 await close_env(env)
 
-    return Rollout(play, trained=workflow.trainable_targets)
+    return Rollout(run, trained=workflow.trainable_targets)
 
 
 def _episode(output: WorkflowOutput, env_info: dict[str, Any]) -> Episode:

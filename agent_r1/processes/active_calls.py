@@ -54,7 +54,7 @@ class ActiveCalls:
 
     @property
     def pulse(self) -> float:
-        """When the event loop last had a turn, or 0 while no episodes are played."""
+        """When the event loop last had a turn, or 0 while no episodes are running."""
         return PULSE.unpack_from(self._memory)[0]
 
     @pulse.setter

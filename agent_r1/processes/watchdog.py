@@ -32,7 +32,7 @@ _watchdog: Child | None = None
 
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
-    """For the time that the running event loop plays episodes."""
+    """For the time that the running event loop runs episodes."""
     loop, signals = asyncio.get_running_loop(), _start()
     timer: asyncio.Handle
 

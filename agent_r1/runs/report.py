@@ -33,16 +33,16 @@ class Report:
         for episode in episodes:
             if episode.is_correct is not None:
                 outcomes[episode.task.id].append(episode.is_correct)
-        tasks, played = list(outcomes.values()), len({episode.task.id for episode in episodes})
+        tasks, task_count = list(outcomes.values()), len({episode.task.id for episode in episodes})
         rewards = [episode.reward for episode in episodes if not episode.error]
-        counts = played, len(episodes), len(episodes) - len(rewards)
+        counts = task_count, len(episodes), len(episodes) - len(rewards)
         mean_reward = fmean(rewards) if rewards else None
         if not tasks:
-            return cls(*counts, None, None, {}, mean_reward, played)
+            return cls(*counts, None, None, {}, mean_reward, task_count)
         accuracy, most = fmean(map(fmean, tasks)), max(map(len, tasks))
         sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
         pass_at = {k: fmean(_passes(attempts, k) for attempts in tasks if len(attempts) >= k) for k in sizes}
-        return cls(*counts, accuracy, _wilson(accuracy, len(tasks)), pass_at, mean_reward, played - len(tasks))
+        return cls(*counts, accuracy, _wilson(accuracy, len(tasks)), pass_at, mean_reward, task_count - len(tasks))
 
     def __str__(self) -> str:
         errors = f"Errors: {self.errors} of {self.episodes} episodes"

@@ -1,4 +1,4 @@
-"""Playing episodes without training: to measure a model, or to watch a flow."""
+"""Rolling out episodes without training: to measure a model, or to watch a flow."""
 
 import asyncio
 import json
@@ -40,7 +40,7 @@ TRIAL_TASKS = 4
 @dataclass(frozen=True)
 class LoadedPolicy:
     roll_out: Callable[[Sequence[Task], bool], list[Episode]]
-    """Takes tasks, and whether to play them as validation."""
+    """Takes tasks, and whether to roll them out as validation."""
     chat: ChatFormat | None
 
 

@@ -11,7 +11,7 @@ from agent_r1.trainer import train
 from agent_r1.trainer.sweep import run_sweep, sweep_configs
 
 
-def main(argv: list[str] | None = None, prog: str | None = None) -> int:
+def build_parser(prog: str | None = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=prog, description="Train, or resume.", epilog="Example: %(prog)s recipe=countdown algorithm=grpo"
     )
@@ -20,7 +20,11 @@ def main(argv: list[str] | None = None, prog: str | None = None) -> int:
     parser.add_argument("--dry-run", action="store_true", help="check and print the resolved config; load no model")
     parser.add_argument("--cfg", choices=["job"], help="Hydra's spelling of --dry-run")
     parser.add_argument("-m", "--multirun", action="store_true", help="a run for each combination of key=a,b values")
-    args = parser.parse_intermixed_args(argv)
+    return parser
+
+
+def main(argv: list[str] | None = None, prog: str | None = None) -> int:
+    args = build_parser(prog).parse_intermixed_args(argv)
     return reporting_errors(lambda: _run(args))
 
 

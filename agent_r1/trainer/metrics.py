@@ -7,10 +7,8 @@ from statistics import fmean, median
 
 import numpy as np
 
-from agent_r1.algorithms.advantages import is_uniform
 from agent_r1.chat.reply import read_reply
 from agent_r1.config.schema import Config
-from agent_r1.trainer.advantages import has_signal
 from agent_r1.trajectory import Episode
 
 
@@ -97,6 +95,10 @@ def validation_metrics(episodes: Sequence[Episode], attempts: int) -> dict[str, 
 
 
 def _no_signal_share(episodes: Sequence[Episode], config: Config | None) -> float:
+    # Imported here, so that measuring an endpoint does not load torch.
+    from agent_r1.algorithms.advantages import is_uniform
+    from agent_r1.trainer.advantages import has_signal
+
     if config and config.teacher.model.path:
         return 0.0
     if config and config.algorithm.adv_estimator == "gigpo":

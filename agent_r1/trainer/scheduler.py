@@ -106,7 +106,8 @@ class SynchronousScheduler:
             raise TooManyFailures(
                 f"{len(failed)} of {len(episodes)} episodes failed (trainer.max_failed_share is {allowed}). "
                 f"The most common cause, as in task {first.task.id}:\n  {first.error}{advice(first)}\n"
-                f"Tracebacks are in {self._run.folder.path / 'errors.jsonl'}. Fix the cause and run the same command again."
+                f"Tracebacks are in {self._run.folder.path / 'errors.jsonl'}. "
+                "Fix the cause and run the same command again."
             )
         self._run.terminal.failures(episodes)
         self._scale_log.record(step)

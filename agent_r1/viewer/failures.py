@@ -63,7 +63,7 @@ class FailureLog:
             task = stored.get("task_id", episode.rpartition(":")[0])
             failure = Failure(iteration, episode, task, stored.get("task_key"), split, str(stored["error"]), offset)
         except (ValueError, LookupError, TypeError) as error:
-            self._damage = f"Cannot read line {self._lines} of {self._files.path / NAME} ({error}). Mend or remove it."
+            self._damage = f"Cannot read line {self._lines} of {self._files.path / NAME} ({error}). Fix or remove it."
             return
         self._by_iteration[iteration].append(failure)
         # Moved to the end, so that the latest cause is the last.

@@ -54,7 +54,7 @@ class MetricsLog:
             if "step" not in table.column_names or table["step"].null_count or table["step"].type != pa.int64():
                 raise ValueError("a line has no whole number as its step")
         except (pa.ArrowException, ValueError) as error:
-            raise RunError(f"Cannot read {self._files.path / NAME}: {error}. Mend or remove that line.") from error
+            raise RunError(f"Cannot read {self._files.path / NAME}: {error}. Fix or remove that line.") from error
         numeric = (field.name for field in table.schema if field.type in (pa.int64(), pa.float64()))
         return pa.table({name: table[name].cast(pa.float64(), safe=False) for name in numeric})
 

@@ -70,14 +70,14 @@ class TrajectoryIndex:
         name, failures = rollouts_name(split, iteration), self.failures.catch_up()
         stamp, known = self._files.stamp(name), self._summaries.get(name)
         if stamp == ABSENT and failures.among(split, iteration, ()):
-            played = SUMMARY.empty_table()
+            sampled = SUMMARY.empty_table()
         elif known and known[0] == stamp:
-            played = known[1]
+            sampled = known[1]
         else:
             with self._files.parquet(name) as file:
-                self._summaries[name] = stamp, (played := _summarise(file, iteration))
-        failed = failures.among(split, iteration, set(played["task"].unique().to_pylist()))
-        return pa.concat_tables([played, pa.Table.from_pylist(list(map(_failed_row, failed)), SUMMARY)])
+                self._summaries[name] = stamp, (sampled := _summarise(file, iteration))
+        failed = failures.among(split, iteration, set(sampled["task"].unique().to_pylist()))
+        return pa.concat_tables([sampled, pa.Table.from_pylist(list(map(_failed_row, failed)), SUMMARY)])
 
     def search(self, query: Query) -> dict[str, Any]:
         if not query.iterations:
@@ -97,8 +97,8 @@ class TrajectoryIndex:
         for row in rows:
             if not row["steps"]:
                 row["reply"] = str(self.failure(row)["error"])[:PREVIEW_CHARACTERS]
-        played = sorted((row for row in rows if row["steps"]), key=itemgetter("iteration"))
-        for iteration, members in groupby(played, itemgetter("iteration")):
+        sampled = sorted((row for row in rows if row["steps"]), key=itemgetter("iteration"))
+        for iteration, members in groupby(sampled, itemgetter("iteration")):
             by_last_step = {row["row"] + row["steps"] - 1: row for row in members}
             with self._files.parquet(rollouts_name(split, iteration)) as file:
                 for number, step in read_rows(file, list(by_last_step), ["response_text"]).items():

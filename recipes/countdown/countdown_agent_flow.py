@@ -1,4 +1,4 @@
-"""The two ways to play: the whole expression in one reply, or a move per step."""
+"""The two modes: the whole expression in one reply, or a move per step."""
 
 from agent_r1 import AgentEnvLoop, register_flow
 from agent_r1.flow.base import SingleStepAgentFlow

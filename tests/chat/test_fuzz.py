@@ -9,6 +9,9 @@ import pytest
 
 from agent_r1 import Action
 from agent_r1.chat import hermes
+from agent_r1.chat.call_formats import LLAMA
+from agent_r1.chat.reply import parse as parse_reply
+from agent_r1.chat.reply import read_reply
 from agent_r1.data.task_writer import _task_in
 from agent_r1.gateway.request import Refusal, parse, read_body
 from recipes.countdown import reward_fn as countdown
@@ -148,3 +151,11 @@ def test_any_reply_gives_a_generated_task_that_can_be_stored_and_the_last_one_wi
     for text in texts(['{"question": "q", "answer":', '"\\ud800"}', '"a"}', "[", '"']):
         assert is_stored_whole(_task_in(text)), text
         assert _task_in(text + '{"question": " Why? ", "answer": 7}') == {"question": "Why?", "answer": "7"}, text
+
+
+def test_a_stripped_reply_keeps_the_calls_of_its_own_format():
+    reply = parse_reply(' {"name": "add", "parameters": {"a": 1}}\n', LLAMA, [{"function": {"name": "add"}}])
+    for text in (reply.strip(), reply.lstrip().rstrip()):
+        assert text == str(reply).strip() and [(each.name, each.arguments) for each in read_reply(text).calls] == [
+            ("add", {"a": 1})
+        ]

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from itertools import combinations, count
 
 import pytest
@@ -160,3 +161,46 @@ def test_a_run_is_evaluated_with_its_own_agent_and_held_out_tasks(tiny_run, tmp_
     assert "was trained with" not in capsys.readouterr().out
     evaluate(tmp_path, "countdown", "profile=cpu", "--model", run / "checkpoints/step_2", "--max-examples", 1)
     assert "trained with recipe.mode=stepwise" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--help", "completion"),
+        ("--version", f"agent-r1 {version('agent_r1')}"),
+        ("train --help", "--dry-run"),
+        ("eval --help", "--attempts"),
+        ("train recipe=countdown trainer.sead=1", "Did you mean 'trainer.seed'"),
+        ("view nowhere", "is not a run folder"),
+    ],
+)
+def test_the_command_answers_without_importing_torch(words, said):
+    command = [sys.executable, "-X", "importtime", "-m", "agent_r1.cli", *words.split()]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert said in result.stdout + result.stderr and "agent_r1.cli" in imported
+    assert not imported & {"torch", "transformers"}
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("agent-r1 ex", ["export "]),
+        ("agent-r1 eval countdown --att", ["--attempts "]),
+        ("agent-r1 train recipe=cou", ["countdown "]),
+        ("agent-r1 train recipe=countdown recipe.mode=s", ["single", "stepwise", "solver_judge"]),
+        ("agent-r1 train recipe=countdown agent.max_st", ["agent.max_steps="]),
+        ("agent-r1 recipe check countdown trainer.see", ["trainer.seed="]),
+    ],
+)
+def test_bash_completes_verbs_options_and_settings(line, offered):
+    script = """
+        eval "$(agent-r1 completion bash)"
+        COMP_POINT=${#COMP_LINE} COMP_WORDBREAKS=' ='
+        _python_argcomplete agent-r1 && printf '%s\\n' "${COMPREPLY[@]}"
+    """
+    path = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
+    result = subprocess.run(
+        ["bash", "-c", script], env=os.environ | {"COMP_LINE": line, "PATH": path}, capture_output=True, text=True
+    )
+    assert result.stdout.splitlines() == offered, result.stderr

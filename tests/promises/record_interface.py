@@ -9,7 +9,7 @@ from tests.promises import interface, stored_runs
 from tests.promises.interface import ROOT
 
 MANUAL = ["README.md", "docs/*.md"]
-PROGRAMS = ["recipes/**/*.py", "recipes/*/README.md", "agent_r1/scaffold/templates/**/*.tmpl", *MANUAL]
+PROGRAMS = ["examples/**/*.py", "recipes/*/README.md", "agent_r1/scaffold/templates/**/*.tmpl", *MANUAL]
 GATEWAY_ROUTES = ["GET /models", "POST /chat/completions"]
 ALGORITHM_KEYS = ["algorithm.adv_estimator", "actor_rollout_ref.actor.policy_loss.loss_mode"]
 
@@ -53,7 +53,7 @@ def _imports(text):
 
 
 def _names():
-    """Of what only the recipes import, just the members that they mention count."""
+    """Of what only the examples and the scaffold import, just the members that they mention count."""
     manual, programs = ("\n".join(path.read_text() for path in _paths(*each)) for each in (MANUAL, PROGRAMS))
     public = {f"{module.__name__}:{name}" for module in (agent_r1, algorithms) for name in module.__all__}
     public |= _imports(manual)

@@ -1,14 +1,19 @@
 import asyncio
+import gc
+import os
 import statistics
 import sys
+import weakref
 
+import httpx
 import pandas as pd
 import pytest
 from hydra import initialize
 
-from agent_r1 import Task, load_config, train
+from agent_r1 import AgentEnvLoop, Task, ToolEnv, load_config, train
+from agent_r1.flow.environment import ENVS
 from agent_r1.trainer.main_agent_ppo import main
-from tests.helpers.support import configure, expand, make_task, play, read_metrics, tool_call
+from tests.helpers.support import configure, expand, make_task, play, play_flow, read_metrics, registered, tool_call
 
 
 def by_length(data_source, solution_str, ground_truth, extra_info):
@@ -91,3 +96,31 @@ def test_a_sweep_resumes_and_ends_in_a_table(tiny_run, tmp_path, capsys):
 def test_a_sweep_that_cannot_work_is_refused_before_it_trains(swept, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["-m", "profile=cpu", swept]) == 1 and "Run 1" not in capsys.readouterr().out
+
+
+def test_a_run_leaves_httpx_the_proxy_settings_and_the_import_system_as_it_found_them(tiny_run, monkeypatch):
+    monkeypatch.setenv("no_proxy", "example.org")
+    monkeypatch.delenv("NO_PROXY", raising=False)
+    sends = httpx.Client.send, httpx.AsyncClient.send
+    run = train(configure(*tiny_run, "agent.default_agent_flow=tests.helpers.agents:existing_agent", "rollout.n=2"))
+    assert read_metrics(run)[-1]["rollout/steps_per_episode"] == 2
+    assert (httpx.Client.send, httpx.AsyncClient.send) == sends and "routing" not in sends[0].__code__.co_filename
+    assert (os.environ["no_proxy"], os.environ.get("NO_PROXY")) == ("example.org", None)
+    assert not [each for each in sys.meta_path if "recipe" in type(each).__name__.lower()]
+
+
+def test_an_environment_whose_tools_are_its_methods_is_freed_with_its_episode(chat):
+    made = []
+
+    class Shop(ToolEnv):
+        def __init__(self):
+            made.append(weakref.ref(self))
+            super().__init__([self.price])
+
+        def price(self, item: str) -> int:
+            return 3
+
+    settings = f"agent.flow_args.env_type={registered(ENVS, Shop)}", "data.max_prompt_length=2000"
+    (episode,), _ = play_flow(chat, [tool_call("price", item="tea"), "3"], AgentEnvLoop, *settings)
+    gc.collect()
+    assert episode.steps[0].results == ["3"] and [each() for each in made] == [None]

@@ -15,7 +15,7 @@ from agent_r1.processes.concurrency import in_thread
 T = TypeVar("T")
 HANDSHAKE_SECONDS = 60.0
 CLOSING_SECONDS = 10.0
-TO_RESUME = "Once the cause is mended, run the same command again: it resumes from the last checkpoint."
+TO_RESUME = "Once the cause is fixed, run the same command again: it resumes from the last checkpoint."
 TO_CONNECT = "Check TINKER_API_KEY, your connection, and tinker.base_url or TINKER_BASE_URL if you set one."
 
 

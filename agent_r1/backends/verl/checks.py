@@ -83,7 +83,9 @@ def check_machine(config: Config, notify: Callable[[str], None]) -> None:
                 "and set trainer.ray_address=<host>:<port>."
             )
         if trainer.device == "cuda" and (found := torch.cuda.device_count()) < trainer.n_gpus_per_node:
-            remedy = f"Set trainer.n_gpus_per_node={found}" if found else "Rehearse with backend=verl profile=cpu"
+            remedy = (
+                f"Set trainer.n_gpus_per_node={found}" if found else "Make a CPU test run with backend=verl profile=cpu"
+            )
             raise ConfigError(
                 f"This run asks for {trainer.n_gpus_per_node} GPUs, but torch finds {found}. {remedy}, or join a "
                 "cluster with trainer.ray_address=<host>:<port>."

@@ -183,5 +183,5 @@ def failures_explained(doing: str) -> Iterator[None]:
         raise RunError(
             f"A worker {'failed' if isinstance(error, ray.exceptions.RayTaskError) else 'died'} while {doing}:\n"
             f"{Text.from_ansi(str(error)).plain.strip()}\nThe workers' logs are in {logs} on each node. "
-            "Mend the cause, and run the same command again to resume from the last checkpoint."
+            "Fix the cause, and run the same command again to resume from the last checkpoint."
         ) from None

@@ -62,7 +62,7 @@ def sampler_name(config: Config) -> str:
 
 
 def takes_gpu_slots(config: Config) -> bool:
-    """verl's vLLM replica asks each rank for its GPU. In a rehearsal Ray hands out slots with no device behind them."""
+    """verl's vLLM replica asks each rank for its GPU. On a CPU, Ray hands out slots with no device behind them."""
     return config.trainer.device == "cuda" or sampler_name(config) == "vllm"
 
 
@@ -98,7 +98,7 @@ def _fsdp(config: Config, fsdp: FSDPConfig) -> Flat:
 
 
 def _optimizer(optim: OptimConfig) -> Flat:
-    # The schedule is ours: each update sets the rate.
+    # The schedule is ours: each update sets the learning rate.
     return optim.model_dump(mode="json", include={"lr", "betas", "weight_decay", "clip_grad"})
 
 

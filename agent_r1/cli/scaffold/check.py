@@ -47,7 +47,7 @@ def check_recipe(name: str, overrides: Sequence[str]) -> None:
         _check_reward(config, model.chat, scorers, tasks, terminal)
         episodes = model.roll_out(tasks, False) + model.roll_out(val[:1], True)
     _require_success(episodes, "with the model's replies", terminal)
-    _describe_play(episodes, terminal)
+    _describe_rollouts(episodes, terminal)
     terminal.say(f"Found no fault in {name}.", "bold green")
 
 
@@ -79,7 +79,7 @@ def _check_reward(config: Config, chat: ChatFormat, scorers: Scorers, tasks: lis
     config = config.model_copy(deep=True)
     config.actor_rollout_ref.rollout.n = 1
 
-    async def play(replies: list[tuple[Task, str]]) -> list[Episode]:
+    async def run_episodes(replies: list[tuple[Task, str]]) -> list[Episode]:
         runner, episodes = EpisodeRunner(config, chat, sampler := _FixedReply(), scorers=scorers), []
         for task, reply in replies:
             sampler.say(chat, reply)
@@ -87,8 +87,8 @@ def _check_reward(config: Config, chat: ChatFormat, scorers: Scorers, tasks: lis
         return episodes
 
     labels = [(task, str(task.ground_truth)) for task in tasks if isinstance(task.ground_truth, str | int | float)]
-    played = asyncio.run(play([*((task, "") for task in tasks), *labels]))
-    silent, knowing = played[: len(tasks)], played[len(tasks) :]
+    episodes = asyncio.run(run_episodes([*((task, "") for task in tasks), *labels]))
+    silent, knowing = episodes[: len(tasks)], episodes[len(tasks) :]
     _require_success(silent, "with an empty reply, which a model may give", terminal)
     if paid := next((episode for episode in silent if episode.reward > 0 or episode.is_correct), None):
         raise RunError(
@@ -105,11 +105,11 @@ def _require_success(episodes: list[Episode], circumstance: str, terminal: Termi
         terminal.say(failed[0].traceback or "", "dim")
         raise RunError(
             f"{len(failed)} of {len(episodes)} episodes failed {circumstance}. On task {failed[0].task.id}: "
-            f"{failed[0].error}\nMend the code or setting that this names; its traceback is above."
+            f"{failed[0].error}\nFix the code or setting that this names; its traceback is above."
         )
 
 
-def _describe_play(episodes: list[Episode], terminal: Terminal) -> None:
+def _describe_rollouts(episodes: list[Episode], terminal: Terminal) -> None:
     endings = Counter(episode.termination for episode in episodes)
     steps = [step for episode in episodes for step in episode.steps]
     terminal.say(

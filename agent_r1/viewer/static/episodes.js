@@ -11,7 +11,7 @@ import { colourControl } from "./tokens.js";
 
 const FILTERS = ["task", "role", "ending", "signal", "least", "most", "order", "page"];
 const ORDERS = [
-  ["", "As played"],
+  ["", "As sampled"],
   ["highest", "Highest reward"],
   ["lowest", "Lowest reward"],
   ["longest", "Most steps"],

@@ -77,7 +77,7 @@ class Worker:
         except (EOFError, OSError):
             raise _death_of(self._name) from None
         if isinstance(answer, Failure):
-            raise EngineError(f"The engine failed on {self._name}. Mend that game, or remove its row.\n{answer.cause}")
+            raise EngineError(f"The engine failed on {self._name}. Fix that game, or remove its row.\n{answer.cause}")
         return answer
 
 

@@ -55,5 +55,5 @@ class Corpus:
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise DataError(
                 f"{self.path}, passage {number + 1}: each line must be a JSON object in UTF-8 whose title and text are "
-                f"strings ({error!r:.100}). Mend the line, or fetch or build the corpus again."
+                f"strings ({error!r:.100}). Fix the line, or fetch or build the corpus again."
             ) from None
