@@ -88,6 +88,11 @@ def _disconnect() -> None:
 
 
 def _start(config: Config, shared: dict[str, str], options: Mapping[str, Any], stack: ExitStack) -> None:
+    from ray._private import ray_constants
+
+    # A Ray that the program imported earlier has not read LOOPBACK, and would put this machine's address for 127.0.0.1.
+    stack.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
+    ray_constants.ENABLE_RAY_CLUSTER = False
     ranks, on_cpu = config.trainer.ranks, config.trainer.device == "cpu"
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agent_r1-")))
     for_workers = shared | {
