@@ -55,18 +55,18 @@ class ModelInput:
         return ModelInput(store, end)
 
 
-class HasPrompt:
-    prompt: ModelInput
-
-
 class PromptIds:
-    """The dataclass field `prompt_ids`. It takes ids or a ModelInput, keeps it as `prompt`, and reads as a new list."""
+    """The field `prompt_ids`. It takes ids or a ModelInput, keeps that as `prompt`, and reads as a new list."""
 
-    def __get__(self, step: HasPrompt | None, owner: type | None = None) -> list[int]:
+    def __get__(self, step: "HasPrompt | None", owner: type | None = None) -> list[int]:
         if step is None:
             raise AttributeError("prompt_ids has no default")
         return step.prompt.array.tolist()
 
-    def __set__(self, step: HasPrompt, ids: "Sequence[int] | ModelInput | PromptIds") -> None:
-        """A field that has this descriptor as its default is given the descriptor itself."""
-        step.prompt = ids if isinstance(ids, ModelInput) else ModelInput.of([] if isinstance(ids, PromptIds) else ids)
+    def __set__(self, step: "HasPrompt", ids: Sequence[int] | ModelInput) -> None:
+        step.prompt = ids if isinstance(ids, ModelInput) else ModelInput.of(ids)
+
+
+class HasPrompt:
+    prompt: ModelInput
+    prompt_ids = PromptIds()

@@ -75,7 +75,7 @@ class Step(HasPrompt):
     id: str | None = None
     """That of the gateway's response."""
     # asyncio.run takes the repr of its result, which would unpack every prompt.
-    prompt_ids: PromptIds = field(default=PromptIds(), repr=False)
+    prompt_ids: PromptIds = field(default_factory=list, repr=False)  # type: ignore[arg-type]
     response_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     model_response: str = ""

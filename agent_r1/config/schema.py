@@ -24,7 +24,8 @@ from agent_r1.config.tinker import TinkerConfig
 
 StopString = Annotated[str, Field(min_length=1), AfterValidator(lambda text: text.replace("\\n", "\n"))]
 if TYPE_CHECKING:
-    Logger = BackendName = str
+    Logger = str
+    BackendName = str
 else:
     Logger, BackendName = Literal["console", *TRACKERS], Literal[*BACKENDS]
 AggMode = Literal["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]

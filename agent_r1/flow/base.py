@@ -22,7 +22,7 @@ class PromptTooLongError(Exception):
 class AgentFlowStep(HasPrompt):
     """One model call, as `AgentFlowBase.generate` returns it. The flow may add a reward and extra fields."""
 
-    prompt_ids: PromptIds = PromptIds()
+    prompt_ids: PromptIds
     response_ids: list[int]
     response_mask: list[int] | None = None
     response_logprobs: list[float] | None = None
