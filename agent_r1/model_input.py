@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -69,4 +70,5 @@ class PromptIds:
 
 class HasPrompt:
     prompt: ModelInput
-    prompt_ids = PromptIds()
+    if not TYPE_CHECKING:  # Each dataclass declares the field with the type that it reads as.
+        prompt_ids = PromptIds()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from agent_r1.model_input import HasPrompt, PromptIds
+from agent_r1.model_input import HasPrompt
 
 Message = dict[str, Any]
 CORRECTNESS_KEYS = (
@@ -75,7 +75,7 @@ class Step(HasPrompt):
     id: str | None = None
     """That of the gateway's response."""
     # asyncio.run takes the repr of its result, which would unpack every prompt.
-    prompt_ids: PromptIds = field(default_factory=list, repr=False)  # type: ignore[arg-type]
+    prompt_ids: list[int] = field(default_factory=list, repr=False)
     response_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     model_response: str = ""

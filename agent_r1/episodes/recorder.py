@@ -96,7 +96,7 @@ class Recorder:
             sample = await self._sample(prompt, tools, prompt_ids, params)
         reply = self._chat.read(sample.token_ids, prompt_ids, tools, prefill)
         step = AgentFlowStep(
-            packed,
+            packed,  # type: ignore[arg-type]
             list(sample.token_ids),
             response_logprobs=list(sample.logprobs),
             text=reply,
@@ -167,7 +167,7 @@ class Recorder:
         """Every call as it was sampled, for a flow that has raised."""
         self._used.clear()
         return [
-            replace(made.given, prompt_ids=made.prompt, response_ids=made.sample.token_ids, response_mask=None)
+            replace(made.given, prompt_ids=made.prompt, response_ids=made.sample.token_ids, response_mask=None)  # type: ignore[arg-type]
             for made in self.calls
         ]
 
@@ -180,7 +180,7 @@ class Recorder:
         made = self._exact_call(prompt, response)
         anchor = step.extra_fields.get("anchor_obs")
         return Step(
-            prompt_ids=made.prompt if made else prompt,
+            prompt_ids=made.prompt if made else prompt,  # type: ignore[arg-type]
             response_ids=response,
             logprobs=made.sample.logprobs if made else self._covering_calls(prompt, response, mask),
             model_response=made.reply if made else self._chat.read(response, prompt.array.tolist()),

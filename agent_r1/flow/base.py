@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from agent_r1.config.schema import Config
-from agent_r1.model_input import HasPrompt, PromptIds
+from agent_r1.model_input import HasPrompt
 from agent_r1.registry import Registry
 from agent_r1.trajectory import Message, Termination
 
@@ -22,7 +22,7 @@ class PromptTooLongError(Exception):
 class AgentFlowStep(HasPrompt):
     """One model call, as `AgentFlowBase.generate` returns it. The flow may add a reward and extra fields."""
 
-    prompt_ids: PromptIds
+    prompt_ids: list[int]
     response_ids: list[int]
     response_mask: list[int] | None = None
     response_logprobs: list[float] | None = None

@@ -79,7 +79,7 @@ def _claim(step: Step, available: dict[str, Step]) -> Step:
     sampled = available.pop(step.id)
     anchor = sampled.anchor if step.anchor is None else str(step.anchor)
     reward = finite_reward(step.reward, "The flow")
-    prompt = sampled.prompt
+    prompt: Any = sampled.prompt
     return replace(sampled, prompt_ids=prompt, reward=reward, anchor=anchor, action=step.action, metadata=step.metadata)
 
 
