@@ -8,10 +8,10 @@ from typing import Any
 
 from agent_r1.config import ajet
 from agent_r1.config.keys import ALIASES, canonical, flatten, in_full, is_section
-from agent_r1.config.recipe import Flat, RecipeFile
 from agent_r1.config.schema import Config
 from agent_r1.config.task_reader import respell
-from agent_r1.config.yaml_files import pop_variants, read_yaml
+from agent_r1.config.variants import Flat, Variant, apply_variants, pop_variants
+from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import ConfigError
 
 MAX_BYTES = 2**20
@@ -22,7 +22,7 @@ GROUP_KEYS = {"recipe": "recipe.name", "algorithm": "algorithm.name"}
 class ConfFile:
     source: str = ""
     settings: Flat = field(default_factory=dict)
-    variants: list[tuple[Flat, Flat]] = field(default_factory=list)
+    variants: list[Variant] = field(default_factory=list)
 
     def sets(self, key: str) -> bool:
         return any(ALIASES.get(typed, typed) == key for typed in self.settings)
@@ -34,9 +34,9 @@ class ConfFile:
             return canonical(respell(flat, self.source), recipe_keys | {"recipe.name", *GROUP_KEYS}, self.source)
 
         settings = checked(self.settings)
-        variants = [(checked(conditions), checked(extra)) for conditions, extra in self.variants]
+        variants = [variant.converted(checked, checked) for variant in self.variants]
         defaults = flatten(Config().model_dump(mode="json"))
-        return RecipeFile(settings, {}, variants).settings_for(defaults | below | settings | above)
+        return apply_variants(settings, variants, defaults | below | settings, above)
 
 
 def read_conf(path: Path) -> ConfFile:
@@ -45,7 +45,8 @@ def read_conf(path: Path) -> ConfFile:
     settings, ignored = ajet.translate(_flat(content, path), str(path))
     if ignored:
         logging.getLogger(__name__).warning("Ignored in %s, as AgentJet's own: %s.", path, ", ".join(ignored))
-    return ConfFile(str(path), settings, [_variant(variant, path) for variant in variants])
+    variants = [variant.converted(_conditions, lambda block: _variant_settings(block, path)) for variant in variants]
+    return ConfFile(str(path), settings, variants)
 
 
 def _read_mapping(path: Path) -> dict[str, Any]:
@@ -59,12 +60,15 @@ def _read_mapping(path: Path) -> dict[str, Any]:
     return content
 
 
-def _variant(block: dict[str, Any], path: Path) -> tuple[Flat, Flat]:
-    conditions = {GROUP_KEYS.get(key, key): value for key, value in flatten(block.pop("when")).items()}
+def _conditions(flat: Flat) -> Flat:
+    return {GROUP_KEYS.get(key, key): value for key, value in flat.items()}
+
+
+def _variant_settings(block: dict[str, Any], path: Path) -> Flat:
     extra = _flat(block, path)
     if chosen := extra.keys() & {"profile", *GROUP_KEYS, *GROUP_KEYS.values()}:
         raise ConfigError(f"{path}: a variant cannot choose '{min(chosen)}'. Set it at the top of the file.")
-    return conditions, extra
+    return extra
 
 
 def _flat(tree: Mapping[str, Any], path: Path) -> Flat:

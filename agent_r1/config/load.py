@@ -73,7 +73,7 @@ def resolve_config(
             layer.setdefault("trainer.total_training_steps", None)
     chosen = verl.with_recipe_files(recipe.with_own_types(from_file | given), recipe.settings.get("recipe.name"))
     _refuse_lost_values({key: value for key, value in from_file.items() if key not in given}, file.source)
-    typed = _with_reader_defaults(groups | recipe.settings_for(groups | chosen) | chosen)
+    typed = _with_reader_defaults(groups | recipe.settings_for(groups, chosen) | chosen)
     values = _interpolate(typed)
     recipe.check(values)
     if str(values.get("trainer.max_staleness", 0)) != "0":

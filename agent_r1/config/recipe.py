@@ -14,11 +14,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from agent_r1.config.fields import as_list
 from agent_r1.config.keys import canonical, flatten
-from agent_r1.config.yaml_files import pop_variants, read_yaml
+from agent_r1.config.variants import Flat, Variant, apply_variants, pop_variants
+from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import ConfigError, suggest
 from agent_r1.recipe_path import BUILT_IN_RECIPES, recipe_folders
 
-Flat = dict[str, Any]
 FLOW_ARGS = "actor_rollout_ref.rollout.agent.flow_args"
 TASK_FILE_KEYS = ("data.train_files", "data.val_files")
 
@@ -27,8 +27,7 @@ TASK_FILE_KEYS = ("data.train_files", "data.val_files")
 class RecipeFile:
     settings: Flat
     choices: dict[str, list[Any]]
-    variants: list[tuple[Flat, Flat]]
-    """Pairs of conditions and the settings that apply when all of them hold."""
+    variants: list[Variant]
     resources: Sequence[str] = ()
     """Own settings that change no result, and so not the run folder's name either."""
 
@@ -36,12 +35,9 @@ class RecipeFile:
     def own_keys(self) -> set[str]:
         return {key for key in self.settings if key.startswith("recipe.")}
 
-    def settings_for(self, situation: Mapping[str, Any]) -> Flat:
-        settings = dict(self.settings)
-        for conditions, extra in self.variants:
-            if all(_matches(situation.get(key, settings.get(key)), wanted) for key, wanted in conditions.items()):
-                settings.update(extra)
-        return settings
+    def settings_for(self, groups: Flat, given: Flat) -> Flat:
+        """The settings with the variants that apply to this profile and algorithm, and to what the user gave."""
+        return apply_variants(self.settings, self.variants, groups, given)
 
     def without_copies(self, stored: Flat, overridden: Flat) -> Flat:
         """A run's config.yaml holds what `${recipe.x}` came to, which must not outlast an override of recipe.x."""
@@ -70,10 +66,6 @@ class RecipeFile:
             kinds = (int, float) if type(default) is float else (type(default),)
             if default is not None and type(value) not in kinds:
                 raise ConfigError(f"{key} must be of type {type(default).__name__}, like {default!r}; got {value!r}.")
-
-
-def _matches(value: Any, wanted: Any) -> bool:
-    return value in wanted if isinstance(wanted, list) else value == wanted
 
 
 def installed_recipes() -> dict[str, Path]:
@@ -127,7 +119,7 @@ def read_recipe(name: str | None) -> RecipeFile:
     return RecipeFile(
         checked(settings),
         choices,
-        [(checked(variant.pop("when")), checked(variant)) for variant in variants],
+        [variant.converted(checked, checked) for variant in variants],
         [key.removeprefix("recipe.") for key in resources],
     )
 

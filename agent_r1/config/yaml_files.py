@@ -38,12 +38,3 @@ def _check_aliases(root: yaml.Node, path: Path) -> None:
             pending += [value for _, value in node.value]
         elif isinstance(node, yaml.SequenceNode):
             pending += node.value
-
-
-def pop_variants(content: dict[str, Any], path: Path) -> list[dict[str, Any]]:
-    variants = content.pop("variants", None) or []
-    if not isinstance(variants, list) or not all(
-        isinstance(variant, dict) and isinstance(variant.get("when"), dict) for variant in variants
-    ):
-        raise ConfigError(f"{path}: `variants` must be a list of blocks that begin like `- when: {{profile: cpu}}`.")
-    return variants

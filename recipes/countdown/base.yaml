@@ -27,19 +27,6 @@ actor_rollout_ref:
       episode_timeout: 3600
 
 variants:
-  - when: {recipe.mode: stepwise}
-    actor_rollout_ref.rollout.agent:
-      default_agent_flow: countdown_stepwise
-      flow_args: {prompt_style: "${recipe.prompt_style}"}
-
-  - when: {recipe.mode: solver_judge}
-    actor_rollout_ref.rollout:
-      agent:
-        default_agent_flow: solver_judge
-        evaluator: solver_judge_countdown
-      # Greedy solvers would all say the same, and leave the judge no choice.
-      val_kwargs.temperature: 1.0
-
   - when: {profile: cpu}
     recipe.prompt_style: short
     data.train_batch_size: 12
@@ -56,24 +43,45 @@ variants:
     algorithm.kl_ctrl.kl_coef: 0.03
     critic.optim: {lr: 1.0e-4, betas: [0.8, 0.99]}
     trainer: {total_training_steps: 160, test_freq: 80, save_freq: 40}
+    variants:
+      - when: {recipe.mode: stepwise}
+        data.train_batch_size: 8
+        actor_rollout_ref.rollout.n: 8
 
-  - when: {profile: cpu, recipe.mode: stepwise}
-    data.train_batch_size: 8
-    actor_rollout_ref.rollout.n: 8
+      - when: {recipe.mode: solver_judge}
+        recipe.prompt_style: compact
+        data.train_batch_size: 8
+        actor_rollout_ref.rollout.n: 8
+        trainer: {total_training_steps: 80, test_freq: 80, save_freq: 40}
 
-  - when: {profile: cpu, recipe.mode: solver_judge}
-    recipe.prompt_style: compact
-    data.train_batch_size: 8
-    actor_rollout_ref.rollout.n: 8
-    trainer: {total_training_steps: 80, test_freq: 80, save_freq: 40}
+      - when: {algorithm.name: sft}
+        data.train_batch_size: 32
+        actor_rollout_ref.actor: {entropy_coeff: 0, entropy_target: null}
 
   - when: {profile: cluster}
     actor_rollout_ref: {model.path: Qwen/Qwen2.5-7B-Instruct, rollout.n: 4}
     trainer.n_gpus_per_node: 8
+    variants:
+      - when: {recipe.mode: solver_judge}
+        actor_rollout_ref.model: {path: Qwen/Qwen3-4B-Instruct-2507, lora_rank: 32}
+        data: {max_prompt_length: 1024, max_response_length: 1024}
 
-  - when: {profile: cluster, recipe.mode: solver_judge}
-    actor_rollout_ref.model: {path: Qwen/Qwen3-4B-Instruct-2507, lora_rank: 32}
-    data: {max_prompt_length: 1024, max_response_length: 1024}
+  # On every profile.
+  - when: {recipe.mode: stepwise}
+    actor_rollout_ref.rollout.agent:
+      default_agent_flow: countdown_stepwise
+      flow_args: {prompt_style: "${recipe.prompt_style}"}
+
+  - when: {recipe.mode: solver_judge}
+    actor_rollout_ref.rollout:
+      agent:
+        default_agent_flow: solver_judge
+        evaluator: solver_judge_countdown
+      # Greedy solvers would all say the same, and leave the judge no choice.
+      val_kwargs.temperature: 1.0
+    variants:
+      - when: {recipe.prompt_style: compact}
+        actor_rollout_ref.rollout.agent.flow_args: {calculator: true, judges: 4}
 
   - when: {recipe.prompt_style: short}
     data.max_response_length: 16
@@ -81,12 +89,5 @@ variants:
   - when: {recipe.prompt_style: compact}
     data.max_response_length: 20
 
-  - when: {recipe.prompt_style: compact, recipe.mode: solver_judge}
-    actor_rollout_ref.rollout.agent.flow_args: {calculator: true, judges: 4}
-
   - when: {algorithm.name: sft}
     actor_rollout_ref.rollout.n: 1
-
-  - when: {profile: cpu, algorithm.name: sft}
-    data.train_batch_size: 32
-    actor_rollout_ref.actor: {entropy_coeff: 0, entropy_target: null}

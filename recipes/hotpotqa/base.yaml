@@ -34,10 +34,6 @@ actor_rollout_ref:
     flow_args: ${recipe}
 
 variants:
-  # PPO and REINFORCE++ discount per token, where 0.99 would leave nothing of the reward.
-  - when: {algorithm.name: [steppo, reinforce]}
-    algorithm.gamma: 0.99
-
   - when: {profile: cpu}
     recipe: {top_k: 3, passage_characters: 500, prompt_style: compact}
     data: {train_batch_size: 4, max_prompt_length: 1536, max_response_length: 48, val_max_samples: 16}
@@ -46,23 +42,23 @@ variants:
       model.train_only: [self_attn]
       rollout.agent.max_steps: 3
       actor.optim.lr: 1.0e-5
+    variants:
+      - when: {recipe.prompt_style: compact}
+        recipe: {top_k: 2, passage_characters: 400}
+        data: {train_batch_size: 8, val_max_samples: 100}
+        trainer: {total_training_steps: 20, test_freq: 20, save_freq: 10}
+        actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 2048
+        variants:
+          - when: {actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
+            actor_rollout_ref.model.custom_chat_template: compact
+            trainer.warm_start: true
 
-  - when: {profile: cpu, recipe.prompt_style: compact}
-    recipe: {top_k: 2, passage_characters: 400}
-    data: {train_batch_size: 8, val_max_samples: 100}
-    trainer: {total_training_steps: 20, test_freq: 20, save_freq: 10}
-    actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 2048
-
-  - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
-    actor_rollout_ref.model.custom_chat_template: compact
-    trainer.warm_start: true
-
-  - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: sft}
-    data.train_batch_size: 8
-    trainer: {total_training_steps: 60, val_before_train: false, test_freq: 60, save_freq: 50}
-    actor_rollout_ref:
-      model: {dtype: auto, train_only: []}
-      actor.optim: {lr: 1.0e-4, lr_warmup_steps: 3, lr_scheduler_type: cosine, min_lr_ratio: 0.1}
+          - when: {algorithm.name: sft}
+            data.train_batch_size: 8
+            trainer: {total_training_steps: 60, val_before_train: false, test_freq: 60, save_freq: 50}
+            actor_rollout_ref:
+              model: {dtype: auto, train_only: []}
+              actor.optim: {lr: 1.0e-4, lr_warmup_steps: 3, lr_scheduler_type: cosine, min_lr_ratio: 0.1}
 
   - when: {profile: gpu}
     recipe.embedding_device: cuda
@@ -77,16 +73,20 @@ variants:
       loss_agg_mode: seq-mean-token-mean
       clip_ratio: 0.2
     trainer: {total_epochs: 5, test_freq: 10, save_freq: 100}
+    variants:
+      # A command that gives a coefficient wants the KL term.
+      - when: {algorithm.name: [ppo, steppo, grpo]}
+        unless_given: [actor_rollout_ref.actor.kl_loss_coef]
+        actor_rollout_ref.actor.use_kl_loss: false
 
-  # A command that gives a coefficient wants the KL term.
-  - when: {profile: cluster, algorithm.name: [ppo, steppo, grpo], actor_rollout_ref.actor.kl_loss_coef: null}
-    actor_rollout_ref.actor.use_kl_loss: false
+      - when: {algorithm.name: [ppo, steppo]}
+        data.train_batch_size: 256
 
-  - when: {profile: cluster, algorithm.name: [ppo, steppo]}
-    data.train_batch_size: 256
+      # The published schedule. A command that gives its own size counts tasks, and the reinforce loss allows one update.
+      - when: {actor_rollout_ref.actor.policy_loss.loss_mode: [vanilla, gspo]}
+        unless_given: [actor_rollout_ref.actor.ppo_mini_batch_size]
+        actor_rollout_ref.actor: {ppo_mini_batch_size: "${data.train_batch_size}", ppo_mini_batch_unit: steps}
 
-  # The published schedule. A command that gives its own size counts tasks, and the reinforce loss allows one update.
-  - when:
-      profile: cluster
-      actor_rollout_ref.actor: {ppo_mini_batch_size: null, policy_loss.loss_mode: [vanilla, gspo]}
-    actor_rollout_ref.actor: {ppo_mini_batch_size: "${data.train_batch_size}", ppo_mini_batch_unit: steps}
+  # On every profile. PPO and REINFORCE++ discount per token, where 0.99 would leave nothing of the reward.
+  - when: {algorithm.name: [steppo, reinforce]}
+    algorithm.gamma: 0.99

@@ -65,22 +65,22 @@ variants:
       model.train_only: [self_attn]
       rollout.agent.max_steps: 3
       actor.optim.lr: 1.0e-5
+    variants:
+      - when: {recipe.prompt_style: compact}
+        data.val_max_samples: 50
+        trainer: {total_training_steps: 20, test_freq: 20, save_freq: 10}
+        actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 2048
+        variants:
+          - when: {actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
+            actor_rollout_ref.model.custom_chat_template: compact
+            trainer.warm_start: true
 
-  - when: {profile: cpu, recipe.prompt_style: compact}
-    data.val_max_samples: 50
-    trainer: {total_training_steps: 20, test_freq: 20, save_freq: 10}
-    actor_rollout_ref.actor.ppo_max_token_len_per_gpu: 2048
-
-  - when: {profile: cpu, recipe.prompt_style: compact, actor_rollout_ref.model.path: HuggingFaceTB/SmolLM2-135M-Instruct}
-    actor_rollout_ref.model.custom_chat_template: compact
-    trainer.warm_start: true
-
-  - when: {profile: cpu, recipe.prompt_style: compact, algorithm.name: sft}
-    data.train_batch_size: 4
-    trainer: {total_training_steps: 50, val_before_train: false, test_freq: 50, save_freq: 50}
-    actor_rollout_ref:
-      model: {dtype: auto, train_only: []}
-      actor.optim: {lr: 2.0e-4, lr_warmup_steps: 3, lr_scheduler_type: cosine, min_lr_ratio: 0.1}
+          - when: {algorithm.name: sft}
+            data.train_batch_size: 4
+            trainer: {total_training_steps: 50, val_before_train: false, test_freq: 50, save_freq: 50}
+            actor_rollout_ref:
+              model: {dtype: auto, train_only: []}
+              actor.optim: {lr: 2.0e-4, lr_warmup_steps: 3, lr_scheduler_type: cosine, min_lr_ratio: 0.1}
 
   - when: {profile: gpu}
     recipe: {selector_device: cuda, abstract_words: 80}
@@ -90,12 +90,11 @@ variants:
     data: {max_prompt_length: 10240, max_response_length: 4096, filter_overlong_prompts: true}
     actor_rollout_ref.actor: {ppo_max_token_len_per_gpu: 14336, clip_ratio_c: 10.0, loss_agg_mode: seq-mean-token-mean}
     trainer: {total_epochs: 20, test_freq: 20, save_freq: 100}
+    variants:
+      - when: {algorithm.name: [ppo, steppo]}
+        data.train_batch_size: 128
 
-  - when: {profile: cluster, algorithm.name: [ppo, steppo]}
-    data.train_batch_size: 128
-
-  # The published schedule. A command that gives its own size counts tasks, and the reinforce loss allows one update.
-  - when:
-      profile: cluster
-      actor_rollout_ref.actor: {ppo_mini_batch_size: null, policy_loss.loss_mode: [vanilla, gspo]}
-    actor_rollout_ref.actor: {ppo_mini_batch_size: "${data.train_batch_size}", ppo_mini_batch_unit: steps}
+      # The published schedule. A command that gives its own size counts tasks, and the reinforce loss allows one update.
+      - when: {actor_rollout_ref.actor.policy_loss.loss_mode: [vanilla, gspo]}
+        unless_given: [actor_rollout_ref.actor.ppo_mini_batch_size]
+        actor_rollout_ref.actor: {ppo_mini_batch_size: "${data.train_batch_size}", ppo_mini_batch_unit: steps}
