@@ -48,8 +48,12 @@ def resolve_config(
     conf: str | Path | None,
     default_profile: Callable[[], str] | None = None,
     defaults: Mapping[str, Any] | None = None,
+    auto_dtype: Callable[[str], str] | None = None,
 ) -> Config:
-    """A command's own `defaults` win over the recipe, and give way to all that the user wrote."""
+    """A command's own `defaults` win over the recipe, and give way to all that the user wrote.
+
+    `default_profile` and `auto_dtype` answer in place of torch.
+    """
     given = read_overrides(overrides)
     file = ConfFile() if conf is None else read_conf(Path(conf).expanduser())
     file.settings.update({key: value for key, value in (defaults or {}).items() if not file.sets(key)})
@@ -79,7 +83,7 @@ def resolve_config(
     if str(values.get("trainer.max_staleness", 0)) != "0":
         values.setdefault("algorithm.rollout_correction.rollout_is", "token")
     if dtype_is_auto := values.get(DTYPE) == "auto":
-        values[DTYPE] = _fastest_dtype(values["trainer.device"])
+        values[DTYPE] = (auto_dtype or _fastest_dtype)(values["trainer.device"])
     if values.get("algorithm.adv_estimator") == "imitation":
         # Log-probs are taken at this temperature. The model would learn to undo any other, for later runs too.
         if chosen.get(TEMPERATURE, 1) != 1:
@@ -103,7 +107,7 @@ def resolve_config(
     below = [*recipe.settings.get("imports", []), *(as_list(from_file.get("imports")) if "imports" in given else [])]
     config.imports = list(dict.fromkeys([*below, *config.imports]))
     if sources:
-        _add_sources(config, sources, choices | {"recipe.name": config.recipe.get("name")} | chosen)
+        _add_sources(config, sources, choices | {"recipe.name": config.recipe.get("name")} | chosen, auto_dtype)
     return config
 
 
@@ -116,14 +120,16 @@ def read_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, An
     }
 
 
-def _add_sources(config: Config, sources: dict[str, dict[str, Any]], typed: dict[str, Any]) -> None:
+def _add_sources(
+    config: Config, sources: dict[str, dict[str, Any]], typed: dict[str, Any], auto_dtype: Callable[[str], str] | None
+) -> None:
     for name, own in sources.items():
         _refuse_lost_values({f"task_sources.{name}.{key}": value for key, value in own.items()}, "The file")
         if objects := [key for key, value in (typed | own).items() if not is_plain(value)]:
             raise ConfigError(
                 f"{objects[0]} holds a Python object, which task_sources cannot pass on. Give plain values."
             )
-    resolved = resolve_sources(config, sources, typed, load_config)
+    resolved = resolve_sources(config, sources, typed, lambda own: resolve_config(own, None, auto_dtype=auto_dtype))
     config.task_sources = _validate({"task_sources": resolved}, {}).task_sources
     fit_to_sources(config)
 

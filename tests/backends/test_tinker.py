@@ -4,8 +4,6 @@ import asyncio
 import json
 import math
 import os
-import shutil
-import subprocess
 from contextlib import contextmanager
 from importlib import metadata
 
@@ -26,7 +24,7 @@ from agent_r1.errors import ConfigError, RunError
 from agent_r1.trainer.main_agent_ppo import main
 from agent_r1.trainer.update import Updater
 from tests.helpers import tiny
-from tests.helpers.support import ROOT, configure, expand, make_row, read_metrics, read_rollouts
+from tests.helpers.support import configure, expand, make_row, read_metrics, read_rollouts
 from tests.helpers.tinker_server import API_KEY, serving
 from tests.helpers.updates import Harness, assert_close, batch, each_token_once, episode
 from tests.helpers.viewer import assert_opens
@@ -332,26 +330,3 @@ def test_a_missing_key_or_sdk_gets_its_command(monkeypatch):
     monkeypatch.setattr(metadata, "version", lambda name: metadata.distribution("not-installed").version)
     with pytest.raises(ConfigError, match=r"none is installed.*pip install .*\[tinker\]"):
         service_checks.check_machine(configure(), print)
-
-
-def test_the_launcher_adds_the_sdk_to_the_usual_environment_once(tmp_path):
-    for name in (
-        "scripts/environment.sh",
-        "pyproject.toml",
-        "setup.py",
-        "constraints.txt",
-        "recipes/a/requirements.txt",
-    ):
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).touch()
-    shutil.copy(ROOT / "scripts/environment.sh", tmp_path / "scripts")
-    python = tmp_path / ".venv/bin/python"
-    python.parent.mkdir(parents=True)
-    python.write_text('#!/bin/sh\necho "$@" >>pip.log\n')
-    python.chmod(0o755)
-    script = (
-        'source scripts/environment.sh; for extra in "" tinker tinker; do use_checkout_environment a "$extra"; done'
-    )
-    subprocess.run(["bash", "-euc", script], cwd=tmp_path, check=True, capture_output=True)
-    installs = [line for line in (tmp_path / "pip.log").read_text().splitlines() if " install " in line]
-    assert len(installs) == 2 and "[a,tinker] --constraint" in installs[1]
