@@ -58,8 +58,14 @@ def _mark_calls() -> None:
     """Mark each request to an episode's URL with its sender. The SDKs all send through httpx clients of their own."""
     for module in map(import_module, filter(find_spec, ("httpx", "httpx2"))):
         for client in (module.Client, module.AsyncClient):
-            _UNDO.callback(setattr, client, "send", client.send)
             client.send = _marking(client.send)
+            _UNDO.callback(_unmark, client, client.send)
+
+
+def _unmark(client: Any, marked: Any) -> None:
+    # A tracer that has wrapped ours since must stay. Ours then does nothing outside an episode.
+    if client.send is marked:
+        client.send = marked.__wrapped__
 
 
 def _marking(send: Callable[..., Any]) -> Callable[..., Any]:

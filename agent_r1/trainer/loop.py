@@ -15,7 +15,7 @@ from agent_r1.trainer.batch_sources import Batch, batch_source_of
 from agent_r1.trainer.run import Run
 from agent_r1.trainer.scheduler import scheduler_of
 from agent_r1.trainer.update import Updater
-from agent_r1.trainer.validation import validate
+from agent_r1.trainer.validation import Validator
 
 Metrics = dict[str, float]
 
@@ -27,6 +27,7 @@ class Trainer:
         """The number of iterations that the weights have behind them."""
         self.scheduler = scheduler_of(run)
         self.source = batch_source_of(run, self.scheduler)
+        self.validator = Validator(run, self.scheduler)
         self.updater = Updater(run.config, run.backend.learners, run.total_steps, run.terminal.warn, run.teacher)
         self._diagnosis = Diagnosis(run.folder.metrics())
         self._progress = self._progress_now()
@@ -52,7 +53,7 @@ class Trainer:
         metrics = self._log(batch, metrics, started)
         try:
             if validates := self._is_due(self.settings.test_freq):
-                metrics |= validate(self.run, scheduler, step)
+                metrics |= self.validator.validate(step)
         finally:
             self.run.folder.append("metrics.jsonl", [{"step": step, **metrics}])
         if self._is_time_to_save(validates):
@@ -78,16 +79,16 @@ class Trainer:
     def evaluate(self) -> None:
         run = self.run
         with run.stop.listening(), run.terminal.progress(self.step, run.total_steps):
-            run.folder.append("metrics.jsonl", [{"step": self.step, **validate(run, self.scheduler, self.step)}])
+            run.folder.append("metrics.jsonl", [{"step": self.step, **self.validator.validate(self.step)}])
 
     def _validate_first(self) -> None:
         """Run the validation that is due before the first iteration: the initial one, or one that a stop cut short."""
         run = self.run
         if self.step == 0:
-            metrics = validate(run, self.scheduler, 0) if self.settings.val_before_train else {}
+            metrics = self.validator.validate(0) if self.settings.val_before_train else {}
             run.folder.append("metrics.jsonl", [{"step": 0, **metrics}])
         elif self._is_due(self.settings.test_freq) and not run.folder.ends_in_validation(self.step):
-            run.folder.amend_metrics(self.step, validate(run, self.scheduler, self.step))
+            run.folder.amend_metrics(self.step, self.validator.validate(self.step))
 
     def _count_as_trained(self, batch: Batch, step: int) -> None:
         self.step, self._progress = step, self._progress_now()

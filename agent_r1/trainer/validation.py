@@ -15,20 +15,26 @@ from agent_r1.trainer.run import Run
 from agent_r1.trainer.scheduler import SynchronousScheduler
 
 
-def validate(run: Run, scheduler: SynchronousScheduler, step: int) -> dict[str, float]:
-    started, metrics, policy = time.perf_counter(), {}, run.backend.learners.policy
-    run.terminal.say(f"validating on {len(run.val_tasks)} tasks", "dim")
-    if rows := [item.row for item in training_steps(Demonstrations(run, scheduler).shown(run.val_tasks))]:
-        metrics["val-aux/loss"] = -float(np.concatenate(policy.score(rows)).mean())
-    if tasks := [task for task in run.val_tasks if can_roll_out(task, run.config)]:
-        with scheduler.synced(step):
-            episodes = scheduler.validating(step)(tasks)
-        write_rollouts(run.folder.path / rollouts_name("val", step), episodes, run.chat)
-        unscored = {name for name, own in by_source(run.config).items() if cannot_be_scored(own)}
-        if scored := [episode for episode in episodes if episode.task.source not in unscored]:
-            metrics |= validation_metrics(scored, run.config.actor_rollout_ref.rollout.val_kwargs.n)
-        if run.teacher and (items := training_steps(episodes)):
-            metrics["val-aux/teacher_kl"] = float(np.concatenate(teacher_gaps(items, run.teacher, policy)).mean())
-    run.backend.take_metrics()  # Or validation's tokens would count toward the next iteration.
-    run.terminal.validation(step, metrics)
-    return metrics | {"timing_s/validation": time.perf_counter() - started}
+class Validator:
+    def __init__(self, run: Run, scheduler: SynchronousScheduler) -> None:
+        self._run, self._scheduler = run, scheduler
+        self._demonstrations = Demonstrations(run, scheduler)
+
+    def validate(self, step: int) -> dict[str, float]:
+        run, scheduler = self._run, self._scheduler
+        started, metrics, policy = time.perf_counter(), {}, run.backend.learners.policy
+        run.terminal.say(f"validating on {len(run.val_tasks)} tasks", "dim")
+        if rows := [item.row for item in training_steps(self._demonstrations.shown(run.val_tasks))]:
+            metrics["val-aux/loss"] = -float(np.concatenate(policy.score(rows)).mean())
+        if tasks := [task for task in run.val_tasks if can_roll_out(task, run.config)]:
+            with scheduler.synced(step):
+                episodes = scheduler.validating(step)(tasks)
+            write_rollouts(run.folder.path / rollouts_name("val", step), episodes, run.chat)
+            unscored = {name for name, own in by_source(run.config).items() if cannot_be_scored(own)}
+            if scored := [episode for episode in episodes if episode.task.source not in unscored]:
+                metrics |= validation_metrics(scored, run.config.actor_rollout_ref.rollout.val_kwargs.n)
+            if run.teacher and (items := training_steps(episodes)):
+                metrics["val-aux/teacher_kl"] = float(np.concatenate(teacher_gaps(items, run.teacher, policy)).mean())
+        run.backend.take_metrics()  # Or validation's tokens would count toward the next iteration.
+        run.terminal.validation(step, metrics)
+        return metrics | {"timing_s/validation": time.perf_counter() - started}

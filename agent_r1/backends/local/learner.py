@@ -1,4 +1,4 @@
-"""Gradient steps on a runner."""
+"""Gradient steps on a model, through its runner."""
 
 import math
 import operator
