@@ -1,6 +1,5 @@
 """Every setting, with its type, range, default and effect. docs/configuration.md says what each does."""
 
-import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
@@ -21,6 +20,7 @@ from agent_r1.config.fields import (
 from agent_r1.config.integrations import BACKENDS, TRACKERS, BackendSpec
 from agent_r1.config.task_reader import TaskReaderConfig
 from agent_r1.config.tinker import TinkerConfig
+from agent_r1.config.urls import is_base_url
 
 StopString = Annotated[str, Field(min_length=1), AfterValidator(lambda text: text.replace("\\n", "\n"))]
 if TYPE_CHECKING:
@@ -160,7 +160,7 @@ class TraceConfig(Section):
 
 
 def _start_or_url(text: str) -> str:
-    if not re.fullmatch(r"start|https?://[^@\s?#]+", text):
+    if text != "start" and not is_base_url(text):
         raise ValueError("write `start`, or a URL like http://127.0.0.1:8000 with no password in it")
     return text.rstrip("/").removesuffix("/v1")
 

@@ -1,12 +1,12 @@
 """The settings under `task_reader`. docs/data.md says what each does."""
 
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, PositiveFloat
 from pydantic import PositiveInt as Count
 
 from agent_r1.config.fields import Names, Operational, Section, TrainingOnly, ValidationOnly
+from agent_r1.config.urls import is_base_url
 from agent_r1.errors import ConfigError
 
 MAX_GENERATED_TASKS = 20_000
@@ -18,8 +18,7 @@ REQUIRED = {
 
 
 def _http_url(text: str) -> str:
-    parts = urlsplit(text)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+    if not is_base_url(text, may_hold_password=True):
         raise ValueError("write it like http://127.0.0.1:8080")
     return text.rstrip("/")
 

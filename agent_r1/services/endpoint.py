@@ -1,14 +1,13 @@
 """A model behind someone else's OpenAI-compatible endpoint."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from agent_r1.backends.protocols.sampler import SamplingParams
+from agent_r1.config.urls import is_base_url
 from agent_r1.errors import ConfigError
 
-BASE_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-fA-F:]+\])(:[0-9]{1,5})?(/[^\s?#]*)?")
 """Without a user or a query, where a key would be."""
 RETRIES = 4
 TIMEOUT_SECONDS = 600
@@ -26,7 +25,7 @@ class Endpoint:
     """The key is read from the environment, and goes only into the request's header."""
 
     def __init__(self, base_url: str, model: str, api_key_env: str) -> None:
-        if not BASE_URL.fullmatch(base_url):
+        if not is_base_url(base_url):
             raise ConfigError(
                 f"An endpoint's base URL looks like https://host/v1. Put its key in ${api_key_env}, not in the URL."
             )

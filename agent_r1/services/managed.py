@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
+from agent_r1.config.urls import is_base_url
 from agent_r1.errors import ConfigError
 from agent_r1.processes.concurrency import in_thread
 from agent_r1.processes.supervisor import python_command, start, supervised
@@ -58,7 +58,7 @@ class Service:
         )
 
     def _check_url(self, url: str) -> ServiceClient:
-        if not _is_http_address(url):
+        if not is_base_url(url):
             raise ConfigError(f"{self.url_key} must be like http://127.0.0.1:8000, with no password in it.")
         client = self._configured(ServiceClient(url))
         if self.health_route:
@@ -154,13 +154,3 @@ def services_stopped_afterwards() -> Iterator[None]:
 def _wait_for(client: ServiceClient, route: str) -> None:
     # In a thread, as the caller may be on an event loop.
     in_thread(lambda: asyncio.run(client.check(route))).result()
-
-
-def _is_http_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return (
-            parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and "@" not in parts.netloc
-        )
-    except ValueError:
-        return False

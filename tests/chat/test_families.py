@@ -38,7 +38,7 @@ class OneCommand(CommandEnv):
         super().__init__(Add())
 
     async def step(self, action):
-        await self._run_command(action)
+        await self.run_command(action)
         return Observation(text=""), 0.0, True, {}
 
 
