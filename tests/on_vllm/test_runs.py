@@ -82,7 +82,7 @@ def test_lora_on_tool_episodes_with_top_p(route, tmp_path):
     tiny.assert_sampled_by(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), rows, 1.0, route.tolerance)
 
 
-def test_a_model_learns_while_the_server_plays_ahead(route, tmp_path):
+def test_a_model_learns_while_the_server_samples_ahead(route, tmp_path):
     folder = tmp_path / "run"
     settings = [*doors_task(tmp_path, head_dim=64), *route.overrides(), f"trainer.default_local_dir={folder}"]
     settings += ["rollout.server=start"]
@@ -90,4 +90,6 @@ def test_a_model_learns_while_the_server_plays_ahead(route, tmp_path):
     status, shown = run_to_end(script("grpo", "recipe=null", *settings), tmp_path / "log")
     assert status == 0, shown
     history = read_metrics(folder)
-    assert history[-1]["val-core/default/acc/mean@50"] > 0.9 and history[5]["rollout/staleness_max"] >= 1
+    assert history[-1]["val-core/default/acc/mean@50"] > 0.9
+    # Which iterations are stale depends on whether their episodes began before the update ended.
+    assert max(line["rollout/staleness_max"] for line in history[1:]) >= 1
