@@ -117,7 +117,7 @@ def config_for(route: str, shape: str, turns: str, overrides: list[str]) -> Any:
     flow = f"{route},flow_args:{{shape:{shape},turns:{turns}}}"
     if route in ("env", "busy"):
         flow = f"agent_env_loop,flow_args:{{env_type:scale,shape:{shape},busy:{BUSY_SECONDS * (route == 'busy')}}}"
-    agent = f"{AGENT}={{default_agent_flow:{flow},max_steps:{turns},max_concurrency:2048}}"
+    agent = f"{AGENT}={{default_agent_flow:{flow},max_steps:{turns},max_concurrency:2048,isolation:thread}}"
     return load_config(["profile=cpu", "algorithm=grpo", "data.max_prompt_length=999999", agent, *overrides])
 
 
@@ -146,9 +146,9 @@ def measure(case: str, chat: Any, policy: Any, runner_class: Any) -> Any:
         write_rollouts(Path(folder) / "train.parquet", episodes, chat)
         size = (Path(folder) / "train.parquet").stat().st_size
     ended, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    times = {"play": played - started, "update": updated - played, "write": ended - updated, "cpu": ended - started}
+    times = {"rollout": played - started, "update": updated - played, "write": ended - updated, "cpu": ended - started}
     per_mb = 1e6 if sys.platform == "darwin" else 1e3
-    return times | {"added MB": (peak - before) / per_mb, "file MB": size / 1e6, "wall to play": seconds}
+    return times | {"added MB": (peak - before) / per_mb, "file MB": size / 1e6, "rollout wall time": seconds}
 
 
 def serve(cases: list[str]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import os
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
@@ -202,6 +203,10 @@ def own_loop(name: str) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
     return loop
+
+
+# A fork has none of these loops' threads, and would wait for them for ever.
+os.register_at_fork(after_in_child=own_loop.cache_clear)
 
 
 def portable(error: BaseException) -> BaseException:

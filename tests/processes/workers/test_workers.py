@@ -1,5 +1,7 @@
 import os
 import random
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from agent_r1 import Termination
 from tests.helpers import unruly
 from tests.helpers.processes import wait_for
-from tests.helpers.support import make_task, play, tool_call
+from tests.helpers.support import ROOT, make_task, play, tool_call
 
 IN_WORKERS = ["agent.isolation=process", f"custom_reward_function.path={unruly.__file__}"]
 IN_TURN = ["agent.default_agent_flow=agent_env_loop", "agent.max_concurrency=1", "data.max_prompt_length=6000"]
@@ -105,3 +107,22 @@ def test_a_thread_that_a_module_starts_on_import_runs_in_the_worker(chat, tmp_pa
     )
     (episode,), _ = play(chat, ["hi"], [make_task()], *IN_WORKERS, f"custom_reward_function.path={tmp_path}/pooled.py")
     assert (episode.error, episode.reward) == (None, 3)
+
+
+def test_a_fork_of_a_process_that_has_used_workers_starts_its_own(tiny_model):
+    program = f"""if True:
+        import os, signal
+        from agent_r1.chat.loading import load_chat_format
+        from tests.helpers.support import make_task, play
+
+        chat = load_chat_format({str(tiny_model)!r})
+        settings = "agent.isolation=process", "custom_reward_function={{path:tests.helpers.agents,name:echo}}"
+        play(chat, ["a"], [make_task(truth=0.25)], *settings)
+        if not os.fork():
+            signal.alarm(120)
+            print(play(chat, ["a"], [make_task(truth=0.5)], *settings)[0][0].reward, flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout.split() == ["0.5"], result.stderr
