@@ -128,9 +128,7 @@ def _changes_since(run: RunFolder, manifest: Manifest, config: Config, split: Sp
     others = stored.other_settings(config, manifest.settings)
     named = {key: pair for key, pair in others.items() if effect_of(key) is Effect.BOTH and key not in OF_THE_MODEL}
     if changes := Changes(named, stored.other_code(manifest.code or {}, removed_too=False)):
-        split.notes.append(
-            f"The run's own figures were measured before this changed: {'; '.join(changes.described())}."
-        )
+        split.notes.append(f"The run's own figures were measured before this changed: {changes}.")
     return changes
 
 

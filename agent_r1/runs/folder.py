@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from agent_r1 import files
+from agent_r1.backends.protocols.checkpoint import POLICY_FOLDER
 from agent_r1.backends.tinker.pointer import POINTER_FILE, how_to_download, read_pointer
 from agent_r1.config.keys import flatten
 from agent_r1.config.load import to_yaml
@@ -26,7 +27,7 @@ from agent_r1.data.identity import task_key
 from agent_r1.episodes.mistakes import LAST_REPLY
 from agent_r1.errors import Notify, RunError
 from agent_r1.runs.damage import damaged_file, sizes_in
-from agent_r1.runs.manifest import MANIFEST_FILE, TOOL_FORMAT, Manifest
+from agent_r1.runs.manifest import MANIFEST_FILE, TOOL_FORMAT, Manifest, measured_since
 from agent_r1.runs.migrations import manifest_of_version_1
 from agent_r1.trajectory import Episode
 
@@ -34,7 +35,6 @@ FORMAT_VERSION = 2
 TRACKERS = "trackers"
 BEST = "best"
 PROGRESS_FILE = "progress.json"
-POLICY_FOLDER = "huggingface"
 START = "start"
 STATUS_FILE = "status.json"
 SCALES_FILE = "reward_scales.jsonl"
@@ -268,7 +268,7 @@ class RunFolder:
 
     def best_step(self, pattern: str | None, also: int | None = None) -> int | None:
         """Of the checkpoints that were measured alike: by the mean of the matching metrics, and of equals the last."""
-        steps, since = {*self.checkpoint_steps(), also}, getattr(Manifest.read(self.path), "measured_since", 0)
+        steps, since = {*self.checkpoint_steps(), also}, measured_since(self.path)
         lines = [line for line in self.metrics() if line["step"] in steps] if pattern else []
         for own in ([line for line in lines if line["step"] >= since], lines):
             for each in (str(pattern), *([WITHOUT_ACCURACY] if pattern == TrainerConfig().best_metric else [])):

@@ -79,6 +79,10 @@ class Manifest:
     def write(self, folder: Path) -> None:
         files.write_text(folder / MANIFEST_FILE, json.dumps(asdict(self), indent=1))
 
+    def is_unmeasured_at(self, step: int) -> bool:
+        """Whether the figures of this step are from before a change that the run has accepted."""
+        return bool(self.history) and self.measured_since > step
+
     def other_settings(self, config: Config, ours: Mapping[str, Any] | None = None) -> dict[str, tuple[Any, Any]]:
         """Each setting that differs, as it was and as it is. `ours` spares working the config's out again."""
         model, before, now = (
@@ -148,6 +152,9 @@ class Changes:
     def __bool__(self) -> bool:
         return bool(self.described())
 
+    def __str__(self) -> str:
+        return "; ".join(self.described())
+
     @property
     def needs_consent(self) -> bool:
         """Unlike a setting, these change without a word in the command."""
@@ -172,6 +179,11 @@ class Changes:
             *(f"the weights of {key}" for key in self.weights),
             *(f"{key}={shown(now)} (was {shown(before)})" for key, (before, now) in self.settings.items()),
         ]
+
+
+def measured_since(folder: Path) -> int:
+    """The first step whose figures can be compared with the latest."""
+    return manifest.measured_since if (manifest := Manifest.read(folder)) else 0
 
 
 def ranks_of(config: Config) -> int:

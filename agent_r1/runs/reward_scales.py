@@ -13,7 +13,7 @@ from agent_r1 import files
 from agent_r1.episodes.outcomes import RewardScale, RewardScales
 from agent_r1.errors import Notify, RunError
 from agent_r1.runs.folder import SCALES_FILE, RunFolder
-from agent_r1.runs.manifest import Manifest
+from agent_r1.runs.manifest import measured_since
 from agent_r1.runs.report import NO_ACCURACY
 
 BEFORE_ANY_STEP = -1
@@ -61,7 +61,7 @@ class RewardScaleLog:
     def _withdraw_accuracy(self, source: str) -> bool:
         """Its first rewards looked like a scale from 0 to 1. Returns whether any accuracy had been logged."""
         # Earlier figures were measured with another reward, or by an earlier release.
-        since = getattr(Manifest.read(self._folder.path), "measured_since", 0)
+        since = measured_since(self._folder.path)
         for path in self._folder.rollouts_after(since - 1):
             _clear_verdicts(path, source)
         prefixes, lines = (f"val-core/{source}/acc/", f"source/{source}/acc", "reward/acc"), self._folder.metrics()

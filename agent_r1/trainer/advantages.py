@@ -116,14 +116,14 @@ def compute_advantages(
     return metrics | estimate.metrics
 
 
-def teacher_gaps(items: list[TrainingStep], teacher: Learner, policy: Learner | None = None) -> list[np.ndarray]:
+def teacher_gaps(items: list[TrainingStep], teacher: Learner, policy: Learner) -> list[np.ndarray]:
     """Per token, the policy's log-prob less the teacher's. Over its own samples, the mean is the reverse KL.
 
     Stopping is one choice, whichever token says it. `policy` scores the stop tokens that it did not sample.
     """
     rows = [item.row for item in items]
     ours = [item.row.fields.get("old_logprobs", item.sampler_logprobs) for item in items]
-    if policy is not None and isinstance(teacher, Teacher):
+    if isinstance(teacher, Teacher):
         ours = with_stops_merged(policy, rows, teacher.policy_stops, ours)
     theirs = teacher.score(rows)
     return [np.where(np.isnan(other), 0.0, own - other) for own, other in zip(ours, theirs, strict=True)]
@@ -168,8 +168,7 @@ def _charge_kl(items: list[TrainingStep], config: Config) -> float:
     return float(np.concatenate(estimates).mean())
 
 
-def _trajectories(items: list[TrainingStep], config: AlgorithmConfig | None = None) -> list[RewardedTrajectory]:
-    config = config or AlgorithmConfig()
+def _trajectories(items: list[TrainingStep], config: AlgorithmConfig) -> list[RewardedTrajectory]:
     return [
         RewardedTrajectory(trajectory_id, (task_id, name), _rewarded(list(members), config))
         for (trajectory_id, task_id, name), members in groupby(

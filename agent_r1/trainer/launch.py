@@ -12,6 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.backends import choice
+from agent_r1.backends.protocols.checkpoint import POLICY_FOLDER
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.pretrained import load_model_config
 from agent_r1.config.schema import Config
@@ -22,10 +23,10 @@ from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import ConfigError
 from agent_r1.processes.concurrency import in_thread
 from agent_r1.runs.code import UserCode
-from agent_r1.runs.folder import BEST, POLICY_FOLDER, START_OVER, RunFolder
+from agent_r1.runs.folder import BEST, START_OVER, RunFolder
 from agent_r1.runs.manifest import Changes, Manifest
 from agent_r1.runs.naming import run_directory, similar_runs
-from agent_r1.runs.reward_scales import copy_scales, forget_scales
+from agent_r1.runs.reward_scales import copy_scales
 from agent_r1.runs.seen_tasks import trained_keys
 from agent_r1.runs.source_files import reload_edited_modules
 from agent_r1.runs.status import reporting_status
@@ -146,7 +147,7 @@ def _warm_start(config: Config, terminal: Terminal) -> Path:
         changes = inputs.changes(inputs.manifest(inputs.user_code()))
         if changes.needs_consent and config.trainer.resume_mode != "accept_changes":
             terminal.say(
-                f"Since the warm start in {home.path} was trained, this has changed: {'; '.join(changes.described())}. "
+                f"Since the warm start in {home.path} was trained, this has changed: {changes}. "
                 f"It is trained anew. To keep it, stop now and add {resuming.ACCEPT}."
             )
             warm.trainer.resume_mode = "disable"
@@ -220,7 +221,7 @@ def _begin_evaluation(inputs: Inputs, manifest: Manifest, changes: Changes, step
     home, path = inputs.home, inputs.config.actor_rollout_ref.model.path
     terminal.say(f"Evaluating {home.checkpoint(step) if step else f'{path} as it is, not a checkpoint'}.", "bold")
     if changes.measures_otherwise:
-        terminal.say(f"The run's own figures were measured before this changed: {'; '.join(changes.described())}.")
+        terminal.say(f"The run's own figures were measured before this changed: {changes}.")
     folder = RunFolder(home.unused_subfolder("evaluations")) if home.holds_a_run() else home
     folder.describe(inputs.config, replace(manifest, copies={}))
     if step and not changes.may_change_rewards:
@@ -233,11 +234,8 @@ def _begin_training(inputs: Inputs, manifest: Manifest, changes: Changes, step: 
     if inputs.stored:
         terminal.say(f"Resuming from step {step}.")
         if changes:
-            terminal.warn(f"This differs from the run so far: {'; '.join(changes.described())}.")
-        if changes.may_change_rewards:
-            forget_scales(home, step)
-        manifest = inputs.stored.continued_by(manifest, changes, step)
-        manifest.kept = resuming.protected_checkpoints(home, config.trainer, changes, manifest, terminal.say)
+            terminal.warn(f"This differs from the run so far: {changes}.")
+        manifest = resuming.accept(home, inputs.stored, manifest, changes, config.trainer, terminal.say)
     elif home.holds_a_run():
         terminal.say(f"Starting over. What the folder held is now in {home.archive()}.")
     home.describe(config, manifest)
@@ -256,11 +254,7 @@ def _show_finished(inputs: Inputs, code: UserCode, step: int, terminal: Terminal
     terminal.say(f"This run already has its {step} steps. Raise trainer.total_training_steps to go on. {START_OVER}")
     keeping = resuming.keeping_of(home)
     if changes or stored.code is None:
-        if changes.may_change_rewards:
-            forget_scales(home, step)
-        manifest = stored.continued_by(manifest, changes, step)
-        manifest.kept = resuming.protected_checkpoints(home, keeping, changes, manifest, terminal.say)
-        manifest.write(home.path)
+        resuming.accept(home, stored, manifest, changes, keeping, terminal.say).write(home.path)
     home.rewind(step)
     home.prune(keeping)
     terminal.say(f"Run folder: {home.path}")
@@ -280,7 +274,7 @@ def _record_state_of_objects(home: RunFolder, code: UserCode) -> None:
 def _summarize(folder: RunFolder, step: int, split: Split, terminal: Terminal) -> None:
     manifest = folder.manifest()
     assert manifest is not None
-    if manifest.measured_since > step and manifest.history:
+    if manifest.is_unmeasured_at(step):
         terminal.say("It has not been measured since these changes. For that, add trainer.val_only=true.")
     else:
         terminal.summary(folder.metrics()[-1:] if manifest.measured_since else folder.metrics())

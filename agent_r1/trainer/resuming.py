@@ -5,6 +5,7 @@ from agent_r1.config.schema import Config, TrainerConfig
 from agent_r1.errors import Notify, RunError
 from agent_r1.runs.folder import START_OVER, RunFolder
 from agent_r1.runs.manifest import Changes, Manifest
+from agent_r1.runs.reward_scales import forget_scales
 from agent_r1.runs.weights import TEACHER
 
 ACCEPT = "trainer.resume_mode=accept_changes"
@@ -29,7 +30,7 @@ def require_same_start(changes: Changes, config: Config, home: RunFolder) -> Non
 def require_consent(changes: Changes, config: Config, home: RunFolder, is_finished: bool) -> None:
     if config.trainer.resume_mode == "accept_changes":
         return
-    changed = f"Since the run in {home.path} was saved, this has changed: {'; '.join(changes.described())}."
+    changed = f"Since the run in {home.path} was saved, this has changed: {changes}."
     if changes.needs_consent:
         raise RunError(f"{changed}\nTo go on with that run all the same, add {ACCEPT}. {START_OVER}")
     if changes and is_finished:
@@ -39,7 +40,19 @@ def require_consent(changes: Changes, config: Config, home: RunFolder, is_finish
         )
 
 
-def protected_checkpoints(
+def accept(
+    home: RunFolder, stored: Manifest, now: Manifest, changes: Changes, keeping: TrainerConfig, say: Notify
+) -> Manifest:
+    """Go on from the newest checkpoint under these changes, and return the manifest that the run then has."""
+    step = home.checkpoint_steps()[-1]
+    if changes.may_change_rewards:
+        forget_scales(home, step)
+    manifest = stored.continued_by(now, changes, step)
+    manifest.kept = _protected_checkpoints(home, keeping, changes, manifest, say)
+    return manifest
+
+
+def _protected_checkpoints(
     home: RunFolder, keeping: TrainerConfig, changes: Changes, now: Manifest, say: Notify
 ) -> list[int]:
     """Those that the run kept under its earlier settings, and would prune under these."""

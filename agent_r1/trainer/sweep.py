@@ -54,7 +54,7 @@ def run_sweep(configs: dict[Varied, Config], train: Callable[[Config], Path]) ->
             continue
         last, manifest = folder.metrics()[-1], folder.manifest()
         assert manifest is not None
-        if manifest.history and manifest.measured_since > last["step"]:
+        if manifest.is_unmeasured_at(last["step"]):
             failed.append(f"{' '.join(varied)} (not measured since it changed)")
             continue
         validations.setdefault(manifest.tasks[VALIDATION_TASKS], " ".join(varied))

@@ -29,6 +29,7 @@ from agent_r1 import (
     rollout,
     train,
 )
+from agent_r1.config.algorithms import AlgorithmConfig
 from agent_r1.errors import FatalError
 from agent_r1.flow.evaluators import EVALUATORS
 from agent_r1.trainer.advantages import _trajectories, training_steps
@@ -270,7 +271,8 @@ def test_the_judge_scores_only_by_naming_a_right_candidate(chat, verdict, accura
 def test_groups_are_by_task_and_name(chat):
     tasks = [countdown_task(), replace(countdown_task(), id="u")]
     groups = Counter(
-        each.group for each in _trajectories(training_steps(solver_judge(chat, "1", tasks, "rollout.n=4")))
+        each.group
+        for each in _trajectories(training_steps(solver_judge(chat, "1", tasks, "rollout.n=4")), AlgorithmConfig())
     )
     assert list(groups.items()) == [
         (("t", "solver"), 8),

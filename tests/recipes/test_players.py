@@ -9,6 +9,7 @@ from statistics import fmean
 
 import pytest
 
+from agent_r1.config.algorithms import AlgorithmConfig
 from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.registry import load_module, load_object
@@ -152,5 +153,5 @@ def test_a_judge_copies_a_calculators_line_and_is_compared_on_the_same_candidate
 
     episodes, _ = play(chat, policy, [task], *overrides, "agent.max_concurrency=1")
     assert [episode.metrics.get("judge_acc_one_right") for episode in episodes] == [0.5, None]
-    sizes = Counter(each.group for each in _trajectories(training_steps(episodes)))
+    sizes = Counter(each.group for each in _trajectories(training_steps(episodes), AlgorithmConfig()))
     assert list(sizes.values()) == [4, 4, 4]

@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from agent_r1.backends.local.learner import LocalLearner
-from agent_r1.backends.protocols.learner import POLICY_FOLDER, TrainingSample
+from agent_r1.backends.protocols.checkpoint import POLICY_FOLDER
+from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.turn_end import stop_at_turn_end
 from agent_r1.config.schema import Config

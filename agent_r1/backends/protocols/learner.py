@@ -8,9 +8,6 @@ from typing import Protocol
 import numpy as np
 import torch
 
-POLICY_FOLDER = "huggingface"
-"""Where in a checkpoint every back end puts the policy for transformers, or for peft."""
-
 
 @dataclass
 class TrainingSample:

@@ -9,7 +9,8 @@ import numpy as np
 import tinker
 
 from agent_r1.backends.merging import merge
-from agent_r1.backends.protocols.learner import POLICY_FOLDER, TrainingSample
+from agent_r1.backends.protocols.checkpoint import POLICY_FOLDER
+from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.backends.tinker.download import download_adapter
 from agent_r1.backends.tinker.learner import TinkerLearner, end_to_end, target_places
 from agent_r1.backends.tinker.pointer import how_to_download, read_pointer, write_pointer

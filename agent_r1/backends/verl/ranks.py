@@ -11,7 +11,8 @@ from omegaconf import DictConfig
 from verl.single_controller.ray import RayClassWithInitArgs, RayResourcePool, RayWorkerGroup
 
 from agent_r1.algorithms.losses import POLICY_LOSSES
-from agent_r1.backends.protocols.learner import POLICY_FOLDER, TrainingSample
+from agent_r1.backends.protocols.checkpoint import POLICY_FOLDER
+from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.backends.verl.cluster import failures_explained, gather
 from agent_r1.backends.verl.learner import make_learners
 from agent_r1.backends.verl.settings import takes_gpu_slots

@@ -16,7 +16,8 @@ from verl.workers.config import TrainingWorkerConfig
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from agent_r1.backends.merging import MergedRow
-from agent_r1.backends.protocols.learner import POLICY_FOLDER, Loss
+from agent_r1.backends.protocols.checkpoint import POLICY_FOLDER
+from agent_r1.backends.protocols.learner import Loss
 from agent_r1.backends.verl import engines, transformers_replica  # noqa: F401  # The second registers with verl.
 from agent_r1.backends.verl.batches import Batch
 from agent_r1.backends.verl.learner import Layout
