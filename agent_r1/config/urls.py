@@ -1,14 +1,12 @@
 """The one check of a URL that a user has given."""
 
 import re
-from urllib.parse import urlsplit
+
+BASE_URL = re.compile(r"https?://([^\s/?#@]*@)?([\w.-]+|\[[0-9a-fA-F:]+\])(:(?P<port>[0-9]{1,5}))?(/[^\s?#]*)?")
 
 
 def is_base_url(text: str, may_hold_password: bool = False) -> bool:
     """Whether this is an HTTP address to which a route can be appended."""
-    try:
-        parts = urlsplit(text)
-        has_address = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
+    if not (found := BASE_URL.fullmatch(text)):
         return False
-    return has_address and not re.search(r"[\s?#]", text) and (may_hold_password or "@" not in parts.netloc)
+    return 0 < int(found["port"] or 80) < 2**16 and (may_hold_password or "@" not in text)

@@ -183,3 +183,21 @@ def test_a_recipes_task_file_is_found_from_any_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("AGENT_R1_RECIPES", str(tmp_path))
     data = load_config(["profile=cpu", "recipe=stock"]).data
     assert (data.train_files, data.val_files) == ([str(tmp_path / "stock/tasks.csv")], ["absent.csv"])
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://<host>/v1",
+        "http://a,b",
+        "HTTP://host",
+        "http://host:0",
+        "http://host:99999",
+        "http://host/v1?key=1",
+        "http://me:key@host",
+    ],
+)
+def test_a_url_to_which_no_route_can_be_appended_is_refused(url):
+    with pytest.raises(AgentR1Error, match="URL like"):
+        configure(f"rollout.server='{url}'")
+    assert configure("rollout.server='http://[::1]:8000/v1'").actor_rollout_ref.rollout.server == "http://[::1]:8000"
