@@ -1,4 +1,4 @@
-"""Reinforcement learning for LLM agents. The names here, and in agent_r1.algorithms, are the public interface."""
+"""Reinforcement learning for LLM agents. docs/api.md lists the public interface, most of which is here."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -7,16 +7,24 @@ if TYPE_CHECKING:
     from agent_r1.chat.reply import read_reply
     from agent_r1.config.load import load_config
     from agent_r1.errors import AgentR1Error
-    from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, AgentFlowStep, PromptTooLongError, register_flow
+    from agent_r1.flow.base import (
+        AgentFlowBase,
+        AgentFlowOutput,
+        AgentFlowStep,
+        PromptTooLongError,
+        SingleStepAgentFlow,
+        register_flow,
+    )
+    from agent_r1.flow.command_env import CommandEnv
     from agent_r1.flow.env_loop import AgentEnvLoop
-    from agent_r1.flow.environment import Action, AgentEnv, Observation, register_env
+    from agent_r1.flow.environment import Action, AgentEnv, Observation, Transition, register_env
     from agent_r1.flow.evaluators import EvalOutput, Signal, evaluator
     from agent_r1.flow.functions import AgentConfig, rollout
     from agent_r1.flow.tool_env import ToolEnv
-    from agent_r1.flow.tools import BaseTool, ToolError, ToolResponse, register_tool
+    from agent_r1.flow.tools import BaseTool, ToolError, ToolResponse, ToolResult, register_tool
     from agent_r1.flow.workflow import Judge, Tuner, Workflow, WorkflowOutput, WorkflowTask
     from agent_r1.trainer import train
-    from agent_r1.trajectory import Episode, Step, Task, Termination, Trajectory
+    from agent_r1.trajectory import Episode, Message, Step, Task, Termination, Trajectory
 
 __all__ = [
     "Action",
@@ -28,19 +36,24 @@ __all__ = [
     "AgentFlowStep",
     "AgentR1Error",
     "BaseTool",
+    "CommandEnv",
     "Episode",
     "EvalOutput",
     "Judge",
+    "Message",
     "Observation",
     "PromptTooLongError",
     "Signal",
+    "SingleStepAgentFlow",
     "Step",
     "Task",
     "Termination",
     "ToolEnv",
     "ToolError",
     "ToolResponse",
+    "ToolResult",
     "Trajectory",
+    "Transition",
     "Tuner",
     "Workflow",
     "WorkflowOutput",
@@ -57,17 +70,18 @@ __all__ = [
 _MODULES = {
     "chat.reply": "read_reply",
     "config.load": "load_config",
-    "flow.environment": "Action AgentEnv Observation register_env",
+    "flow.environment": "Action AgentEnv Observation Transition register_env",
+    "flow.command_env": "CommandEnv",
     "flow.tool_env": "ToolEnv",
-    "flow.tools": "BaseTool ToolError ToolResponse register_tool",
+    "flow.tools": "BaseTool ToolError ToolResponse ToolResult register_tool",
     "errors": "AgentR1Error",
-    "flow.base": "AgentFlowBase AgentFlowOutput AgentFlowStep PromptTooLongError register_flow",
+    "flow.base": "AgentFlowBase AgentFlowOutput AgentFlowStep PromptTooLongError SingleStepAgentFlow register_flow",
     "flow.env_loop": "AgentEnvLoop",
     "flow.evaluators": "EvalOutput Signal evaluator",
     "flow.functions": "AgentConfig rollout",
     "flow.workflow": "Judge Tuner Workflow WorkflowOutput WorkflowTask",
     "trainer": "train",
-    "trajectory": "Episode Step Task Termination Trajectory",
+    "trajectory": "Episode Message Step Task Termination Trajectory",
 }
 
 

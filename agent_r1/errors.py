@@ -56,7 +56,7 @@ def install_advice(extra: str) -> str:
 
 
 def reporting_errors(work: Callable[[], object]) -> int:
-    """The exit status. What the user can fix ends the work with its message, and no traceback."""
+    """Do the work and return an exit status. What the user can fix ends it with its message, and no traceback."""
     try:
         work()
     except REPORTED as error:
@@ -66,7 +66,7 @@ def reporting_errors(work: Callable[[], object]) -> int:
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """The same for a script, which it ends."""
+    """A context that ends a script with the message of an error that the user can fix, and no traceback."""
     try:
         yield
     except REPORTED as error:

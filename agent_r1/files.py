@@ -26,6 +26,7 @@ def atomic(target: Path) -> Iterator[Path]:
 
 
 def write_text(target: Path, text: str) -> None:
+    """Write a UTF-8 file atomically."""
     with atomic(target) as partial:
         partial.write_text(text, encoding="utf-8")
 

@@ -7,6 +7,7 @@ from typing import Any
 from agent_r1.model_input import HasPrompt
 
 Message = dict[str, Any]
+"""A chat message, with a `role` and a `content`."""
 CORRECTNESS_KEYS = (
     ("acc", "is_correct", "correct"),
     ("success", "is_success", "solved", "is_solved", "won", "is_won", "passed", "is_passed", "accuracy"),

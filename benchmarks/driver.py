@@ -99,7 +99,7 @@ class Instant:
         self.policy = learner.ShardedLearner("policy", self._ranks, places)
         self.reference_logprobs = self.policy.score
 
-    async def sample(self, prompt_ids: list[int], params: Any) -> Any:
+    async def sample(self, prompt: Any, params: Any) -> Any:
         await asyncio.sleep(0)
         return self._reply(params.seed)
 

@@ -20,6 +20,7 @@ from agent_r1.data.order import TaskOrder
 from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.episodes.runner import EpisodeRunner
+from agent_r1.processes.concurrency import new_event_loop
 from agent_r1.trainer.launch import libraries_left_uncollected
 from agent_r1.trainer.update import Updater
 from benchmarks.common import print_table
@@ -60,7 +61,7 @@ def main() -> None:
     seconds: dict[str, list[float]] = defaultdict(list)
     backend = LocalLearners(config, chat, False, print)
     sync = SharedWeights(backend, config, chat)
-    with closing(backend), asyncio.Runner() as loop, libraries_left_uncollected():
+    with closing(backend), asyncio.Runner(loop_factory=new_event_loop) as loop, libraries_left_uncollected():
         updater = Updater(config, backend, 160, print)
         for step in range(1, iterations + 2):
             tasks = order.take()

@@ -42,7 +42,7 @@ def append_only(output: Path) -> None:
     steps = pq.read_table(run.folder / "rollouts/train_000001.parquet").to_pylist()
     final = len(steps[-1]["prompt_ids"]) + len(steps[-1]["response_ids"])
     counts = [run.metrics[1][f"tokens/{name}"] for name in ("flat", "sampler", "policy")]
-    header = ["Turns", "Final length", "As plain rows", "Sampling", "Training"]
+    header = ["Turns", "Final length", "As separate sequences", "Sampling", "Training"]
     print_table(header, [[len(steps), final, *(f"{count} ({count / final:.2f}x)" for count in counts)]])
 
 

@@ -1,12 +1,13 @@
 """Scripted policies in place of a strong model."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from agent_r1.backends.protocols.sampler import Sample, SamplingParams
 from agent_r1.chat import hermes
 from agent_r1.chat.format import ChatFormat
+from agent_r1.model_input import ModelInput
 
 Policy = Callable[[str], str]
 """From the prompt's text to the reply."""
@@ -22,6 +23,6 @@ class PolicySampler:
     policy: Policy
     cache_tokens: int = 10**9
 
-    async def sample(self, prompt_ids: Sequence[int], params: SamplingParams) -> Sample:
-        ids = [*self.chat.encode(self.policy(self.chat.decode(prompt_ids))), self.chat.tokenizer.eos_token_id]
+    async def sample(self, prompt: ModelInput, params: SamplingParams) -> Sample:
+        ids = [*self.chat.encode(self.policy(self.chat.decode(prompt.array))), self.chat.tokenizer.eos_token_id]
         return Sample(ids, [0.0] * len(ids), "stop")

@@ -11,12 +11,10 @@ from contextlib import redirect_stderr
 from functools import cache
 from itertools import islice, product
 
-from agent_r1.config.load import choices_in, resolve_config
+from agent_r1.config.load import MAX_RUNS, choices_in, resolve_config
 from agent_r1.config.schema import Config
 from agent_r1.errors import exit_on_error
 from agent_r1.recipe_path import BUILT_IN_RECIPES
-
-MAX_RUNS = 1000
 
 
 def read_configs(argv: list[str] | None = None) -> list[Config]:
@@ -26,7 +24,7 @@ def read_configs(argv: list[str] | None = None) -> list[Config]:
     parser.add_argument("-m", "--multirun", action="store_true")
     args, rest = parser.parse_known_args(argv)
     overrides = [text for text in rest if text.startswith("~") or ("=" in text and not text.startswith("-"))]
-    choices = [choices_in(text, MAX_RUNS) if args.multirun else [text] for text in overrides]
+    choices = [choices_in(text) if args.multirun else [text] for text in overrides]
     runs = islice(product(*choices), MAX_RUNS if math.prod(map(len, choices)) <= MAX_RUNS else 1)
     # The trainer gives the same warnings again. No extra depends on the dtype.
     with redirect_stderr(io.StringIO()):

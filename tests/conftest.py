@@ -1,4 +1,6 @@
+import gc
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -12,6 +14,11 @@ from tests.helpers.support import ROOT
 # Tiny models gain nothing from threads, and lose much to them on a busy machine.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+# A full collection walks all that torch, transformers and the collected tests hold.
+gc.set_threshold(50_000, 20, 100)
+# Under nohup or in the background these are ignored, which the runs that the tests signal would inherit.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

@@ -51,6 +51,7 @@ class Estimate:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
+Unit = Literal["step", "token"]
 Batch = Sequence[RewardedTrajectory]
 EstimatorFunction = Callable[[Batch, AlgorithmConfig], Estimate]
 
@@ -58,20 +59,25 @@ EstimatorFunction = Callable[[Batch, AlgorithmConfig], Estimate]
 @dataclass(frozen=True)
 class Estimator:
     estimate: EstimatorFunction
-    critic: Literal["step", "token"] | None
+    critic: Unit | None
     needs_group: bool
+    discounts: Unit | None
 
 
 ESTIMATORS: Registry[Estimator] = Registry("advantage estimator")
 
 
 def register_estimator(
-    name: str, *, critic: Literal["step", "token"] | None = None, needs_group: bool = False
+    name: str, *, critic: Unit | None = None, needs_group: bool = False, discounts: Unit | None = None
 ) -> Callable[[EstimatorFunction], EstimatorFunction]:
-    """Offer a function as `algorithm.adv_estimator=name`. `critic` asks for a value per step or per token."""
+    """Offer a function as `algorithm.adv_estimator=name`.
+
+    `critic` asks for a value per step or per token. `discounts` says whether it applies `gamma` per step or per token,
+    so that the charge for an episode without an answer is not discounted away.
+    """
 
     def decorate(function: EstimatorFunction) -> EstimatorFunction:
-        ESTIMATORS.add(name, Estimator(function, critic, needs_group))
+        ESTIMATORS.add(name, Estimator(function, critic, needs_group, discounts))
         return function
 
     return decorate
@@ -87,18 +93,18 @@ def rloo(batch: Batch, config: AlgorithmConfig) -> Estimate:
     return Estimate(_compare_outcomes(batch, lambda group: _center(group) * len(group) / max(len(group) - 1, 1)))
 
 
-@register_estimator("reinforce")
+@register_estimator("reinforce", discounts="step")
 def reinforce(batch: Batch, config: AlgorithmConfig) -> Estimate:
     return Estimate(_whiten(_rewards_to_go(batch, config.gamma)))
 
 
-@register_estimator("reinforce_plus_plus")
+@register_estimator("reinforce_plus_plus", discounts="token")
 def reinforce_plus_plus(batch: Batch, config: AlgorithmConfig) -> Estimate:
     returns = np.concatenate([_discounted_sums(_timeline(trajectory), config.gamma) for trajectory in batch])
     return Estimate(_by_step(_whiten(returns), batch))
 
 
-@register_estimator("gigpo", needs_group=True)
+@register_estimator("gigpo", needs_group=True, discounts="step")
 def gigpo(batch: Batch, config: AlgorithmConfig) -> Estimate:
     compare = _standardize if config.gigpo.mode == "mean_std_norm" else _center
     states = _step_groups(batch, config.gigpo)
@@ -109,14 +115,14 @@ def gigpo(batch: Batch, config: AlgorithmConfig) -> Estimate:
     )
 
 
-@register_estimator("gae", critic="step")
+@register_estimator("gae", critic="step", discounts="step")
 def step_gae(batch: Batch, config: AlgorithmConfig) -> Estimate:
     raw = np.concatenate([_gae(trajectory.step_rewards, _values([trajectory]), config) for trajectory in batch])
     centered = _center(raw)
     return Estimate(centered / (np.sqrt(_variance(centered)) + WHITEN_EPSILON), returns=raw + _values(batch))
 
 
-@register_estimator("token_gae", critic="token")
+@register_estimator("token_gae", critic="token", discounts="token")
 def token_gae(batch: Batch, config: AlgorithmConfig) -> Estimate:
     raw = np.concatenate([_gae(_timeline(trajectory), _values([trajectory]), config) for trajectory in batch])
     return Estimate(_by_step(_whiten(raw), batch), returns=_by_step(raw + _values(batch), batch))
@@ -128,7 +134,7 @@ def imitation(batch: Batch, config: AlgorithmConfig) -> Estimate:
 
 
 @register_estimator("none")
-def no_credit(batch: Batch, config: AlgorithmConfig) -> Estimate:
+def no_advantage(batch: Batch, config: AlgorithmConfig) -> Estimate:
     """For learning from a teacher alone."""
     return Estimate(np.zeros(sum(len(trajectory.steps) for trajectory in batch)))
 

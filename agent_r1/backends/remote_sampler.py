@@ -13,6 +13,7 @@ from dataclasses import replace
 from agent_r1.backends.protocols.sampler import Sample, SamplingParams
 from agent_r1.chat.format import ChatFormat
 from agent_r1.errors import RunError, SamplerFailure
+from agent_r1.model_input import ModelInput
 
 SECONDS_PER_TOKEN = 0.2
 """Of a slow but healthy sampler, whose batch may hold only replies that run to their limit."""
@@ -37,12 +38,12 @@ class RemoteSampler(ABC):
         self._last_answer = 0.0
         self._failure: RunError | None = None
 
-    async def sample(self, prompt_ids: list[int], params: SamplingParams) -> Sample:
-        if not prompt_ids:
+    async def sample(self, prompt: ModelInput, params: SamplingParams) -> Sample:
+        if not prompt:
             raise ValueError("The prompt is empty: the model needs at least one token.")
         self.raise_any_failure()
         try:
-            return await self._whole_reply(prompt_ids, params)
+            return await self._whole_reply(prompt.array.tolist(), params)
         except RunError as error:
             self._failure = self._failure or error
             raise

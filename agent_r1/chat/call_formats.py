@@ -223,9 +223,7 @@ _DEEPSEEK_TAGS = {
 }
 _DEEPSEEK = _DEEPSEEK_TAGS["tool_calls_begin"], "▁end｜>"
 
-HERMES = CallFormat(
-    "Hermes", hermes.OPEN, hermes.CLOSE, lambda text, _: (hermes.split_reply(text)[0], hermes.parse_calls(text))
-)
+HERMES = CallFormat("Hermes", hermes.OPEN, hermes.CLOSE, lambda text, _: hermes.parse(text)[:2])
 HARMONY = CallFormat("Harmony", " to=functions.", "}", lambda text, _: read_channels(text)[2], ("<|call|>",))
 LLAMA = CallFormat("Llama 3", '{"name"', "}", _llama, ("<|eom_id|>", "<|eot_id|>"), may_lack_opening=True)
 LFM2 = _python_calls("LFM2", "<|tool_call_start|>", "<|tool_call_end|>")

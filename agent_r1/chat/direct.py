@@ -26,7 +26,10 @@ def render(tokenizer: Any, messages: list[Message], tools: Any, **arguments: Any
 
 @lru_cache(8)
 def _compiled(source: str) -> Callable[..., str]:
-    """The sandbox stays, with a shorter way to the same answer for a message's keys and a loop's counters."""
+    """The template in transformers' sandbox, with a shorter way to a message's keys and a loop's counters.
+
+    That renders a long history three times as fast. A sandbox of our own would lack what transformers adds to Jinja's.
+    """
     from jinja2.runtime import LoopContext
     from transformers.utils.chat_template_utils import _compile_jinja_template
 

@@ -4,9 +4,10 @@ import inspect
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
+
+import numpy as np
 
 from agent_r1.chat import direct, hermes, template_profile, templates
 from agent_r1.chat.call_formats import HERMES, Tools
@@ -21,8 +22,6 @@ from agent_r1.chat.reply import (
     read_reply,
 )
 from agent_r1.chat.turn_end import find_turn_end
-from agent_r1.chat.turns import Turn
-from agent_r1.model_input import ModelInput
 from agent_r1.trajectory import Message
 
 CACHED_PROMPTS = 256
@@ -30,14 +29,7 @@ OPENING_MESSAGES = 4
 """A longer conversation is one episode's own, so there is no use in caching it."""
 PROMPT_END_TOKENS = 32
 EXAMPLE_CALL = "tool_name", {"argument": "value"}
-
-
-@dataclass(frozen=True)
-class Prefix:
-    """A text, and the ids that it was read or sampled as."""
-
-    text: str
-    ids: list[int]
+Ids = Sequence[int] | np.ndarray
 
 
 class ChatFormat:
@@ -64,7 +56,7 @@ class ChatFormat:
         # The rollouts of a group send the same prompt.
         self._render_cached = lru_cache(CACHED_PROMPTS)(lambda request: self._render(*json.loads(request)))
         self._encode_cached = lru_cache(CACHED_PROMPTS)(self._encode)
-        self._encoder = Encoder(tokenizer)
+        self.encoder = Encoder(tokenizer)
         self._renders_directly = direct.can_render(tokenizer)
 
     def _settle_format(self, force_hermes: bool) -> template_profile.TemplateProfile | None:
@@ -141,20 +133,11 @@ class ChatFormat:
         calls = [(name or "a", {}), (name or "b", {"b": 1})]
         return os.path.commonprefix([self.write_call(*call) for call in calls]).rstrip(' <{"')
 
-    def encode(self, text: str, earlier: Sequence[Prefix] = ()) -> list[int]:
-        """The ids of `text`. Where it continues an earlier turn, that turn keeps its ids, and so its computation."""
-        for prefix in reversed(earlier):
-            if text.startswith(prefix.text):
-                return prefix.ids + self._encode_cached(text[len(prefix.text) :])
+    def encode(self, text: str) -> list[int]:
+        """The text's ids, for callers outside an event loop. Episodes use `encoder`."""
         return list(self._encode_cached(text))
 
-    async def encode_after(self, turn: Turn | None, text: str) -> ModelInput:
-        """The ids of `text`, which continues `turn` if there is one."""
-        if turn is None:
-            return ModelInput.of(await self._encoder.encode(text))
-        return turn.ids.extended(await self._encoder.encode(text[turn.characters :]))
-
-    def decode(self, ids: Sequence[int], keep_special: bool = False) -> str:
+    def decode(self, ids: Ids, keep_special: bool = False) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False)
 
     def without_eos(self, ids: list[int]) -> list[int]:
@@ -164,7 +147,7 @@ class ChatFormat:
         """With the tags that are special tokens, but without those that frame a turn."""
         return self.decode([token for token in self.without_eos(ids) if token not in self._framing], keep_special=True)
 
-    def read(self, ids: list[int], prompt_ids: list[int], tools: Tools | None = None, prefill: str = "") -> Reply:
+    def read(self, ids: list[int], prompt_ids: Ids, tools: Tools | None = None, prefill: str = "") -> Reply:
         """`prefill` is the reply's beginning, which ends the prompt."""
         end = self.decode(prompt_ids[-PROMPT_END_TOKENS - len(prefill.encode()) :], keep_special=True)
         return parse(prefill + self.reply_text(ids), self.call_format, tools, open_reasoning(end.removesuffix(prefill)))

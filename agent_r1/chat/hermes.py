@@ -4,10 +4,11 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 NAMED_CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\\n]+)"\s*,\s*"arguments"\s*:\s*')
+TAG = re.compile(f"{OPEN}|{CLOSE}")
 CALL_END = re.compile(rf"\s*\}}?\s*(?:{CLOSE})?")
 MAX_CALLS = 256
 """Per reply. The rest stay text, since each costs a pass over the reply."""
@@ -33,22 +34,52 @@ class MalformedCall:
 Call = ToolCall | MalformedCall
 
 
-def parse_calls(text: str) -> list[ToolCall | MalformedCall]:
+class Parsed(NamedTuple):
+    prose: str
+    calls: list[Call]
+    spelled: list[tuple[str, str]]
+    """Each call's name, and its arguments as the model wrote them, valid JSON or not. One without a readable name is
+    not among these, and stays in the prose."""
+
+
+def parse(text: str) -> Parsed:
     """Every call in a reply, in order. A call whose JSON is whole counts even without its closing tag."""
-    calls: list[ToolCall | MalformedCall] = []
-    position = 0
+    prose, calls, spelled = [], list[Call](), []
+    kept_from = position = 0
     while len(calls) < MAX_CALLS and (start := text.find(OPEN, position)) >= 0:
-        position = start + len(OPEN)
-        body = text[position:].lstrip()
-        try:
-            # Decoding, and not a search for the closing tag, finds the end: an argument may contain the tags.
-            content, length = json.JSONDecoder().raw_decode(body)
-        except (ValueError, RecursionError):
-            calls.append(MalformedCall("the call is not valid JSON"))
-        else:
-            position = len(text) - len(body) + length
-            calls += read_calls(content)
-    return calls[:MAX_CALLS]
+        own, written, position = _read_block(text, start + len(OPEN))
+        calls += own
+        if written:
+            spelled += written
+            prose.append(text[kept_from:start].strip())
+            kept_from = position = CALL_END.match(text, position).end()  # type: ignore[union-attr]
+    rest = "\n".join(filter(None, [*prose, text[kept_from:].strip()])) if spelled else text
+    return Parsed(rest, calls[:MAX_CALLS], spelled[:MAX_CALLS])
+
+
+def _read_block(text: str, position: int) -> tuple[list[Call], list[tuple[str, str]], int]:
+    """The calls that follow an opening tag, their spellings, and where they end."""
+    whole = _json_at(text, position)
+    calls: list[Call] = read_calls(whole[0]) if whole else [MalformedCall("the call is not valid JSON")]
+    if not (head := NAMED_CALL.match(text, position)):
+        named = [(call.name, json.dumps(call.arguments)) for call in calls if isinstance(call, ToolCall)]
+        is_readable = len(named) == len(calls) and all(name.isprintable() for name, _ in named)
+        return calls, named if is_readable else [], whole[1] if whole else position
+    if not (found := _json_at(text, head.end())):
+        end = tag.start() if (tag := TAG.search(text, head.end())) else len(text)
+        return calls, [(head[1], text[head.end() : end].rstrip().removesuffix("}"))], end
+    arguments, end = found
+    is_quoted = isinstance(arguments, str) and isinstance(unquoted(arguments), dict)
+    written = (arguments.encode(errors="replace").decode() or "{}") if is_quoted else text[head.end() : end]
+    return calls, [(head[1], written)], whole[1] if whole else end
+
+
+def _json_at(text: str, position: int) -> tuple[Any, int] | None:
+    """A value and its end. Decoding finds that, and not a search for the closing tag, which an argument may hold."""
+    try:
+        return json.JSONDecoder().raw_decode(text, len(text) - len(text[position:].lstrip()))
+    except (ValueError, RecursionError):
+        return None
 
 
 def read_calls(content: Any) -> list[Call]:
@@ -94,57 +125,17 @@ def nests_too_deep(value: Any) -> bool:
     return True
 
 
-def split_reply(text: str) -> tuple[str, list[tuple[str, str]]]:
-    """A reply's prose, and each call's name and arguments. Arguments are the model's own text, valid JSON or not.
-
-    A call without a readable name stays in the prose.
-    """
-    prose, calls = [], []
-    kept_from = position = 0
-    for _ in range(MAX_CALLS):
-        if (start := text.find(OPEN, position)) < 0:
-            break
-        position = start + len(OPEN)
-        if found := _named_call(text, position) or _whole_calls(text, position):
-            more, end = found
-            calls += more
-            prose.append(text[kept_from:start].strip())
-            kept_from = position = CALL_END.match(text, end).end()  # type: ignore[union-attr]
-    return "\n".join(filter(None, [*prose, text[kept_from:].strip()])) if calls else text, calls
-
-
-def _named_call(text: str, position: int) -> tuple[list[tuple[str, str]], int] | None:
-    if not (head := NAMED_CALL.match(text, position)):
-        return None
-    try:
-        arguments, end = json.JSONDecoder().raw_decode(text, head.end())
-    except (ValueError, RecursionError):
-        end = close if (close := text.find(CLOSE, head.end())) >= 0 else len(text)
-        return [(head[1], text[head.end() : end].rstrip().removesuffix("}"))], end
-    if isinstance(arguments, str) and isinstance(unquoted(arguments), dict):
-        return [(head[1], arguments.encode(errors="replace").decode() or "{}")], end
-    return [(head[1], text[head.end() : end])], end
-
-
-def _whole_calls(text: str, position: int) -> tuple[list[tuple[str, str]], int] | None:
-    try:
-        content, end = json.JSONDecoder().raw_decode(text, len(text) - len(text[position:].lstrip()))
-    except (ValueError, RecursionError):
-        return None
-    calls = read_calls(content)[:MAX_CALLS]
-    named = [(call.name, json.dumps(call.arguments)) for call in calls if isinstance(call, ToolCall)]
-    return (named, end) if len(named) == len(calls) and all(name.isprintable() for name, _ in named) else None
-
-
 def join_reply(prose: str, calls: list[tuple[str, str]]) -> str:
     written = (f"{call_opening(name)} {arguments or '{}'}}}\n{CLOSE}" for name, arguments in calls)
     return "\n".join(filter(None, [prose, *written]))
 
 
 WriteCall = Callable[[str, dict[str, Any]], str]
+"""A function that writes a call in some model's format, such as an environment's `write_call`."""
 
 
 def write_call(name: str, arguments: dict[str, Any]) -> str:
+    """A tool call in the Hermes format."""
     return join_reply("", [(name, json.dumps(arguments, ensure_ascii=False))])
 
 

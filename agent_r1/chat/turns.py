@@ -23,14 +23,14 @@ class Turn:
 
 class Turns:
     def __init__(self) -> None:
-        self._turns: list[Turn] = []
+        self._turns = [Turn(_Text(""), 0, ModelInput.of([]))]
 
-    def continued_by(self, text: str) -> Turn | None:
-        latest_first = reversed(self._turns)
-        return next((turn for turn in latest_first if text.startswith(turn.text.whole[: turn.characters])), None)
+    def split(self, text: str) -> tuple[Turn, str]:
+        """The latest turn that the text continues, which may be the empty one, and the text that follows it."""
+        turn = next(turn for turn in reversed(self._turns) if text.startswith(turn.text.whole[: turn.characters]))
+        return turn, text[turn.characters :]
 
-    def add(self, text: str, ids: ModelInput, continued: Turn | None) -> None:
-        goes_on = continued is not None and text.startswith(continued.text.whole)
-        shared = continued.text if continued and goes_on else _Text(text)
+    def add(self, text: str, ids: ModelInput, continued: Turn) -> None:
+        shared = continued.text if text.startswith(continued.text.whole) else _Text(text)
         shared.whole = text
         self._turns.append(Turn(shared, len(text), ids))

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1.config import ajet
-from agent_r1.config.keys import ALIASES, canonical, flatten, in_full, is_section
-from agent_r1.config.schema import Config
+from agent_r1.config.keys import ALIASES, canonical, default_settings, in_full, is_section
 from agent_r1.config.task_reader import respell
 from agent_r1.config.variants import Flat, Variant, apply_variants, pop_variants
 from agent_r1.config.yaml_files import read_yaml
@@ -35,8 +34,7 @@ class ConfFile:
 
         settings = checked(self.settings)
         variants = [variant.converted(checked, checked) for variant in self.variants]
-        defaults = flatten(Config().model_dump(mode="json"))
-        return apply_variants(settings, variants, defaults | below | settings, above)
+        return apply_variants(settings, variants, {**default_settings(), **below, **settings}, above)
 
 
 def read_conf(path: Path) -> ConfFile:
@@ -72,7 +70,7 @@ def _variant_settings(block: dict[str, Any], path: Path) -> Flat:
 
 
 def _flat(tree: Mapping[str, Any], path: Path) -> Flat:
-    known = [*flatten(Config().model_dump()), *ALIASES, "recipe.name", "ajet.model"]
+    known = [*default_settings(), *ALIASES, "recipe.name", "ajet.model"]
     flat: Flat = {}
     for typed, value in _leaves(tree):
         key = in_full(typed)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from agent_r1.config.fields import Effect
-from agent_r1.config.keys import flatten, is_users
+from agent_r1.config.keys import default_settings, is_users
 from agent_r1.config.load import flat_settings
 from agent_r1.config.recipe import FLOW_ARGS, installed_recipes, read_recipe
 from agent_r1.config.schema import Config, TaskSourceConfig
@@ -39,7 +39,7 @@ def effective_settings(config: Config) -> dict[str, Any]:
 
 def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
     """For a manifest's. A key that is newer than they are has its default."""
-    flat = _defaults() | dict(settings)
+    flat = {**default_settings(), **settings}
     unused = _unused(flat)
     return {key: value for key, value in flat.items() if key in settings or _counts(key, unused)}
 
@@ -57,7 +57,7 @@ def _unused(flat: Mapping[str, Any]) -> list[str]:
 
 def effective(flat: Mapping[str, Any], secrets: Collection[str] = ()) -> dict[str, Any]:
     """The same for the flat settings of a config.yaml."""
-    flat = _defaults() | dict(flat)
+    flat = {**default_settings(), **flat}
     unused = {*_unused(flat), *_resources(flat)}
     kept = {
         key: _located(value) if key.endswith(NAMES_A_FILE) and not is_users(key) else value
@@ -67,11 +67,6 @@ def effective(flat: Mapping[str, Any], secrets: Collection[str] = ()) -> dict[st
     if kept["task_reader.type"] == "jsonl_dataset_file":
         kept["task_reader.type"] = "dataset_file"
     return json.loads(json.dumps(with_secrets_hashed(kept, secrets)))
-
-
-@cache
-def _defaults() -> dict[str, Any]:
-    return flatten(Config().model_dump(mode="json"))
 
 
 def _resources(flat: Mapping[str, Any]) -> list[str]:

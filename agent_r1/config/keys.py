@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import cache
+from types import MappingProxyType
 from typing import Any
 
 from agent_r1.config import verl
@@ -44,6 +46,11 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+@cache
+def default_settings() -> Mapping[str, Any]:
+    return MappingProxyType(flatten(Config().model_dump(mode="json")))
+
+
 def is_section(key: str, value: Any) -> bool:
     """A user's dict is one value where dotted keys could not give it back, as with {"gpt-4.1": 1} or {2: 1}."""
     if not isinstance(value, Mapping) or not is_users(key):
@@ -77,7 +84,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 def canonical(flat: Mapping[str, Any], recipe_keys: set[str], source: str) -> dict[str, Any]:
     """Replace aliases, and refuse a key that does not exist."""
-    known = flatten(Config().model_dump()).keys() | recipe_keys
+    known = default_settings().keys() | recipe_keys
     result: dict[str, Any] = {}
     spellings: dict[str, str] = {}
     for typed, value in verl.respell({in_full(key): value for key, value in flat.items()}, source).items():

@@ -18,7 +18,7 @@ from pydantic import BaseModel, ValidationError
 from agent_r1.config import verl
 from agent_r1.config.conf_file import ConfFile, read_conf
 from agent_r1.config.fields import as_list
-from agent_r1.config.keys import canonical, flatten, in_full, is_users, nest
+from agent_r1.config.keys import canonical, default_settings, flatten, in_full, is_users, nest
 from agent_r1.config.recipe import read_recipe
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import lost_secrets, secrets_in, without_secrets
@@ -28,6 +28,8 @@ from agent_r1.config.user_values import PLACEHOLDER, is_plain, storable
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import ConfigError, suggest
 
+MAX_RUNS = 1000
+"""In one sweep."""
 GROUPS_DIR = Path(__file__).parent
 AGENT = "actor_rollout_ref.rollout.agent"
 DTYPE = "actor_rollout_ref.model.dtype"
@@ -185,7 +187,7 @@ def live_settings(config: Config) -> dict[str, Any]:
 
 
 def flat_settings(config: Config) -> dict[str, Any]:
-    """With a placeholder for each Python object."""
+    """The settings by their dotted keys, with a placeholder for each Python object."""
     own = {key: storable(value) for key, value in live_settings(config).items() if is_users(key)}
     return {key: value for key, value in flatten(config.model_dump(mode="json")).items() if not is_users(key)} | own
 
@@ -238,14 +240,14 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, Path) else value.item() if hasattr(value, "item") else value
 
 
-def choices_in(text: str, most: int) -> list[str]:
+def choices_in(text: str) -> list[str]:
     """An override for each value of a sweep such as `key=1,2` or `key=range(3)`."""
     override = _read_override(text)
     if not override.is_sweep_override():
         return [text]
     if not override.is_discrete_sweep():
         raise ConfigError(f"List the values of {text!r}, as in key=1,2.")
-    return [f"{override.key_or_group}={value}" for value in islice(override.sweep_string_iterator(), most + 1)]
+    return [f"{override.key_or_group}={value}" for value in islice(override.sweep_string_iterator(), MAX_RUNS + 1)]
 
 
 def _parse(text: str) -> tuple[str, Any]:
@@ -306,7 +308,7 @@ def _interpolate(values: dict[str, Any]) -> dict[str, Any]:
     objects = {key: value for key, value in values.items() if is_users(key) and not is_plain(value)}
     values = {key: value for key, value in values.items() if key not in objects}
     try:
-        tree = OmegaConf.create(nest(flatten(Config().model_dump(mode="json")) | values))
+        tree = OmegaConf.create(nest({**default_settings(), **values}))
         resolved: Any = OmegaConf.to_container(tree, resolve=True)
     except OmegaConfBaseException as error:
         raise ConfigError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}") from None

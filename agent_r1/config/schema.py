@@ -270,6 +270,8 @@ class TaskSourceConfig(Section):
 
 
 class Config(Section):
+    """All the settings of a run, as `load_config` returns them."""
+
     recipe: UserSection = {}
     """The recipe's `name`, and the settings that its base.yaml declares."""
     profile: Operational[str] = "cpu"

@@ -1,5 +1,7 @@
 """Reading the YAML files that hold settings."""
 
+import copy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +16,19 @@ MAX_ALIASED_VALUES = 20_000
 
 def read_yaml(path: Path) -> Any:
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        if "*" in text and (root := yaml.compose(text, yaml.SafeLoader)):
-            _check_aliases(root, path)
-        return OmegaConf.to_container(OmegaConf.load(path))
+        return copy.deepcopy(_parsed(path.read_text(encoding="utf-8-sig"), path))
     except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
         raise ConfigError(f"Cannot read {path} as YAML: {error}") from error
     except (OmegaConfBaseException, RecursionError) as error:
         raise ConfigError(f"Cannot read {path} as settings: {error}") from error
+
+
+@lru_cache(64)
+def _parsed(text: str, path: Path) -> Any:
+    """Cached, since a command reads its recipe several times."""
+    if "*" in text and (root := yaml.compose(text, yaml.SafeLoader)):
+        _check_aliases(root, path)
+    return OmegaConf.to_container(OmegaConf.load(path))
 
 
 def _check_aliases(root: yaml.Node, path: Path) -> None:

@@ -18,7 +18,7 @@ def known_name(name: str, columns: tuple[str, ...]) -> str | None:
 
 
 def with_known_names(row: Mapping[str, Any], columns: Collection[str]) -> dict[str, Any]:
-    """Other columns keep their names."""
+    """The row with these columns under their own names, whatever their case or spacing in it."""
     return dict(zip(_names(tuple(row), tuple(columns)), row.values(), strict=True))
 
 
@@ -41,6 +41,7 @@ def _plain(name: str) -> str:
 
 
 def is_blank(value: Any) -> bool:
+    """Whether a cell is missing, NaN or only spaces."""
     if isinstance(value, float):
         return math.isnan(value)  # What pandas puts in an empty cell.
     return value is None or (isinstance(value, str) and not value.strip())
@@ -53,12 +54,12 @@ def require_unicode(value: Any, column: str) -> None:
 
 
 def encodable(text: str) -> str:
-    """With a question mark for each half of a character."""
+    """The text with a question mark for each half of a character."""
     return text.encode(errors="replace").decode()
 
 
 def as_text(value: Any) -> str:
-    """A text that was saved as a number is its digits: 1885.0 is "1885"."""
+    """A cell as text. One that was saved as a number is its digits: 1885.0 is "1885"."""
     if isinstance(value, str):
         return value.strip()
     if type(value) not in (int, float) or is_blank(value):

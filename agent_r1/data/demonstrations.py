@@ -18,9 +18,9 @@ from agent_r1.data.digests import digest
 from agent_r1.data.identity import DEMONSTRATION, STORED_KEY
 from agent_r1.data.layouts import CONVERSATION_COLUMNS, structured_cell, with_system_message
 from agent_r1.data.messages import prompt_messages, read_tool
+from agent_r1.data.migrations import UNKNOWN
 from agent_r1.data.tables import Located, Record
 from agent_r1.data.turn_marks import refuse_other_marks, take_marks
-from agent_r1.data.version_1 import UNKNOWN
 from agent_r1.errors import DataError
 from agent_r1.trajectory import Message, Task
 

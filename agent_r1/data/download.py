@@ -10,7 +10,7 @@ from agent_r1.errors import DataError
 
 
 def download_dataset_files(repository: str, pattern: str) -> list[Path]:
-    """The files that match, from the hub's local cache once they were fetched."""
+    """Download the files of a Hugging Face data set that match a pattern, or find them in the cache."""
     folder = _snapshot(repository, [pattern])
     files = sorted(path for path in folder.rglob("*") if fnmatch(path.relative_to(folder).as_posix(), pattern))
     if not files:

@@ -13,6 +13,7 @@ from agent_r1.data.tables import Record
 from agent_r1.trajectory import Message
 
 VERL_COLUMNS = ("prompt", "data_source", "reward_model", "extra_info", "agent_name", "env_kwargs", "ability")
+"""The columns of verl's task files."""
 ANSWER_COLUMNS = ("ground_truth", "answer")
 READER_COLUMNS = ("main_query", "init_messages", "task_id", "metadata", "question", *ANSWER_COLUMNS)
 CONVERSATION_COLUMNS = ("messages", "conversations")
@@ -126,7 +127,7 @@ def _text(row: Record, column: str) -> str:
 
 
 def structured_cell(row: Record, column: str, kind: type, description: str) -> Any:
-    """A list or an object, which a CSV file holds as JSON text."""
+    """A cell as a list or a dict, which a CSV file holds as text."""
     value = row.get(column)
     if isinstance(value, str) and value.strip():
         try:

@@ -17,6 +17,7 @@ OTHER_ROLE_NAMES = {
 
 
 def prompt_messages(prompt: Any, column: str = "prompt") -> list[Message]:
+    """A prompt as a list of roles and contents, from text or from any usual spelling of messages."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(messages, list):
         raise ValueError(f"the column '{column}' must be text or a list of {{role, content}}, not {prompt!r:.60}.")

@@ -30,6 +30,11 @@ def data_files(names: Iterable[str]) -> list[str]:
     )
 
 
+def data_files_in(folder: Path) -> list[Path]:
+    """The files of rows in a folder. Of those that differ only in their ending, one is taken."""
+    return [folder / name for name in one_format(data_files(path.name for path in folder.iterdir()))]
+
+
 def usual_validation_split(splits: Collection[str]) -> str | None:
     return next((split for split in VALIDATION_SPLITS if split in splits), None)
 

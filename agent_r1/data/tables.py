@@ -21,10 +21,12 @@ from agent_r1.errors import DataError
 from agent_r1.files import atomic
 
 Record = dict[str, Any]
+"""A row, by column."""
 Located = tuple[str, Record]
 """Where a row stands in its file, such as "line 7", and the row."""
 
 FORMAT_KEY = b"agent_r1_format"
+"""The key of the parquet metadata that marks a prepared file."""
 FORMAT_VERSION = 1
 GZIP = ".gz"
 PREVIOUS = ".previous"
@@ -40,6 +42,7 @@ class Table(NamedTuple):
 
 
 def read_rows(path: Path, columns: Collection[str]) -> list[Located]:
+    """The rows of a parquet, JSON or CSV file, as `iter_rows` gives them."""
     return list(iter_rows(path, columns))
 
 
@@ -73,12 +76,13 @@ def iter_rows(path: Path, columns: Collection[str], default_suffix: str = "") ->
 
 
 def table_suffix(path: PurePath) -> str:
-    """A key of READERS if the file can be read: ".csv" for a.CSV and for a.csv.gz."""
+    """The ending that gives a file's format: ".csv" for a.CSV and for a.csv.gz."""
     inner = PurePath(path.stem).suffix.lower()
     return inner if path.suffix.lower() == GZIP and inner != ".parquet" else path.suffix.lower()
 
 
 def table_stem(path: PurePath) -> str:
+    """A file's name without its format's ending and any `.gz`."""
     return PurePath(path.stem).stem if path.suffix.lower() == GZIP else path.stem
 
 
@@ -106,7 +110,7 @@ def _prepared_table(rows: Sequence[Record]) -> pa.Table:
 
 
 def require_replaceable(targets: Iterable[Path], sources: Collection[Path] = ()) -> None:
-    """Before any of them is written, so that a refusal leaves no half of a data set."""
+    """Refuse targets that are the user's own files. Call it before writing any, so that none is half done."""
     for target in filter(Path.exists, targets):
         if any(source.exists() and target.samefile(source) for source in sources):
             raise DataError(f"{target} is the source, and would be overwritten. Choose another --local_save_dir.")
@@ -121,7 +125,7 @@ def require_replaceable(targets: Iterable[Path], sources: Collection[Path] = ())
 
 
 def keep_earlier(path: Path) -> None:
-    """Moves it to a hidden folder, where no run looks for tasks."""
+    """Move a prepared file to a hidden folder, where no run looks for tasks."""
     places = (path.parent / PREVIOUS / str(number) / path.name for number in count(1))
     aside = next(place for place in places if not place.exists())
     aside.parent.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
-from agent_r1.data import version_1
+from agent_r1.data import migrations
 from agent_r1.data.demonstrations import is_demonstration
 from agent_r1.data.digests import digest
 from agent_r1.data.identity import DEMONSTRATION, STORED_KEY, Identities, task_key
@@ -116,7 +116,7 @@ class _Source:
         of_recipe = validates_on_recipe(config, shows or history.validates_on_recipe)
         val = tasks("recipe" if of_recipe else "val")
         train = train or (TaskList([], "") if val.tasks else tasks("train"))
-        version_1.give_keys(train.tasks, val.tasks)
+        migrations.give_keys(train.tasks, val.tasks)
         return cls(config, train.tasks, val.tasks, (train.digest, val.digest), of_recipe)
 
     @property
@@ -138,7 +138,7 @@ class _Splitter:
         self.of = self._identities.of
         self.seen_keys = set(history.seen)
         self._seen, self._held = self._identities.of_keys(history.seen), self._identities.of_keys(history.held_out)
-        self._old_seen, self._old_held = version_1.old_keys(history.seen), version_1.old_keys(history.held_out)
+        self._old_seen, self._old_held = migrations.old_keys(history.seen), migrations.old_keys(history.held_out)
 
     def _is_only_its_prompt(self, task: Task) -> bool:
         """An episode from a run's folder was run by a flow that is not known here."""
@@ -147,9 +147,9 @@ class _Splitter:
         )
 
     def _was_seen(self, task: Task) -> bool:
-        if self.of(task) in self._seen or version_1.is_among(task, self._old_seen):
+        if self.of(task) in self._seen or migrations.is_among(task, self._old_seen):
             return True
-        if found := version_1.was_asked(task, self._history.seen_prompts):
+        if found := migrations.was_asked(task, self._history.seen_prompts):
             self.seen_keys.add(task_key(task))
         return found
 
@@ -208,11 +208,11 @@ class _Splitter:
 
     def _held_earlier(self, tasks: list[Task]) -> set[str]:
         if (cap := self._history.held_out_by_position) is not None:
-            return set(map(self.of, version_1.held_out_by_position(tasks, cap)))
+            return set(map(self.of, migrations.held_out_by_position(tasks, cap)))
         if not self._held:
             return set()
         return {
-            self.of(task) for task in tasks if self.of(task) in self._held or version_1.is_among(task, self._old_held)
+            self.of(task) for task in tasks if self.of(task) in self._held or migrations.is_among(task, self._old_held)
         }
 
     def training(self, source: _Source, validating: set[str]) -> list[Task]:

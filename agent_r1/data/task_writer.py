@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import openai
 
+from agent_r1.config.secrets import hide
 from agent_r1.config.task_reader import DataGenerationConfig
 from agent_r1.data.columns import HALF_CHARACTER
 from agent_r1.data.tables import Record
@@ -52,7 +53,7 @@ class TaskWriter:
             )
         except openai.OpenAIError as error:
             # Some endpoints repeat a key that they refuse.
-            cause = str(error).replace(self._key, "***") if self._key else str(error)
+            cause = hide(str(error), [self._key] if self._key else [])
             raise DataError(
                 f"{config.llm_model} at {self._client.base_url} cannot write tasks: {cause:.300} "
                 f"Check {KEY}.base_url and llm_model, and the key in ${config.api_key_env}."

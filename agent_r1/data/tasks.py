@@ -110,7 +110,7 @@ def _with_own_ids(tasks: list[Task]) -> list[Task]:
 
 @contextmanager
 def row_errors(source: str, place: str) -> Iterator[None]:
-    """Report a ValueError as a fault of that row."""
+    """A context in which a ValueError becomes a DataError that names the file and the row."""
     try:
         yield
     except ValueError as error:
@@ -118,6 +118,7 @@ def row_errors(source: str, place: str) -> Iterator[None]:
 
 
 def require_columns(row: Record, columns: Sequence[str]) -> None:
+    """Raise a ValueError that names the columns which the row lacks."""
     for column in columns:
         require_unicode(row.get(column), column)
         if is_blank(row.get(column)) or row[column] == []:
@@ -126,7 +127,7 @@ def require_columns(row: Record, columns: Sequence[str]) -> None:
 
 
 def parse_structured(row: Record) -> Record:
-    """CSV files, and verl's `env_kwargs` column, hold lists and objects as JSON text."""
+    """The row with its lists and objects decoded, which CSV files and verl's `env_kwargs` hold as JSON text."""
     row = {key: _from_json(key, value) if key in VERL_COLUMNS else value for key, value in row.items()}
     for key in ("reward_model", "extra_info", "env_kwargs"):
         if row.get(key) and not isinstance(row[key], dict):

@@ -49,7 +49,7 @@ def build_text_index(folder: Path, documents: Iterable[tuple[str, str]]) -> int:
 
 
 class TextIndex:
-    """Any number of threads may search at once."""
+    """A full-text index that `build_text_index` wrote. Any number of threads may search at once."""
 
     def __init__(self, folder: Path) -> None:
         self._tantivy = _tantivy()

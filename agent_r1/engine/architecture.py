@@ -1,30 +1,26 @@
-"""Deciding whether a model computes the same on a prefix tree as on plain rows."""
+"""Deciding whether a model computes the same on a prefix tree as on separate sequences."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
-from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.engine.attention import TREE_ATTENTION
 from agent_r1.engine.equivalence_check import failure, plain_scores, probe_rows
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.model_traits import unusual_layers
 
 PROBE_WINDOW = 3
-Scores = Callable[[Any, Sequence[TrainingSample]], np.ndarray]
 
 
-def _tree_scores(model: Any, rows: Sequence[TrainingSample]) -> np.ndarray:
-    return np.concatenate(ModelRunner(model, uses_tree=True, max_tokens=64).score(rows))
+def enable_tree(model: Any, max_length: int, value_head: torch.nn.Module | None = None) -> str | None:
+    """Switch the model to tree attention, or leave it as it is and return the reason.
 
-
-def enable_tree(
-    model: Any, max_length: int, plain: Scores = plain_scores, on_tree: Scores = _tree_scores
-) -> str | None:
-    """Switch the model to tree attention, or leave it as it is and return the reason."""
-    return _obstacle_in_config(model) or _obstacle_in_probe(model, max_length, plain, on_tree)
+    `value_head` is that of a model for token classification.
+    """
+    return _obstacle_in_config(model) or _obstacle_in_probe(model, max_length, value_head)
 
 
 def _obstacle_in_config(model: Any) -> str | None:
@@ -35,16 +31,17 @@ def _obstacle_in_config(model: Any) -> str | None:
     return None
 
 
-def _obstacle_in_probe(model: Any, max_length: int, plain: Scores, on_tree: Scores) -> str | None:
+def _obstacle_in_probe(model: Any, max_length: int, value_head: torch.nn.Module | None) -> str | None:
     rows, original = probe_rows(model), model.config._attn_implementation
 
     def gap() -> float:
         if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
             # Where transformers allows SDPA for such a model, it leaves the cap out.
             model.set_attn_implementation("eager")
-        expected = plain(model, rows)
+        expected = plain_scores(model, rows, for_values=value_head is not None)
         model.set_attn_implementation(TREE_ATTENTION)
-        return np.abs(on_tree(model, rows) - expected).max()
+        on_tree = ModelRunner(model, uses_tree=True, max_tokens=64, value_head=value_head).score(rows)
+        return np.abs(np.concatenate(on_tree) - expected).max()
 
     with _narrow_windows(model, max_length):
         obstacle = failure(gap)

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import platform
-from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -34,42 +33,31 @@ def onednn_is_faster() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and onednn_decodes_faster()
 
 
-class DecodingLinear:
-    """A linear layer's forward pass, faster for the few rows of a decoding step.
+class _MklProduct:
+    """A linear layer's product, faster for the few rows of a decoding step.
 
     There MKL spends most of x W' on rearranging W. W x' is about twice as fast, and a copy of W that is rearranged
     once is faster again, which repays its making once replies are long.
     """
 
-    def __init__(self, layer: torch.nn.Linear, may_pack: bool) -> None:
-        self._layer = layer
-        self._may_pack = may_pack
-        self.forget_weights()
-
-    def forget_weights(self) -> None:
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, may_pack: bool) -> None:
+        self._weight, self._bias, self._may_pack = weight, bias, may_pack
         self._packed: torch.Tensor | None = None
         self._calls = 0
 
-    def __call__(self, inputs: torch.Tensor) -> torch.Tensor:
-        weight, bias = self._layer.weight, self._layer.bias
-        count = inputs.numel() // weight.shape[1]
-        if not torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu") or count not in FEW_ROWS:
-            return linear(inputs, weight, bias)
+    def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        weight, bias, count = self._weight, self._bias, len(rows)
+        if torch.is_autocast_enabled("cpu") or count not in FEW_ROWS:
+            return linear(rows, weight, bias)
         self._calls += 1
-        if self._may_pack and self._calls > PACK_AFTER_CALLS and count <= PACKED_ROWS:
-            return self._packed_product(inputs, count)
-        outputs = torch.mm(weight, inputs.reshape(count, -1).T).T.contiguous()
-        return (outputs if bias is None else outputs + bias).view(*inputs.shape[:-1], -1)
-
-    def _packed_product(self, inputs: torch.Tensor, count: int) -> torch.Tensor:
-        weight, bias = self._layer.weight, self._layer.bias
+        if not (self._may_pack and self._calls > PACK_AFTER_CALLS and count <= PACKED_ROWS):
+            outputs = torch.mm(weight, rows.T).T.contiguous()
+            return outputs if bias is None else outputs + bias
         if self._packed is None:
-            self._packed = torch.ops.mkl._mkl_reorder_linear_weight(weight.detach(), PACKED_ROWS)
-        if count == PACKED_ROWS:
-            return torch.ops.mkl._mkl_linear(inputs, self._packed, weight, bias, PACKED_ROWS)
+            self._packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, PACKED_ROWS)
         # The copy is made for one number of rows.
-        rows = torch.nn.functional.pad(inputs.reshape(count, -1), (0, 0, 0, PACKED_ROWS - count))
-        return self._packed_product(rows, PACKED_ROWS)[:count].view(*inputs.shape[:-1], -1)
+        padded = rows if count == PACKED_ROWS else torch.nn.functional.pad(rows, (0, 0, 0, PACKED_ROWS - count))
+        return torch.ops.mkl._mkl_linear(padded, self._packed, weight, bias, PACKED_ROWS)[:count]
 
 
 class _OneDnnLinear(torch.autograd.Function):
@@ -122,19 +110,14 @@ def speed_up_training(model: torch.nn.Module) -> None:
             layer.forward = partial(_layer_forward, layer)  # type: ignore[method-assign]
 
 
-def speed_up_decoding(
-    model: torch.nn.Module, longest_reply: int, dtype: str = "float32"
-) -> Sequence[DecodingLinear | PackedLayers]:
+def speed_up_decoding(model: torch.nn.Module, longest_reply: int, dtype: str = "float32") -> list[PackedLayers]:
     """Each of the returned layers must be told to forget its weights before they change."""
     layers, is_long = _linear_layers(model), longest_reply >= 2 * PACK_AFTER_CALLS
     if (is_long and onednn_decodes_faster()) if dtype == "float32" else can_pack(dtype):
         return pack_layers(layers, dtype)
     if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkl, "_mkl_linear")):
         return []
-    replacements = [DecodingLinear(layer, may_pack=is_long) for layer in layers.values()]
-    for layer, replacement in zip(layers.values(), replacements, strict=True):
-        layer.forward = replacement  # type: ignore[method-assign, assignment]
-    return replacements
+    return [PackedLayers([layer], partial(_MklProduct, may_pack=is_long)) for layer in layers.values()]
 
 
 def keep_freed_memory() -> None:

@@ -43,7 +43,7 @@ class ForwardRunner(Protocol):
     def clear(self) -> None: ...
 
 
-def _make_passes(runner: ModelRunner, capacity: int) -> ForwardRunner:
+def _make_forward_runner(runner: ModelRunner, capacity: int) -> ForwardRunner:
     if runner.device.type == "cuda" and importlib.util.find_spec("triton"):
         from agent_r1.engine.cuda_runner import CudaForwardRunner
 
@@ -71,7 +71,7 @@ class TreeEngine:
         self.capacity = capacity
         self.tokens_computed = 0
         self._switch = rope_switch(runner.model.config) or sys.maxsize
-        self._passes = _make_passes(runner, capacity)
+        self._passes = _make_forward_runner(runner, capacity)
         self.clear()
 
     def clear(self) -> None:

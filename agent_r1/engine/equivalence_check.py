@@ -19,11 +19,12 @@ def probe_rows(model: Any) -> list[TrainingSample]:
 
 
 @torch.no_grad()
-def plain_scores(model: Any, rows: Sequence[TrainingSample]) -> np.ndarray:
+def plain_scores(model: Any, rows: Sequence[TrainingSample], for_values: bool = False) -> np.ndarray:
     scores = []
     for row in rows:
         logits = model(input_ids=torch.as_tensor(row.tokens[None, :-1], device=model.device), use_cache=False).logits
-        scores.append(logits[0].float().log_softmax(-1).cpu().numpy()[row.targets - 1, row.tokens[row.targets]])
+        outputs = logits[0].float() if for_values else logits[0].float().log_softmax(-1)
+        scores.append(outputs.cpu().numpy()[row.targets - 1, 0 if for_values else row.tokens[row.targets]])
     return np.concatenate(scores)
 
 

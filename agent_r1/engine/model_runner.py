@@ -12,15 +12,13 @@ import numpy as np
 import torch
 
 from agent_r1.backends.protocols.learner import TrainingSample
-from agent_r1.engine.attention import hidden_states
 from agent_r1.engine.chains import chain_members, chains
 from agent_r1.engine.equivalence_check import failure, plain_scores, probe_rows
-from agent_r1.engine.logprobs import Head, logprobs_and_entropy
 from agent_r1.engine.model_traits import rope_switch
-from agent_r1.engine.tree import TreeAttention, pack, tree_members
+from agent_r1.engine.tree import tree_members
+from agent_r1.engine.tree_pass import Outputs, TreeBatch, inputs_of, labels_of, read_out
 from agent_r1.errors import Notify, RunError
 
-Outputs = dict[str, torch.Tensor]
 T = TypeVar("T")
 SMALLEST_PASS = 64
 LESS_MEMORY = (
@@ -38,7 +36,7 @@ class ModelRunner:
     max_tokens: int
     temperature: float = 1.0
     dtype: torch.dtype = torch.float32
-    value_head: torch.nn.Linear | None = None
+    value_head: torch.nn.Module | None = None
     tokens_computed: int = 0
     notify: Notify = print
 
@@ -60,11 +58,11 @@ class ModelRunner:
     def micro_batches(self, rows: Sequence[TrainingSample]) -> Iterator[tuple[list[int], Outputs]]:
         """The indices of some rows, and the outputs at their targets, end to end; until every row has had its turn."""
         if self.uses_tree:
-            batches, run = tree_members(_inputs(rows), self.max_tokens), self._on_tree
+            batches, run = tree_members(inputs_of(rows), self.max_tokens), self._on_tree
         elif self._batches_chains:
-            batches, run = chain_members(_inputs(rows), self.max_tokens), self._on_chains
+            batches, run = chain_members(inputs_of(rows), self.max_tokens), self._on_chains
         else:
-            batches, run = chains(_inputs(rows)), self._on_one_chain
+            batches, run = chains(inputs_of(rows)), self._on_one_chain
         for members in batches:
             with self.autocast():
                 outputs = self._across_rope_switch(run, [rows[index] for index in members])
@@ -88,30 +86,22 @@ class ModelRunner:
         return {name: torch.cat([early[name], late[name]])[order] for name in early}
 
     def _on_tree(self, rows: list[TrainingSample]) -> Outputs:
-        (tree,) = pack(_inputs(rows), sys.maxsize)
+        tree = TreeBatch.of(rows)
         self.tokens_computed += len(tree.tokens)
-        hidden = hidden_states(self.model.base_model, tree.tokens, tree.positions, TreeAttention(tree, self.device))
-        return self._read_out(hidden, [tree.paths[index][row.targets - 1] for index, row in enumerate(rows)], rows)
+        hidden = tree.hidden_states(self.model, self.device)
+        return read_out(self.model, hidden, tree.predictors, tree.labels, self.temperature, self.value_head)
 
     def _on_chains(self, rows: list[TrainingSample]) -> Outputs:
         """Padded on the right, where no real token sees it."""
-        inputs = _inputs(rows)
+        inputs = inputs_of(rows)
         found, width = list(chains(inputs)), max(map(len, inputs))
         leaves = [inputs[chain[-1]] for chain in found]
         self.tokens_computed += sum(map(len, leaves))
         input_ids = self._tensor(np.stack([np.pad(leaf, (0, width - len(leaf)), "edge") for leaf in leaves]))
         hidden = self.model.base_model(input_ids=input_ids, use_cache=False).last_hidden_state.flatten(0, 1)
         starts = {index: number * width for number, chain in enumerate(found) for index in chain}
-        return self._read_out(hidden, [starts[index] + row.targets - 1 for index, row in enumerate(rows)], rows)
-
-    def _read_out(self, hidden: torch.Tensor, predictors: list[np.ndarray], rows: list[TrainingSample]) -> Outputs:
-        needed, sources = map(self._tensor, np.unique(np.concatenate(predictors), return_inverse=True))
-        hidden = hidden.index_select(0, needed)
-        if self.value_head is not None:
-            return {"values": self.value_head(hidden)[:, 0].float().index_select(0, sources)}
-        head = Head(self.model)
-        logprobs, entropy = logprobs_and_entropy(hidden, head, sources, self._target_tokens(rows), self.temperature)
-        return {"logprobs": logprobs, "entropy": entropy}
+        predictors = np.concatenate([starts[index] + row.targets - 1 for index, row in enumerate(rows)])
+        return read_out(self.model, hidden, predictors, labels_of(rows), self.temperature, self.value_head)
 
     @cached_property
     def _batches_chains(self) -> bool:
@@ -126,16 +116,13 @@ class ModelRunner:
     def _on_one_chain(self, rows: list[TrainingSample]) -> Outputs:
         if self.value_head is not None:
             return self._on_chains(rows)
-        tokens = max(_inputs(rows), key=len)
+        tokens = max(inputs_of(rows), key=len)
         self.tokens_computed += len(tokens)
         from_end = np.concatenate([row.targets for row in rows]) - len(tokens) - 1
         output = self.model(input_ids=self._tensor(tokens)[None], use_cache=False, logits_to_keep=-int(from_end.min()))
         log_p = (output.logits[0, self._tensor(from_end)].float() / self.temperature).log_softmax(-1)
-        logprobs = log_p.gather(1, self._target_tokens(rows)[:, None])[:, 0]
+        logprobs = log_p.gather(1, self._tensor(labels_of(rows))[:, None])[:, 0]
         return {"logprobs": logprobs, "entropy": -(log_p.exp() * log_p).sum(-1)}
-
-    def _target_tokens(self, rows: list[TrainingSample]) -> torch.Tensor:
-        return self._tensor(np.concatenate([row.tokens[row.targets] for row in rows]))
 
     def _tensor(self, array: np.ndarray) -> torch.Tensor:
         return torch.as_tensor(array, dtype=torch.long, device=self.device)
@@ -171,7 +158,3 @@ class ModelRunner:
             ends = np.cumsum([len(rows[index].targets) for index in members])
             scores.update(zip(members, np.split(outputs[name].cpu().numpy(), ends[:-1]), strict=True))
         return [scores[index] for index in range(len(rows))]
-
-
-def _inputs(rows: Sequence[TrainingSample]) -> list[np.ndarray]:
-    return [row.tokens[: row.targets[-1]] for row in rows]

@@ -1,4 +1,4 @@
-"""Copies of linear layers for sampling on a CPU: laid out for oneDNN, in float32, bfloat16 or int8."""
+"""Copies of linear layers for sampling on a CPU: laid out for its libraries, in float32, bfloat16 or int8."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,6 +10,8 @@ FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 """Neighbours that take the same inputs."""
 USUAL_ROWS = 16
 Product = Callable[[torch.Tensor], torch.Tensor]
+Pack = Callable[[torch.Tensor, torch.Tensor | None], Product]
+"""From a weight and a bias to their product with a matrix of rows."""
 
 
 def can_pack(dtype: str) -> bool:
@@ -51,9 +53,9 @@ def _int8_product(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
 class PackedLayers:
     """In inference mode, one product serves all these layers. The copy is made when it is first needed."""
 
-    def __init__(self, layers: Sequence[torch.nn.Linear], dtype: str) -> None:
+    def __init__(self, layers: Sequence[torch.nn.Linear], pack: Pack) -> None:
         self._layers = layers
-        self._dtype = dtype
+        self._make_product = pack
         self._sizes = [layer.out_features for layer in layers]
         for index, layer in enumerate(layers):
             layer.forward = partial(self._forward, index, layer.forward)  # type: ignore[method-assign]
@@ -70,7 +72,8 @@ class PackedLayers:
         if inputs is not self._inputs or index not in self._unclaimed:
             self._product = self._product or self._pack()
             outputs = self._product(inputs.reshape(-1, inputs.shape[-1])).view(*inputs.shape[:-1], -1)
-            self._inputs, self._unclaimed = inputs, dict(enumerate(outputs.split(self._sizes, -1)))
+            parts = outputs.split(self._sizes, -1) if len(self._sizes) > 1 else [outputs]
+            self._inputs, self._unclaimed = inputs, dict(enumerate(parts))
         outputs = self._unclaimed.pop(index)
         if not self._unclaimed:
             self._inputs = None
@@ -83,9 +86,7 @@ class PackedLayers:
             bias = torch.cat(
                 [torch.zeros(layer.out_features) if layer.bias is None else layer.bias for layer in self._layers]
             )
-        if self._dtype == "int8":
-            return _int8_product(weight, bias)
-        return _float_product(weight, bias, getattr(torch, self._dtype))
+        return self._make_product(weight, bias)
 
 
 def pack_layers(layers: dict[str, torch.nn.Linear], dtype: str) -> list[PackedLayers]:
@@ -93,4 +94,5 @@ def pack_layers(layers: dict[str, torch.nn.Linear], dtype: str) -> list[PackedLa
     for name, layer in layers.items():
         parent, _, own = name.removesuffix(".base_layer").rpartition(".")
         groups[parent, layer.in_features, next((group for group in FUSED if own in group), own)].append(layer)
-    return [PackedLayers(group, dtype) for group in groups.values()]
+    pack: Pack = _int8_product if dtype == "int8" else partial(_float_product, dtype=getattr(torch, dtype))
+    return [PackedLayers(group, pack) for group in groups.values()]

@@ -10,6 +10,7 @@ from agent_r1.backends.protocols.sampler import Sample, SamplingParams
 from agent_r1.engine.engines import Engine
 from agent_r1.engine.request import Request
 from agent_r1.errors import RunError
+from agent_r1.model_input import ModelInput
 
 FULL_PASS = 16
 """A step for this many requests takes little longer than a step for one."""
@@ -37,9 +38,9 @@ class LocalSampler:
     def cache_tokens(self) -> int:
         return self.engine.capacity
 
-    async def sample(self, prompt_ids: list[int], params: SamplingParams) -> Sample:
-        request = Request(list(prompt_ids), params, self._eos_ids, self._decode)
-        if not prompt_ids:
+    async def sample(self, prompt: ModelInput, params: SamplingParams) -> Sample:
+        request = Request(prompt.array.tolist(), params, self._eos_ids, self._decode)
+        if not prompt:
             raise ValueError("The prompt is empty: the model needs at least one token.")
         if request.max_length > self.engine.capacity:
             raise RunError(

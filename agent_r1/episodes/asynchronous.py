@@ -11,6 +11,7 @@ from agent_r1.backends.protocols.backend import WeightSync
 from agent_r1.backends.protocols.sampler import Sample, Sampler, SamplingParams
 from agent_r1.data.order import TaskOrder
 from agent_r1.episodes.runner import EpisodeRunner
+from agent_r1.model_input import ModelInput
 from agent_r1.trajectory import Episode, Task
 
 STRAGGLER_FACTOR = 3
@@ -33,13 +34,13 @@ class VersionedSampler:
     def cache_tokens(self) -> int:
         return self._sampler.cache_tokens
 
-    async def sample(self, prompt_ids: list[int], params: SamplingParams) -> Sample:
+    async def sample(self, prompt: ModelInput, params: SamplingParams) -> Sample:
         while not self._open.is_set():
             await self._open.wait()
         self._running += 1
         self._idle.clear()
         try:
-            return replace(await self._sampler.sample(prompt_ids, params), weights_version=self._version)
+            return replace(await self._sampler.sample(prompt, params), weights_version=self._version)
         finally:
             self._running -= 1
             if not self._running:

@@ -4,8 +4,9 @@ import re
 
 from jinja2 import TemplateError
 
-from agent_r1.chat.format import ChatFormat, Prefix, Tools
+from agent_r1.chat.format import ChatFormat, Tools
 from agent_r1.chat.reply import read_reply
+from agent_r1.chat.turns import Turns
 from agent_r1.config.schema import DataConfig
 from agent_r1.data.demonstrations import DEMONSTRATION, Sampled, TextDemonstration
 from agent_r1.errors import DataError
@@ -16,7 +17,7 @@ RESULT = re.compile(r"<tool_response>\n(.*?)\n</tool_response>", re.DOTALL)
 
 def shown_episode(task: Task, chat: ChatFormat, limits: DataConfig, flows_tools: Tools | None) -> Episode | None:
     """None for one that is too long, where the config says to drop those."""
-    turns: list[Prefix] = []
+    turns = Turns()
     try:
         steps = [
             _said(each, chat, flows_tools, turns) if isinstance(each, TextDemonstration) else _sampled(each, chat, task)
@@ -41,14 +42,15 @@ def shown_episode(task: Task, chat: ChatFormat, limits: DataConfig, flows_tools:
     return Episode(id=f"{task.id}:0", task=task, trajectories=[Trajectory(steps=steps)], is_correct=True)
 
 
-def _said(said: TextDemonstration, chat: ChatFormat, flows_tools: Tools | None, turns: list[Prefix]) -> Step:
+def _said(said: TextDemonstration, chat: ChatFormat, flows_tools: Tools | None, turns: Turns) -> Step:
     tools = said.tools or flows_tools
     messages = said.messages if chat.call_format.name == "Hermes" else _structured(said.messages)
     text = chat.render(messages, tools)
-    prompt_ids, ids = chat.encode(text, turns), chat.write_reply(messages, said.reply, tools)
-    reply = chat.read(ids, prompt_ids, tools)
-    turns.append(Prefix(text + reply, prompt_ids + chat.without_eos(ids)))
-    return Step(prompt_ids=prompt_ids, response_ids=ids, logprobs=[0.0] * len(ids), model_response=reply)
+    continued, rest = turns.split(text)
+    prompt, ids = continued.ids.extended(chat.encode(rest)), chat.write_reply(messages, said.reply, tools)
+    reply = chat.read(ids, prompt.array, tools)
+    turns.add(text + reply, prompt.extended(chat.without_eos(ids)), continued)
+    return Step(prompt_ids=prompt, response_ids=ids, logprobs=[0.0] * len(ids), model_response=reply)  # type: ignore[arg-type]
 
 
 def _structured(messages: list[Message]) -> list[Message]:

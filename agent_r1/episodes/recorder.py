@@ -51,7 +51,6 @@ class Recorder:
         self._reserved: int | None = None
         self._seeds = random.Random(seed)
         self._turns = Turns()
-        self._latest: tuple[ModelInput, list[int]] = ModelInput.of([]), []
         self._in_turn = asyncio.Lock()
         self.calls: list[Call] = []
         self._used: set[int] = set()
@@ -78,43 +77,38 @@ class Recorder:
         # Calls that a flow makes at once draw their seeds in order, however long each takes to tokenize.
         async with self._in_turn:
             if text is None:
-                packed = ModelInput.of(self._known_ids(prompt))
+                model_input = ModelInput.of(self._known_ids(prompt))
             else:
                 prefill = outside_reasoning(text, prefill)
-                continued = self._turns.continued_by(text + prefill)
-                packed = await self._chat.encode_after(continued, text + prefill)
-        prompt_ids = self._unpacked(packed)
-        if len(prompt_ids) > self._max_prompt_length:
+                continued, rest = self._turns.split(text + prefill)
+                model_input = continued.ids.extended(await self._chat.encoder.encode(rest))
+        if len(model_input) > self._max_prompt_length:
             raise PromptTooLongError(
-                f"The prompt has {len(prompt_ids)} tokens, over the limit of {self._max_prompt_length}. "
+                f"The prompt has {len(model_input)} tokens, over the limit of {self._max_prompt_length}. "
                 "Raise data.max_prompt_length, or catch PromptTooLongError in the flow and return the steps so far."
             )
-        await self._reserve_history(packed)
+        await self._reserve_history(model_input)
         seeds = self._seeds if seed is None else random.Random(f"{self._params.episode}/{seed}")
-        params = replace(self._params_for(len(prompt_ids), sampling_params), seed=seeds.getrandbits(63))
+        params = replace(self._params_for(len(model_input), sampling_params), seed=seeds.getrandbits(63))
         with self._budget.sampling():
-            sample = await self._sample(prompt, tools, prompt_ids, params)
-        reply = self._chat.read(sample.token_ids, prompt_ids, tools, prefill)
+            sample = await self._sample(prompt, tools, model_input, params)
+        reply = self._chat.read(sample.token_ids, model_input.array, tools, prefill)
         step = AgentFlowStep(
-            packed,  # type: ignore[arg-type]
+            model_input,  # type: ignore[arg-type]
             list(sample.token_ids),
             response_logprobs=list(sample.logprobs),
             text=reply,
             truncated=sample.finish_reason == "length",
         )
-        self.calls.append(Call(packed, sample, reply, step))
+        self.calls.append(Call(model_input, sample, reply, step))
         if text is not None:
-            self._turns.add(text + step.text, packed.extended(self._chat.without_eos(sample.token_ids)), continued)
+            self._turns.add(text + step.text, model_input.extended(self._chat.without_eos(sample.token_ids)), continued)
         return step
 
-    def _unpacked(self, prompt: ModelInput) -> list[int]:
-        """Copying the list of the prompt before is ten times as fast as making its integers again."""
-        known = self._latest[1] if prompt.starts_with(self._latest[0]) else []
-        self._latest = prompt, known + prompt.array[len(known) :].tolist()
-        return self._latest[1]
-
-    async def _sample(self, prompt: Any, tools: Tools | None, prompt_ids: list[int], params: SamplingParams) -> Sample:
-        return await self._sampler.sample(prompt_ids, params)
+    async def _sample(
+        self, prompt: Any, tools: Tools | None, model_input: ModelInput, params: SamplingParams
+    ) -> Sample:
+        return await self._sampler.sample(model_input, params)
 
     async def _reserve_history(self, prompt: ModelInput) -> None:
         """At the first prompt that extends the one before, on the guess that each turn will add as much."""
@@ -183,7 +177,7 @@ class Recorder:
             prompt_ids=made.prompt if made else prompt,  # type: ignore[arg-type]
             response_ids=response,
             logprobs=made.sample.logprobs if made else self._covering_calls(prompt, response, mask),
-            model_response=made.reply if made else self._chat.read(response, prompt.array.tolist()),
+            model_response=made.reply if made else self._chat.read(response, prompt.array),
             response_mask=mask,
             anchor=None if anchor is None else str(anchor),
             truncated=step.truncated,
@@ -224,7 +218,9 @@ class ScriptedRecorder(Recorder):
 
     script: Callable[[list[Message]], Any]
 
-    async def _sample(self, prompt: Any, tools: Tools | None, prompt_ids: list[int], params: SamplingParams) -> Sample:
+    async def _sample(
+        self, prompt: Any, tools: Tools | None, model_input: ModelInput, params: SamplingParams
+    ) -> Sample:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
         if not isinstance(messages[0], dict):
             raise TypeError("This flow sends token ids, but data.demonstrator needs messages.")

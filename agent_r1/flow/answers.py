@@ -27,6 +27,7 @@ NUMBER = re.compile(
         (?:(?:[ ](?P<part>[0-9]{1,2}))?/(?P<divisor>[1-9][0-9]*))?""",
     re.VERBOSE,
 )
+"""The pattern of a number as people write it."""
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9}
 SCALE = re.compile(rf"(?:(?<=[0-9])[eE]| ?[×x*] ?10\^)\{{?([-+]?[0-9]{{1,2}})\b\}}?| ({'|'.join(SCALES)})\b")
 SPELLINGS = [
@@ -65,7 +66,7 @@ def stated_answer(reply: str) -> str | None:
 
 
 def without_latex(text: str) -> str:
-    """Without the commands that only style or space a text."""
+    """The text without the LaTeX commands that only style or space it."""
     for _ in range(3):
         text = STYLED.sub(r"\1", text)
     return re.sub(r"\\(?=[$%&#_])", "", SPACING.sub(" ", text))

@@ -13,7 +13,10 @@ CUT_OFF = "Your last reply was cut off before its call was whole. Be briefer."
 
 
 class CommandEnv(ToolEnv):
-    """Only a reply's first call counts, and a reply without one uses up the step."""
+    """An environment that takes one command per step, through one tool.
+
+    Only a reply's first call counts, and a reply without one uses up the step.
+    """
 
     stays_in_trainer = True
 

@@ -1,7 +1,8 @@
 """The environment in which a model calls tools until it answers."""
 
 import asyncio
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import Any, Literal
 
@@ -11,8 +12,9 @@ from jsonschema.exceptions import best_match
 from agent_r1.chat import hermes
 from agent_r1.chat.format import EXAMPLE_CALL
 from agent_r1.chat.reply import read_reply
+from agent_r1.chat.tagged_calls import typed_call
 from agent_r1.config.secrets import hide_known
-from agent_r1.errors import ConfigError
+from agent_r1.errors import ConfigError, suggest
 from agent_r1.flow.copies import CURRENT_TASK, copy_task
 from agent_r1.flow.environment import Action, AgentEnv, Observation, Transition, register_env
 from agent_r1.flow.isolated import ToolCaller
@@ -22,6 +24,7 @@ from agent_r1.trajectory import CORRECTNESS_KEYS, Message, Task, Termination
 
 Outcome = tuple[str, float]
 MAX_COMPLAINT_CHARACTERS = 300
+SHORT_CALL = re.compile(r"^ *(\w+)\[(.*)\] *$", re.MULTILINE)
 SAID_OF_A_CALL = {key for keys in CORRECTNESS_KEYS for key in keys} - {"acc"}
 
 
@@ -35,6 +38,8 @@ class ToolEnv(AgentEnv):
     """The episode's counts of calls and errors, and what its tools have reported."""
     results_if_malformed: str
     """The last reply's results if a call was malformed, and otherwise empty. It serves prompts without a history."""
+    last_reply: str | None = None
+    """What `step` was last given."""
     _episode_task: Task | None = None
     """Set in a worker process, which has no current task."""
     _task_copy: Task | None = None
@@ -48,6 +53,7 @@ class ToolEnv(AgentEnv):
         on_timeout: Literal["fail", "observe"] = "fail",
         max_parallel_calls: int = 8,
         history_window: int | None = None,
+        short_calls: Mapping[str, str] | None = None,
     ) -> None:
         if tool_format != "hermes" or on_timeout not in ("fail", "observe"):
             raise ConfigError(
@@ -60,7 +66,8 @@ class ToolEnv(AgentEnv):
         self._tools = {tool.name: tool for tool in map(make_tool, specs)}
         if len(self._tools) < len(specs):
             raise ConfigError(f"Two of the tools {list(specs)} have the same name. Rename one.")
-        self.tool_schemas = [tool.schema for tool in self._tools.values()]
+        self._short_calls = {verb: (name, self._sole_parameter(name)) for verb, name in (short_calls or {}).items()}
+        self.tool_schemas = None if short_calls else [tool.schema for tool in self._tools.values()]
         self._tools_kwargs = tools_kwargs or {}
         self._timeout = tool_timeout
         self._on_timeout = on_timeout
@@ -73,15 +80,25 @@ class ToolEnv(AgentEnv):
         }
         self._caller = ToolCaller(tool_timeout, objects, may_leave=not self.stays_in_trainer)
 
+    def _sole_parameter(self, name: str) -> str:
+        if name not in self._tools:
+            raise ConfigError(f"short_calls names the tool '{name}'. {suggest(name, self._tools)}")
+        schema = self._tools[name].parameters
+        if len(needed := schema.get("required") or list(schema.get("properties", ()))) != 1:
+            raise ConfigError(
+                f"A short call has one argument, but the tool {name} needs {len(needed)}. Call it in JSON."
+            )
+        return needed[0]
+
     async def reset(self, **row: Any) -> Observation:
-        self.task_row, self._task_copy = row, None
+        self.task_row, self._task_copy, self.last_reply = row, None, None
         self._turns: list[list[Message]] = []
         self.tool_metrics = dict.fromkeys(("tool_calls", "malformed_tool_calls", "tool_errors", "tool_timeouts"), 0)
         return Observation(messages=row["raw_prompt"])
 
     async def step(self, action: Action) -> Transition:
-        reply = read_reply(action.text)
-        calls = reply.calls
+        self.last_reply, reply = action.text, read_reply(action.text)
+        calls = reply.calls or self._short_calls_in(reply.content)
         if action.truncated:
             # A call that the length limit cut off is not the model's syntax error, and not an answer either.
             return (
@@ -97,13 +114,26 @@ class ToolEnv(AgentEnv):
         texts = [hide_known(text) for text, _ in outcomes]
         results = hermes.format_results(texts)
         self.results_if_malformed = results if self.tool_metrics["malformed_tool_calls"] > malformed_before else ""
-        self._turns.append(reply.with_results(texts))
+        if self._short_calls:
+            results = "\n".join(texts)
+            self._turns.append([{"role": "assistant", "content": reply}, {"role": "user", "content": results}])
+        else:
+            self._turns.append(reply.with_results(texts))
         shown = self._turns[-self._window :] if self._window else self._turns
         observation = Observation(messages=[*self.task_row["raw_prompt"], *chain(*shown)], anchor=results)
         return observation, sum(reward for _, reward in outcomes), False, self.tool_metrics | {"tool_results": texts}
 
     async def close(self) -> None:
         self._caller.release()
+
+    def _short_calls_in(self, text: str) -> list[hermes.Call]:
+        """Lines such as `search[words]`, which cost a small model a few tokens where JSON costs thirty."""
+        lines = [line for line in SHORT_CALL.findall(text) if line[0] in self._short_calls] if self._short_calls else []
+        found = [(*self._short_calls[verb], argument) for verb, argument in lines[: hermes.MAX_CALLS]]
+        return [self._short_call(*each) for each in found]
+
+    def _short_call(self, name: str, parameter: str, argument: str) -> hermes.Call:
+        return typed_call(name, {parameter: argument}, [self._tools[name].schema], guesses=False)
 
     async def _run_all(self, calls: Sequence[hermes.Call]) -> list[Outcome]:
         self.tool_metrics["tool_calls"] += len(calls)

@@ -28,6 +28,7 @@ class ToolError(Exception):
 
 
 ToolResult = tuple[ToolResponse, float | None, dict[str, Any]]
+"""What a tool's `execute` returns: the response, a reward or None, and metrics."""
 
 
 class BaseTool(ABC):

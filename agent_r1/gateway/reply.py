@@ -17,7 +17,7 @@ class ClientReply:
         self.reasoning, self.content = reply.reasoning, reply.visible
         self.calls: list[tuple[str, str]] = []
         if request.takes_calls and reply.is_hermes and hermes.OPEN in reply.visible:
-            self.content, self.calls = hermes.split_reply(reply.visible)
+            self.content, _, self.calls = hermes.parse(reply.visible)
         elif request.takes_calls:
             self.calls = [(call.name, _arguments(call)) for call in reply.calls if call.name]
             self.content = reply.content if self.calls else reply.visible

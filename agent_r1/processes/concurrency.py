@@ -46,6 +46,7 @@ def name_of(function: Any) -> str:
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Await a function, which runs on a thread of its own unless it is async."""
     label = name_of(function)
 
     def blocking() -> Any:
@@ -81,15 +82,19 @@ def waiting_for(label: str) -> Iterator[None]:
 
 async def watched(work: Awaitable[Any], label: str) -> Any:
     """Await users' code. It answers for the time that it blocks the loop, and so do the tasks that it starts."""
-    loop = asyncio.get_running_loop()
-    if loop.get_task_factory() is None:
-        loop.set_task_factory(_make_task)
     outer = _LABEL.get()
     _LABEL.set(label)
     try:
         return await (_Watched(work, label) if isinstance(work, Coroutine) else work)
     finally:
         _LABEL.set(outer)
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    """A loop for episodes, on which the tasks that users' code starts are watched as that code is."""
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(_make_task)
+    return loop
 
 
 def _make_task(loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> asyncio.Task[Any]:
@@ -200,7 +205,7 @@ async def call_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, Any
 @cache
 def own_loop(name: str) -> asyncio.AbstractEventLoop:
     """One of each name for the process, since users' clients belong to the loop that first used them."""
-    loop = asyncio.new_event_loop()
+    loop = new_event_loop()
     threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
     return loop
 

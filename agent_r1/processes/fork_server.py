@@ -44,7 +44,10 @@ class _Child:
 
 
 def serve_forks(control: socket.socket, job: Job) -> None:
-    """Until the client hangs up or the parent dies, and no descendant is left. The process must have one thread."""
+    """Fork a child for each request, until the client hangs up or the parent dies and no descendant is left.
+
+    The process must have one thread.
+    """
     # Collecting would write to, and so copy, every page that the children share.
     gc.freeze()
     _Server(control, job).serve()

@@ -24,11 +24,11 @@ from agent_r1.config.load import to_yaml
 from agent_r1.config.schema import Config, TrainerConfig
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.data.identity import task_key
+from agent_r1.data.migrations import manifest_of_version_1
 from agent_r1.episodes.mistakes import LAST_REPLY
 from agent_r1.errors import Notify, RunError
 from agent_r1.runs.damage import damaged_file, sizes_in
 from agent_r1.runs.manifest import MANIFEST_FILE, TOOL_FORMAT, Manifest, measured_since
-from agent_r1.runs.migrations import manifest_of_version_1
 from agent_r1.trajectory import Episode
 
 FORMAT_VERSION = 2
@@ -92,7 +92,8 @@ class RunFolder:
         if not (self.path / "config.yaml").is_file():
             return None
         stored = Manifest.read(self.path)
-        return manifest_of_version_1(self.path) if stored is None and description["format_version"] == 1 else stored
+        is_version_1 = stored is None and description["format_version"] == 1
+        return Manifest(**manifest_of_version_1(self.path)) if is_version_1 else stored
 
     def require_own_format(self) -> None:
         self._read_description()
@@ -295,6 +296,7 @@ def _score(line: dict[str, Any], pattern: str) -> float | None:
 
 
 def policy_folder(source: Path) -> Path:
+    """The model's folder in a checkpoint, or in a run's newest one."""
     run = RunFolder(source)
     checkpoint = run.checkpoint(steps[-1]) if (steps := run.checkpoint_steps()) else source
     if (checkpoint / POLICY_FOLDER).is_dir() and (file := damaged_file(checkpoint / POLICY_FOLDER, {})):

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from agent_r1.backends.protocols.checkpoint import POLICY_FOLDER
+from agent_r1.data.migrations import first_prompts
 from agent_r1.data.task_split import History
 from agent_r1.runs.folder import RunFolder, run_of
-from agent_r1.runs.migrations import first_prompts
 
 TRAINED_FILE = "trained_tasks.txt"
 

@@ -106,10 +106,10 @@ class Terminal:
                 self._warned_at[finding.name] = step
                 self.warn(f"{finding.problem} {finding.advice}")
 
-    def _sample(self, episode: Episode, was_played: bool) -> None:
+    def _sample(self, episode: Episode, was_sampled: bool) -> None:
         replies = " | ".join(step.model_response for step in episode.policy_steps)
         question = _excerpt(episode.task.instruction or episode.task.id)
-        reward = f"  (reward {episode.reward:.2g})" if was_played else ""
+        reward = f"  (reward {episode.reward:.2g})" if was_sampled else ""
         self.say(f"    {question}  ->  {_excerpt(replies)}{reward}", "dim")
 
     def failures(self, episodes: Sequence[Episode]) -> None:

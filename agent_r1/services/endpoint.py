@@ -22,7 +22,7 @@ class RequestRejected(Exception):
 
 
 class Endpoint:
-    """The key is read from the environment, and goes only into the request's header."""
+    """A model behind OpenAI's API. The key is read from the environment, and goes only into the request's header."""
 
     def __init__(self, base_url: str, model: str, api_key_env: str) -> None:
         if not is_base_url(base_url):

@@ -14,6 +14,7 @@ from typing import Any
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt, wait_exponential
 
+from agent_r1.config.secrets import hide_known
 from agent_r1.errors import RunError
 
 ATTEMPTS = 4
@@ -22,6 +23,7 @@ LONGEST_BACK_OFF_SECONDS = 30
 LONGEST_RETRY_AFTER_SECONDS = 300
 CONNECT_SECONDS = 5
 MAX_REPLY_BYTES = 2**26
+MAX_REFUSAL_BYTES = 2**16
 TOO_MANY_REQUESTS = 429
 OPEN_FILES = 65536
 
@@ -59,7 +61,10 @@ class _NotDelivered(_Interrupted):
 
 @dataclass(frozen=True)
 class ServiceClient:
-    """Each call has its own connection: when a kept one breaks, nobody can tell whether the call arrived."""
+    """A client for a service that takes and gives JSON.
+
+    Each call has its own connection: when a kept one breaks, nobody can tell whether the call arrived.
+    """
 
     url: str
     timeout: float = 60.0
@@ -151,13 +156,12 @@ class ServiceClient:
             raise _Interrupted(f"The call to {address} broke off ({cause}). See the service's log.") from error
         if reply.status < 300:
             return bytes(received)
-        for secret in filter(None, self.headers.values()):
-            received = received.replace(secret.encode(), b"***")
-        raise _refusal(address, reply.status, received, _seconds_in(reply.headers.get("Retry-After", "")))
+        said = hide_known(received[:MAX_REFUSAL_BYTES].decode(errors="replace"), [*filter(None, self.headers.values())])
+        raise _refusal(address, reply.status, said, _seconds_in(reply.headers.get("Retry-After", "")))
 
 
-def _refusal(address: str, status: int, content: bytearray, retry_after: float) -> ServiceError:
-    message = f"{address} answered with status {status}: {' '.join(content[:300].decode(errors='replace').split())}"
+def _refusal(address: str, status: int, said: str, retry_after: float) -> ServiceError:
+    message = f"{address} answered with status {status}: {' '.join(said[:300].split())}"
     if retry_after > LONGEST_RETRY_AFTER_SECONDS:
         return ServiceError(f"{message} It asks for a pause of {retry_after:.0f} s. Try again then.", status)
     if status != TOO_MANY_REQUESTS and status < 500:

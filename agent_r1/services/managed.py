@@ -24,6 +24,8 @@ EXIT_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Service:
+    """A server that a run starts on loopback when it first needs it, and stops at its end."""
+
     name: str
     """What messages call it, as in "the <name> service"."""
     factory: str

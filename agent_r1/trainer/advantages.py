@@ -18,8 +18,6 @@ from agent_r1.trainer.teacher import Teacher, with_stops_merged
 from agent_r1.trajectory import Episode, Step
 
 GAP_STEPS = 64
-DISCOUNTS_BY_STEP = ("gae", "gigpo", "reinforce")
-DISCOUNTS_BY_TOKEN = ("token_gae", "reinforce_plus_plus")
 
 
 @dataclass
@@ -179,13 +177,13 @@ def _trajectories(items: list[TrainingStep], config: AlgorithmConfig) -> list[Re
 
 def _rewarded(items: list[TrainingStep], config: AlgorithmConfig) -> list[RewardedStep]:
     """A charge reaches every reward-to-go undiscounted, or putting off an answer would beat a wrong one now."""
-    steps = []
+    steps, discounts = [], ESTIMATORS.get(config.adv_estimator).discounts
     for item in items:
         rewards, is_last = item.token_rewards.copy(), item is items[-1]
         lost_to_discount = (1 - config.gamma) * item.charge
-        if config.adv_estimator in DISCOUNTS_BY_TOKEN:
+        if discounts == "token":
             rewards[: -1 if is_last else None] += lost_to_discount
-        elif config.adv_estimator in DISCOUNTS_BY_STEP and not is_last:
+        elif discounts == "step" and not is_last:
             rewards[-1] += lost_to_discount
         values = item.critic_row.fields["old_values"] if item.critic_row else None
         steps.append(RewardedStep(rewards, values, item.step.anchor))

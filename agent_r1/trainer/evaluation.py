@@ -15,11 +15,12 @@ from agent_r1.chat.reply import read_reply
 from agent_r1.config.schema import Config
 from agent_r1.config.secrets import without_secrets
 from agent_r1.data.task_split import Split
-from agent_r1.episodes.agent_checks import check_flows
+from agent_r1.episodes.agent_checks import check_agent, check_flows
 from agent_r1.episodes.outcomes import RewardScales
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
+from agent_r1.processes.concurrency import new_event_loop
 from agent_r1.runs.diagnosis import UNFINISHED_ADVICE
 from agent_r1.runs.folder import RunFolder, policy_folder, run_of
 from agent_r1.runs.manifest import Manifest
@@ -60,7 +61,7 @@ def loaded_policy(
         else:
             chat, sampler = load_policy(config, terminal, stack)
             runner = EpisodeRunner(config, chat, sampler, terminal.warn, scorers=scorers, scales=scales)
-        loop = stack.enter_context(asyncio.Runner())
+        loop = stack.enter_context(asyncio.Runner(loop_factory=new_event_loop))
 
         def roll_out(some: Sequence[Task], is_validation: bool) -> list[Episode]:
             def show(done: int, total: int) -> None:
@@ -69,6 +70,22 @@ def loaded_policy(
             return loop.run(runner.run(some, str(config.trainer.seed), is_validation, show))
 
         yield LoadedPolicy(roll_out, chat)
+
+
+def roll_out(config: Config, tasks: list[Task], endpoint: Endpoint | None = None) -> list[Episode]:
+    """Roll out tasks as validation does, with the settings' model or an endpoint, and write no run folder.
+
+    It takes `agent.max_concurrency` tasks at a time, and stops after a round in which more than
+    `trainer.max_failed_share` fail, so that an outage does not fail every task.
+    """
+    terminal, size, episodes = Terminal(), config.actor_rollout_ref.rollout.agent.max_concurrency, []
+    with loaded_policy(config, tasks, terminal, endpoint, check_agent(config)) as model, terminal.progress(0, 1):
+        for start in range(0, len(tasks), size):
+            episodes += (latest := model.roll_out(tasks[start : start + size], True))
+            terminal.say(f"{len({each.task.id for each in episodes if not each.error})} of {len(tasks)} done")
+            if too_many_failed(latest, config.trainer.max_failed_share):
+                break
+    return episodes
 
 
 def with_trained_policy(config: Config, keeps_adapter: bool, is_run: bool = False) -> Config:

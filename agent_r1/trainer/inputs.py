@@ -11,13 +11,13 @@ from agent_r1.config.load import DTYPE
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
 from agent_r1.data.demonstrations import can_roll_out, is_demonstration
+from agent_r1.data.migrations import trained_on_other_tasks
 from agent_r1.data.task_split import Split, split_tasks
 from agent_r1.episodes.agent_checks import check_flows
 from agent_r1.errors import DataError, Notify
 from agent_r1.runs.code import UserCode
 from agent_r1.runs.folder import RunFolder, run_of
 from agent_r1.runs.manifest import Changes, Manifest
-from agent_r1.runs.migrations import trained_on_other_tasks
 from agent_r1.runs.seen_tasks import history_of
 from agent_r1.runs.terminal import Terminal
 from agent_r1.runs.weights import ADAPTER, POLICY, weight_fingerprints

@@ -21,7 +21,7 @@ from agent_r1.data.order import TaskOrder, order_of
 from agent_r1.data.task_split import Split
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import ConfigError
-from agent_r1.processes.concurrency import in_thread
+from agent_r1.processes.concurrency import in_thread, new_event_loop
 from agent_r1.runs.code import UserCode
 from agent_r1.runs.folder import BEST, START_OVER, RunFolder
 from agent_r1.runs.manifest import Changes, Manifest
@@ -123,7 +123,7 @@ def _run(
         trained=_trained_so_far(inputs, order, step),
         folder=folder,
         terminal=terminal,
-        event_loop=stack.enter_context(asyncio.Runner()).get_loop(),
+        event_loop=stack.enter_context(asyncio.Runner(loop_factory=new_event_loop)).get_loop(),
     )
     trainer = Trainer(run)
     stack.enter_context(reporting_status(folder, config, None if only_validates else total_steps))

@@ -1,13 +1,9 @@
 """Rollout schedulers: how rollouts and updates share the time, one after the other or side by side."""
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
-
-import numpy as np
-import torch
 
 from agent_r1.backends.protocols.sampler import Sampler
 from agent_r1.backends.remote_sampler import RemoteSampler
@@ -16,6 +12,7 @@ from agent_r1.episodes.asynchronous import Lookahead, VersionedSampler
 from agent_r1.episodes.mistakes import advice, by_cause
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.errors import RunError
+from agent_r1.processes.seeding import seed_globals
 from agent_r1.registry import load_object
 from agent_r1.runs.reward_scales import RewardScaleLog
 from agent_r1.trainer.metrics import too_many_failed
@@ -82,7 +79,8 @@ class SynchronousScheduler:
     def _collector(self, runner: EpisodeRunner, step: int, phase: str) -> Collect:
         run = self._run
         seed, validating = f"{run.config.trainer.seed}/{step}/{phase}", phase == "validating"
-        _seed_globals(seed)
+        # Seeded for each iteration, they need no place in a checkpoint.
+        seed_globals(seed)
         run.terminal.phase(phase)
 
         def collect(tasks: Sequence[Task]) -> list[Episode]:
@@ -153,10 +151,3 @@ class AsynchronousScheduler(SynchronousScheduler):
 
 def scheduler_of(run: Run) -> SynchronousScheduler:
     return AsynchronousScheduler(run) if run.config.trainer.max_staleness else SynchronousScheduler(run)
-
-
-def _seed_globals(seed: str) -> None:
-    """Users' code may draw from the global generators. Seeded per iteration, they need no place in a checkpoint."""
-    random.seed(seed)
-    np.random.seed(random.getrandbits(32))
-    torch.manual_seed(random.getrandbits(32))

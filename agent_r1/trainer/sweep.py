@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean, stdev
 
-from agent_r1.config.load import choices_in, load_config
+from agent_r1.config.load import MAX_RUNS, choices_in, load_config
 from agent_r1.config.schema import Config
 from agent_r1.data.task_split import VALIDATION_TASKS
 from agent_r1.errors import AgentR1Error, ConfigError, RunError
@@ -16,14 +16,13 @@ from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.naming import run_directory
 from agent_r1.runs.terminal import Terminal, accuracies
 
-MAX_RUNS = 1000
 SEED = "trainer.seed="
 Varied = tuple[str, ...]
 
 
 def sweep_configs(overrides: Sequence[str], conf: str | None) -> dict[Varied, Config]:
     """By the overrides that set it apart. All are read first, so that a typo in the last shows at once."""
-    choices, configs = [choices_in(text, MAX_RUNS) for text in overrides], {}
+    choices, configs = [choices_in(text) for text in overrides], {}
     if math.prod(map(len, choices)) > MAX_RUNS:
         raise ConfigError(f"This sweep has over {MAX_RUNS} runs. Split it.")
     for chosen in product(*choices):

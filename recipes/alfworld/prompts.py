@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from agent_r1 import Message
 from agent_r1.chat import hermes
-from agent_r1.trajectory import Message
 
 COMPACT = "compact"
 """The style of transcript.py."""

@@ -1,7 +1,6 @@
 """The two modes: the whole expression in one reply, or a move per step."""
 
-from agent_r1 import AgentEnvLoop, register_flow
-from agent_r1.flow.base import SingleStepAgentFlow
+from agent_r1 import AgentEnvLoop, SingleStepAgentFlow, register_flow
 from recipes.countdown.env.stepwise import StepwiseCountdown
 from recipes.countdown.puzzles import MAX_NUMBERS
 

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from agent_r1 import Task
-from agent_r1.trajectory import Message
+from agent_r1 import Message, Task
 from recipes.countdown import prompts
 from recipes.countdown.puzzles import Puzzle, moves
 

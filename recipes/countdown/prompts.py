@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from agent_r1.trajectory import Message
+from agent_r1 import Message
 from recipes.countdown.expression import NotAnExpression, evaluate
 from recipes.countdown.puzzles import Puzzle
 

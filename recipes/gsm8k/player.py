@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from agent_r1 import Task
-from agent_r1.chat import hermes
-from agent_r1.trajectory import Message
+from agent_r1 import Message, Task
+from agent_r1.chat.hermes import write_call
 from recipes.gsm8k.reward_fn import final_number
 
 CALCULATION = re.compile(r"<<(.*?)>>")
@@ -18,7 +17,7 @@ def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Messag
         raise ValueError("A demonstration needs the worked solution in `answer`, before its last line '#### <number>'.")
     is_compact, label = recipe["prompt_style"] == "compact", str(task.ground_truth)
     working = "\n".join(CALCULATION.findall(solution)) if is_compact else CALCULATION.sub("", solution).strip()
-    check = f"check[{label}]" if is_compact else hermes.write_call("calc_gsm8k_reward", {"answer": label})
+    check = f"check[{label}]" if is_compact else write_call("calc_gsm8k_reward", {"answer": label})
 
     def player(messages: list[Message]) -> str:
         if is_compact and final_number(working) != final_number(label):

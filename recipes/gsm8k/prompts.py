@@ -1,6 +1,6 @@
 """GSM8K prompts."""
 
-from agent_r1.trajectory import Message
+from agent_r1 import Message
 
 REQUESTS = {
     "single": "Work it out step by step, and end with #### followed by the number.",

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from agent_r1 import BaseTool, ToolError, ToolResponse, register_tool
-from agent_r1.flow.tools import ToolResult
+from agent_r1 import BaseTool, ToolError, ToolResponse, ToolResult, register_tool
 from recipes.gsm8k.reward_fn import compute_score, final_number, in_digits
 
 

@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from agent_r1 import Task
-from agent_r1.chat import hermes
-from agent_r1.trajectory import Message
+from agent_r1 import Message, Task
+from agent_r1.chat.hermes import write_call
 from recipes.hotpotqa.reward_fn import normalize
 
 PASSAGE = re.compile(r"^\[(.+?)\] (.*)", re.MULTILINE)
@@ -27,7 +26,7 @@ def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Messag
         known = [*searched, *(title for title, _ in passages)]
         leads = (name for name in _names(task.instruction, passages) if not any(name in each for each in known))
         searched.add(query := next(leads, task.instruction[:100]))
-        return f"search[{query}]" if is_compact else hermes.write_call("search", {"query": query})
+        return f"search[{query}]" if is_compact else write_call("search", {"query": query})
 
     return player
 

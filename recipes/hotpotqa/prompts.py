@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
+from agent_r1 import Message
 from agent_r1.chat import hermes
-from agent_r1.trajectory import Message
 
 SYSTEM = "You answer questions from Wikipedia passages. A question often needs facts from two or more of them."
 THINKING = {"reasoning": "First say in <analysis></analysis> what the passages show and what is missing. ", "short": ""}

@@ -1,10 +1,9 @@
-"""The flow that plays a query against the paper service and the selector."""
+"""The flow that runs a query against the paper service and the selector."""
 
 from typing import Any
 
-from agent_r1 import AgentEnv, AgentEnvLoop, AgentFlowOutput, register_flow
+from agent_r1 import AgentEnv, AgentEnvLoop, AgentFlowOutput, Message, register_flow
 from agent_r1.chat.hermes import describe_tools
-from agent_r1.trajectory import Message
 from recipes.paper_search.env.compact_env import CompactPaperSearchEnv
 from recipes.paper_search.env.search_env import PaperSearchEnv
 from recipes.paper_search.runtime import connect

@@ -4,10 +4,8 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from agent_r1 import Task
-from agent_r1.chat import hermes
-from agent_r1.trajectory import Message
-from recipes.paper_search.env.compact_env import VERBS
+from agent_r1 import Message, Task
+from agent_r1.chat.hermes import write_call
 
 LISTED = re.compile(r"^\[(\S+)\] (?:\(score [0-9.]+\) )?(.*)", re.MULTILINE)
 FILLER = frozenset(
@@ -19,6 +17,7 @@ FILLER = frozenset(
     """.split()  # noqa: SIM905
 )
 QUERY_WORDS = 10
+PARAMETERS = {"search": "query", "expand": "paper_id"}
 
 
 def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Message]], str]:
@@ -41,7 +40,7 @@ def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Messag
             return "Done."
         verb, argument = call
         is_compact = recipe["prompt_style"] == "compact"
-        return f"{verb}[{argument}]" if is_compact else hermes.write_call(verb, {VERBS[verb][1]: argument})
+        return f"{verb}[{argument}]" if is_compact else write_call(verb, {PARAMETERS[verb]: argument})
 
     return player
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from agent_r1.errors import ConfigError
-from agent_r1.services.http import ATTEMPTS, ServiceClient
+from agent_r1.services.http import ServiceClient
 from agent_r1.services.managed import Service
 from recipes.paper_search.env.corpus import require_corpus
 from recipes.paper_search.env.paper_client import PaperClient
@@ -70,7 +70,7 @@ def _papers(settings: Settings) -> Service:
         # Semantic Scholar has no /health. A search also tries the key.
         health_route="paper/search?query=learning&limit=1" if settings.paper_url else "health",
         headers=_key_header(PAPER_KEY) if settings.paper_url else {},
-        attempts=REMOTE_ATTEMPTS if settings.paper_url else ATTEMPTS,
+        attempts=REMOTE_ATTEMPTS if settings.paper_url else ServiceClient.attempts,
         requests_per_second=settings.paper_requests_per_second or usual_rate,
     )
 

@@ -2,7 +2,7 @@
 
 import re
 
-from agent_r1.trajectory import Message
+from agent_r1 import Message
 
 SYSTEM = "Shop with search[words], click[number], click[option], click[< Prev] and click[Buy Now]."
 RESULT = re.compile(r"^\[(\w+)\] (.*) \| \$([0-9]+)\S*(?: to \S+)?$", re.MULTILINE)

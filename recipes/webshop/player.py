@@ -4,9 +4,8 @@ import re
 from collections.abc import Callable, Generator, Mapping
 from typing import Any
 
-from agent_r1 import Task
-from agent_r1.chat import hermes
-from agent_r1.trajectory import Message
+from agent_r1 import Message, Task
+from agent_r1.chat.hermes import write_call
 from recipes.webshop.compact import OPTIONS
 
 FILLER = re.compile(r"^find me |,? and price lower than .*", re.IGNORECASE)
@@ -28,7 +27,7 @@ def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Messag
             command = next(visit)
         else:
             command = visit.send(shown.rpartition("Current page:\n")[2].partition("\n\nAvailable actions")[0])
-        return command if is_compact else hermes.write_call("env_step", {"command": command})
+        return command if is_compact else write_call("env_step", {"command": command})
 
     return player
 

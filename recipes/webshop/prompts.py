@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from agent_r1 import Message
 from agent_r1.chat import hermes
-from agent_r1.trajectory import Message
 
 SYSTEM = (
     "You shop in an online store, one command at a time. search[words] finds products, and click[label] presses "

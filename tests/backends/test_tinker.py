@@ -21,6 +21,7 @@ from agent_r1.backends.tinker.learner import entropy_estimate
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.keys import ignored_keys
 from agent_r1.errors import ConfigError, RunError
+from agent_r1.model_input import ModelInput
 from agent_r1.trainer.main_agent_ppo import main
 from agent_r1.trainer.update import Updater
 from tests.helpers import tiny
@@ -172,7 +173,9 @@ def test_a_missing_gradient_norm_is_named_once_and_an_infinite_one_ends_the_run(
 def test_replies_keep_the_token_that_ended_them(opened, service, chat):
     def sample(backend, **params):
         backend.sync.push()
-        return asyncio.run(backend.sampler.sample([5, 6, 7], SamplingParams(max_tokens=12, top_k=0, **params)))
+        return asyncio.run(
+            backend.sampler.sample(ModelInput.of([5, 6, 7]), SamplingParams(max_tokens=12, top_k=0, **params))
+        )
 
     with opened() as (backend, _, _):
         whole = sample(backend, seed=2**62 + 1)
@@ -271,7 +274,7 @@ def test_a_service_that_never_answers_is_given_up(opened, service):
         with pytest.raises(RunError, match="no answer within tinker.timeout=0.1 s while scoring"):
             backend.learners.policy.score([make_row([1], [2])])
         with pytest.raises(RunError):
-            asyncio.run(backend.sampler.sample([1], SamplingParams(max_tokens=1)))
+            asyncio.run(backend.sampler.sample(ModelInput.of([1]), SamplingParams(max_tokens=1)))
         with pytest.raises(RunError, match="no answer within tinker.timeout=0.1 s while sampling"):
             backend.sync.release()
 

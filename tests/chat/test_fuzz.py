@@ -104,24 +104,24 @@ def test_any_reply_gives_calls_that_can_be_stored_and_hides_no_earlier_call():
     first = CALL + '{"b": 1}}' + hermes.CLOSE
     pieces = [hermes.OPEN, hermes.CLOSE, CALL, CALL + '{"a":', '"\\ud800"', "NaN", "1e999", "}}", "[", '"']
     for text in texts(pieces, 5000):
-        calls = hermes.parse_calls(text)
+        calls = hermes.parse(text).calls
         assert bool(calls) == (hermes.OPEN in text) and all(is_stored_whole(vars(call)) for call in calls), text
-        assert hermes.parse_calls(first + text) == [hermes.ToolCall("a", {"b": 1}), *calls], text
-        assert is_stored_whole(hermes.join_reply(*hermes.split_reply(text))), text
+        assert hermes.parse(first + text).calls == [hermes.ToolCall("a", {"b": 1}), *calls], text
+        assert is_stored_whole(hermes.join_reply(*hermes.parse(text)[::2])), text
 
 
 def test_a_reply_that_was_joined_splits_into_its_parts():
     rng = random.Random(0)
     for _ in range(500):
         calls = [(rng.choice("aé"), json.dumps(json_object(rng))) for _ in range(rng.randrange(3))]
-        assert hermes.split_reply(hermes.join_reply("Hm.", calls)) == ("Hm.", calls)
+        assert hermes.parse(hermes.join_reply("Hm.", calls))[::2] == ("Hm.", calls)
 
 
 @pytest.mark.parametrize("depth", [hermes.MAX_NESTING - 2, hermes.MAX_NESTING - 1, 900, 100_000])
 def test_nesting_is_taken_up_to_the_limit(depth):
     nested, fits = "[" * depth + "]" * depth, depth + 2 <= hermes.MAX_NESTING
     text = f'{hermes.OPEN}{{"arguments": {{"a": {nested}}}, "name": "a"}}'
-    assert isinstance(hermes.parse_calls(text)[0], hermes.ToolCall) == bool(hermes.split_reply(text)[1]) == fits
+    assert isinstance(hermes.parse(text).calls[0], hermes.ToolCall) == bool(hermes.parse(text).spelled) == fits
     assert is_served(f'{{"messages": [{{"role": "user"}}], "metadata": {{"anchor": {nested}}}}}'.encode()) == fits
 
 

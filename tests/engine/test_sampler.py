@@ -6,12 +6,11 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.engine import cpu_tuning, kv_pool
 from agent_r1.engine.engines import TreeEngine
 from agent_r1.errors import RunError
 from tests.helpers import tiny
-from tests.helpers.engine import assert_plain_logprobs, make_sampler, sample_all
+from tests.helpers.engine import ask, assert_plain_logprobs, make_sampler, sample_all
 from tests.helpers.families import FAMILIES
 from tests.helpers.tiny import branching_pairs
 
@@ -140,11 +139,11 @@ def test_requests_that_trickle_in_share_their_passes(monkeypatch):
 
         async def one_arrives(seconds):
             if seconds and late:
-                tasks.append(asyncio.create_task(sampler.sample(late.pop(), SamplingParams(max_tokens=1))))
+                tasks.append(asyncio.create_task(ask(sampler, late.pop(), max_tokens=1)))
             await sleep(0)
 
         monkeypatch.setattr(asyncio, "sleep", one_arrives)
-        await sampler.sample(PROMPT, SamplingParams(max_tokens=1))
+        await ask(sampler, PROMPT, max_tokens=1)
         return await asyncio.gather(*tasks)
 
     assert len(asyncio.run(trickle())) == 2 and len(steps) == 1
@@ -154,10 +153,10 @@ def test_requests_join_and_leave_while_others_decode():
     sampler = make_sampler(tiny.make_model())
 
     async def scenario():
-        long = asyncio.create_task(sampler.sample(PROMPT, SamplingParams(max_tokens=100)))
-        abandoned = asyncio.create_task(sampler.sample([8], SamplingParams(max_tokens=3000)))
+        long = asyncio.create_task(ask(sampler, PROMPT, max_tokens=100))
+        abandoned = asyncio.create_task(ask(sampler, [8], max_tokens=3000))
         for turn in range(3):
-            await sampler.sample([turn + 1], SamplingParams(max_tokens=2))
+            await ask(sampler, [turn + 1], max_tokens=2)
             assert not long.done()
         abandoned.cancel()
         return await long

@@ -69,10 +69,10 @@ def test_each_reward_sits_on_its_own_tokens_and_an_extra_call_is_reported(chat):
     class InReverse(ScriptedSampler):
         second_done = asyncio.Event()
 
-        async def sample(self, prompt_ids, params):
-            if "first" in self.chat.decode(prompt_ids):
+        async def sample(self, prompt, params):
+            if "first" in self.chat.decode(prompt.array):
                 await self.second_done.wait()
-            return await super().sample(prompt_ids, params)
+            return await super().sample(prompt, params)
 
     async def flow(task, config):
         client = config.async_client()

@@ -129,7 +129,7 @@ def test_stock_templates_teach_the_hermes_format_once(stock_template, template, 
 
 def test_an_argument_may_contain_the_tags():
     text = "</tool_call><tool_call>"
-    assert hermes.parse_calls(tool_call("say", text=text)) == [hermes.ToolCall("say", {"text": text})]
+    assert hermes.parse(tool_call("say", text=text)).calls == [hermes.ToolCall("say", {"text": text})]
 
 
 def test_the_parser_takes_any_text():
@@ -151,4 +151,4 @@ def test_the_parser_takes_any_text():
     rng = random.Random(0)
     for _ in range(2000):
         text = "".join(rng.choices(pieces, k=rng.randrange(12)))
-        assert bool(hermes.parse_calls(text)) == ("<tool_call>" in text)
+        assert bool(hermes.parse(text).calls) == ("<tool_call>" in text)

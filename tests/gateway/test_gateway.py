@@ -211,8 +211,8 @@ def test_a_broken_model_fails_the_episode_even_if_the_flow_carries_on(chat):
 
 def test_a_reply_that_the_client_gave_up_on_is_not_trained(chat):
     class FirstHangs(ScriptedSampler):
-        async def sample(self, prompt_ids, params):
-            sample = await super().sample(prompt_ids, params)
+        async def sample(self, prompt, params):
+            sample = await super().sample(prompt, params)
             return sample if len(self.prompts) > 1 else await asyncio.Future()
 
     def flow(task, config):
@@ -251,10 +251,10 @@ def test_256_episodes_at_once_with_no_call_lost_or_misfiled(chat, style):
     class Shuffling(ScriptedSampler):
         arrived = asyncio.Barrier(256)
 
-        async def sample(self, prompt_ids, params):
+        async def sample(self, prompt, params):
             await self.arrived.wait()
             await asyncio.sleep(random.Random(params.seed).random() / 50)
-            return await super().sample(prompt_ids, params)
+            return await super().sample(prompt, params)
 
     async def async_flow(task, config):
         client = config.async_client()

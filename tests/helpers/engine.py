@@ -16,6 +16,7 @@ from agent_r1.engine.engine_choice import engine_without_tree
 from agent_r1.engine.engines import TreeEngine
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.sampler import LocalSampler
+from agent_r1.model_input import ModelInput
 from tests.helpers import tiny
 from tests.helpers.support import make_row
 
@@ -30,9 +31,13 @@ def make_sampler(
     return LocalSampler(engine, eos_ids, decode, ThreadPoolExecutor(1))
 
 
+def ask(sampler, ids, **params):
+    return sampler.sample(ModelInput.of(ids), SamplingParams(**params))
+
+
 def sample_all(sampler, prompts, **params):
     async def gather():
-        requests = (sampler.sample(each, SamplingParams(seed=seed, **params)) for seed, each in enumerate(prompts))
+        requests = (ask(sampler, each, seed=seed, **params) for seed, each in enumerate(prompts))
         return await asyncio.gather(*requests)
 
     return asyncio.run(gather())

@@ -7,11 +7,11 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from agent_r1 import Task, load_config
-from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.backends.protocols.sampler import Sample
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.flow.base import FLOWS
 from agent_r1.flow.evaluators import EVALUATORS
+from agent_r1.processes.concurrency import new_event_loop
 from agent_r1.registry import load_module
 
 
@@ -38,6 +38,9 @@ def read_rollouts(folder, name):
 
 
 def make_row(prompt, response, **fields):
+    # Imported here, since each worker process that runs a test's function imports this file, and torch takes seconds.
+    from agent_r1.backends.protocols.learner import TrainingSample
+
     targets = len(prompt) + np.arange(len(response))
     return TrainingSample(
         np.array([*prompt, *response]), targets, {k: np.full(len(response), v) for k, v in fields.items()}
@@ -58,8 +61,8 @@ class ScriptedSampler:
         self.policy = policy if callable(policy) else lambda prompt, replies=iter(policy): next(replies)  # noqa: B008
         self.prompts = []
 
-    async def sample(self, prompt_ids, params):
-        self.prompts.append(self.chat.decode(prompt_ids, keep_special=True))
+    async def sample(self, prompt, params):
+        self.prompts.append(self.chat.decode(prompt.array, keep_special=True))
         reply = self.policy(self.prompts[-1])
         ids = [*(self.chat.encode(reply) if isinstance(reply, str) else reply), self.chat.tokenizer.eos_token_id]
         kept = ids[: params.max_tokens]
@@ -72,7 +75,8 @@ def play(chat, policy, tasks, *overrides, is_validation=False):
     for module in config.imports:
         load_module(module)
     sampler = policy if isinstance(policy, ScriptedSampler) else ScriptedSampler(chat, policy)
-    return asyncio.run(EpisodeRunner(config, chat, sampler).run(tasks, is_validation=is_validation)), sampler.prompts
+    with asyncio.Runner(loop_factory=new_event_loop) as loop:
+        return loop.run(EpisodeRunner(config, chat, sampler).run(tasks, is_validation=is_validation)), sampler.prompts
 
 
 def registered(registry, entry):

@@ -4,11 +4,14 @@ A block after "`name`:" is saved under that name. The commands of a `bash` block
 or other hardware, so its training commands, like those of the READMEs, only have to compose.
 """
 
+import ast
 import re
 import shlex
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from urllib.request import urlopen
 
 import pytest
@@ -19,6 +22,7 @@ from tests.helpers.support import ROOT, expand, read_metrics
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 READMES = [ROOT / "README.md", *sorted(ROOT.glob("recipes/*/README.md"))]
+PUBLIC = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE))
 NAMED_BLOCK = re.compile(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", re.DOTALL)
 
 
@@ -102,4 +106,24 @@ def test_the_site_builds_with_every_link_sound_and_every_export_described(tmp_pa
     assert built.returncode == 0, built.stderr
     entries = (tmp_path / "docs/api/index.html").read_text().split('<h3 id="')[1:]
     described = {entry.partition('"')[0] for entry in entries if "<p>" in entry.partition("<h4")[0]}
-    assert described == {f"{module.__name__}.{name}" for module in (agent_r1, algorithms) for name in module.__all__}
+    exported = {f"{module.__name__}.{name}" for module in (agent_r1, algorithms) for name in module.__all__}
+    assert described == PUBLIC >= exported
+
+
+def core_names(source):
+    """The full names of what it imports from the core, or takes from a module of the core."""
+    nodes = list(ast.walk(ast.parse(source)))
+    imports = [node for node in nodes if isinstance(node, ast.ImportFrom) and node.module.startswith("agent_r1")]
+    for module, name in ((node.module, each.name) for node in imports for each in node.names):
+        if isinstance(getattr(import_module(module), name, sys), ModuleType):
+            taken = (node for node in nodes if isinstance(node, ast.Attribute) and ast.unparse(node.value) == name)
+            yield from (f"{module}.{name}.{node.attr}" for node in taken)
+        else:
+            yield f"{module}.{name}"
+
+
+def test_recipes_and_examples_import_only_public_names():
+    files = {*ROOT.glob("recipes/*/**/*.py"), *ROOT.glob("examples/**/*.py")}
+    used = {name for file in files for name in core_names(file.read_text())}
+    assert "agent_r1.chat.hermes.write_call" in used
+    assert used - PUBLIC == set()

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from agent_r1.backends import choice, remote_sampler
 from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.errors import RunError, SamplerFailure
+from agent_r1.model_input import ModelInput
 from tests.helpers import tiny
 from tests.helpers.support import configure, make_row
 
@@ -39,7 +40,9 @@ def awake(engine):
 
 def sample(backend, prompts, **changes):
     async def together():
-        return await asyncio.gather(*(backend.sampler.sample(each, replace(PARAMS, **changes)) for each in prompts))
+        return await asyncio.gather(
+            *(backend.sampler.sample(ModelInput.of(each), replace(PARAMS, **changes)) for each in prompts)
+        )
 
     return asyncio.run(together())
 
@@ -104,7 +107,7 @@ def test_the_history_budget_knows_the_cache(engine):
 def test_a_cancelled_request_leaves_the_engine(awake, route):
     async def cancel_once_running():
         long = replace(PARAMS, max_tokens=3500, temperature=0)
-        requests = [asyncio.ensure_future(awake.sampler.sample(prompt, long)) for prompt in PROMPTS]
+        requests = [asyncio.ensure_future(awake.sampler.sample(ModelInput.of(prompt), long)) for prompt in PROMPTS]
         while not await asyncio.to_thread(running_requests, awake, route):
             assert not all(request.done() for request in requests)
         for request in requests:
@@ -112,7 +115,7 @@ def test_a_cancelled_request_leaves_the_engine(awake, route):
         # Ray repeats a cancellation that overtook its request only after two seconds. The wait is counted in short
         # replies, which replies of 3,500 tokens would outlast on a machine of any speed.
         for replies in range(1, 61):
-            await awake.sampler.sample(PROMPTS[0], PARAMS)
+            await awake.sampler.sample(ModelInput.of(PROMPTS[0]), PARAMS)
             running = await asyncio.to_thread(running_requests, awake, route)
             if replies >= 3 and not running:
                 break

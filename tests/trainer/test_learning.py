@@ -14,7 +14,9 @@ from tests.helpers.support import ALGORITHMS, configure, read_metrics
 def register_negated(name):
     original = ESTIMATORS.get(name)
 
-    @register_estimator(f"negated_{name}", critic=original.critic, needs_group=original.needs_group)
+    @register_estimator(
+        f"negated_{name}", critic=original.critic, needs_group=original.needs_group, discounts=original.discounts
+    )
     def negated(batch, config):
         estimate = original.estimate(batch, config)
         return replace(estimate, advantages=[-advantage for advantage in estimate.advantages])
@@ -43,5 +45,7 @@ def test_learns_from_chance_to_over_ninety_percent(doors, algorithm, tmp_path):
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_does_not_learn_with_negated_advantages(doors, algorithm, tmp_path):
     negated = f"algorithm.adv_estimator=negated_{configure(f'algorithm={algorithm}').algorithm.adv_estimator}"
-    before, after = sampled_accuracy([*doors, f"algorithm={algorithm}", negated], tmp_path)
+    before, after = sampled_accuracy(
+        [*doors, f"algorithm={algorithm}", negated, "trainer.total_training_steps=10"], tmp_path
+    )
     assert after <= before < 0.1

@@ -138,7 +138,7 @@ def test_histories_that_outgrow_the_cache_are_not_computed_over_and_over(tiny_ru
 def test_a_hybrid_model_trains_on_plain_rows_and_says_so(tiny_run, tmp_path, capsys):
     model = tiny.save_model(tmp_path / "model", "lfm2", layer_types=["conv", "full_attention"])
     folder = train(configure(*tiny_run, f"model.path={model}"))
-    assert "plain rows" in capsys.readouterr().out
+    assert "separate sequences" in capsys.readouterr().out
     assert_sampled_by(AutoModelForCausalLM.from_pretrained(model), read_rollouts(folder, "train_000001"))
 
 

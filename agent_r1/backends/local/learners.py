@@ -47,7 +47,7 @@ class LocalLearners:
         config = self._config
         torch.manual_seed(config.trainer.seed)
         model = config.actor_rollout_ref.model
-        runner = self._load_network(model.path, model.enable_gradient_checkpointing, "policy")
+        runner = self._load_runner(model.path, model.enable_gradient_checkpointing, "policy")
         self._adapter = choose_trainable(runner.model, model)
         self.policy = LocalLearner(runner, config.actor_rollout_ref.actor.optim, self._run)
         self.critic = self._load_critic() if with_critic else None
@@ -56,15 +56,17 @@ class LocalLearners:
         if config.needs_reference and model.lora_adapter_path:
             self._starting_adapter = {name: weight.detach().clone() for name, weight in runner.trainable().items()}
         if config.needs_reference and self._adapter is None:
-            self._reference = self._load_network(model.path, False, None)
+            self._reference = self._load_runner(model.path, False, None)
             self._reference.model.requires_grad_(False)
 
-    def _load_network(self, path: str, checkpointing: bool, role: str | None) -> ModelRunner:
+    def _load_runner(self, path: str, checkpointing: bool, role: str | None) -> ModelRunner:
         settings = self._config.actor_rollout_ref
         model = load_model(path, self._config.trainer.device, settings.model.trust_remote_code)
         obstacle = enable_tree(model, self._max_length) if settings.model.use_prefix_tree else "use_prefix_tree is off"
         if obstacle and role:
-            self._notify(f"The {role} takes plain rows, which is slower than a prefix tree, because {obstacle}.")
+            self._notify(
+                f"The {role} takes separate sequences, which is slower than a prefix tree, because {obstacle}."
+            )
         speed_up_training(model)
         if checkpointing:
             enable_gradient_checkpointing(model)
@@ -81,7 +83,7 @@ class LocalLearners:
         model, critic = self._config.actor_rollout_ref.model, self._config.critic
         checkpointing = critic.model.enable_gradient_checkpointing
         checkpointing = model.enable_gradient_checkpointing if checkpointing is None else checkpointing
-        runner = self._load_network(critic.model.path or model.path, checkpointing, "critic")
+        runner = self._load_runner(critic.model.path or model.path, checkpointing, "critic")
         choose_trainable(runner.model, model.model_copy(update={"lora_adapter_path": None}))
         unused_head = runner.model.get_output_embeddings()
         if unused_head.weight is not runner.model.get_input_embeddings().weight:

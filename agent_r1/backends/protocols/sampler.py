@@ -1,8 +1,10 @@
-"""The sampler protocol: ids in, ids and log-probs out."""
+"""The sampler protocol: a prompt in, ids and log-probs out."""
 
 import math
-from dataclasses import asdict, dataclass
-from typing import Any, Literal, Protocol, SupportsInt
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from agent_r1.model_input import ModelInput
 
 FinishReason = Literal["stop", "length"]
 
@@ -21,7 +23,7 @@ class SamplingParams:
     """Requests of one episode go to one replica, which has their history cached."""
 
     def for_flows(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name not in ("seed", "episode")}
+        return {name: value for name, value in vars(self).items() if name not in ("seed", "episode")}
 
     def __post_init__(self) -> None:
         """Plain Python numbers only: a float for a count hangs vLLM, and it cannot send numpy's."""
@@ -37,7 +39,7 @@ class SamplingParams:
 
 
 def whole_number(value: Any, name: str) -> int:
-    if not isinstance(value, SupportsInt) or not math.isfinite(value) or int(value) != value:  # type: ignore[arg-type]
+    if not hasattr(value, "__int__") or not math.isfinite(value) or int(value) != value:
         raise ValueError(f"{name} must be a whole number, not {value!r:.40}.")
     return int(value)
 
@@ -60,4 +62,4 @@ class Sampler(Protocol):
     def cache_tokens(self) -> int:
         """How many computed tokens it can keep for later requests."""
 
-    async def sample(self, prompt_ids: list[int], params: SamplingParams) -> Sample: ...
+    async def sample(self, prompt: ModelInput, params: SamplingParams) -> Sample: ...

@@ -10,8 +10,7 @@ from verl.utils.tensordict_utils import get_tensordict
 
 from agent_r1.backends.merging import MergedRow
 from agent_r1.backends.protocols.learner import Loss, TokenBatch
-from agent_r1.backends.verl.rows import TreeRow, filled
-from agent_r1.backends.verl.tree_pass import COLUMNS
+from agent_r1.backends.verl.rows import COLUMNS, TreeRow, filled
 
 OUR_NAMES = {"log_probs": "logprobs", "entropy": "entropy", "values": "values"}
 
@@ -26,7 +25,8 @@ class Batch:
         micro_batch_size = 1 if are_trees else micro_batch_size
         self._rows = filled(rows, micro_batch_size or 1)
         if are_trees:
-            columns = {name: [getattr(row, own) for row in self._rows] for name, own in COLUMNS.items()}
+            trees = [row.tree for row in self._rows if isinstance(row, TreeRow)]
+            columns = {name: [getattr(tree, own) for tree in trees] for name, own in COLUMNS.items()}
         else:
             tokens = [row.tokens for row in self._rows]
             columns = {"input_ids": tokens, "position_ids": [np.arange(len(each)) for each in tokens]}

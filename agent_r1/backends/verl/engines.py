@@ -15,11 +15,14 @@ from verl.utils.transformers_compat import drop_tied_target_keys
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
+from agent_r1.backends.verl.batches import OUR_NAMES
 from agent_r1.backends.verl.cluster import ENGINE_VENDOR
-from agent_r1.backends.verl.tree_pass import COLUMNS, TreePass, switch_to_tree
+from agent_r1.backends.verl.rows import COLUMNS
+from agent_r1.backends.verl.tree_forward import TreeForward, switch_to_tree
 from agent_r1.engine.adapters import load_adapter
 from agent_r1.engine.model_traits import packing_obstacle
 from agent_r1.engine.models import freeze_all_but
+from agent_r1.engine.tree_pass import TreeBatch
 from agent_r1.errors import RunError
 
 WHERE = {"backend": "fsdp2", "device": ["cuda", "cpu"], "vendor": ENGINE_VENDOR}
@@ -59,10 +62,13 @@ class PolicyEngine(FSDPEngineWithLMHead):
         module = super()._build_module()
         if self.overrides.train_only and not self.model_config.lora_rank:
             freeze_all_but(module, self.overrides.train_only)
+        value_head = _value_head(module) if self.gives_values else None
         self.tree_obstacle = self._obstacle_in_settings() or switch_to_tree(
-            module, self.overrides.max_length, self.gives_values
+            module, self.overrides.max_length, value_head
         )
         self.packs_rows = self.use_remove_padding and self._may_pack(module)
+        if not self.tree_obstacle:
+            self._tree_forward = TreeForward(module, value_head)
         return module
 
     def _may_pack(self, module: Any) -> bool:
@@ -89,14 +95,16 @@ class PolicyEngine(FSDPEngineWithLMHead):
     def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], Any]:
         if self.tree_obstacle:
             return super().prepare_model_inputs(micro_batch)
-        tree = TreePass({name: micro_batch[name].values() for name in COLUMNS}, self.gives_values)
-        return tree.inputs(), tree
+        tree = TreeBatch(**{own: micro_batch[name].values().cpu().numpy() for name, own in COLUMNS.items()})
+        return {"run": self._tree_forward.of(tree, micro_batch["temperature"], micro_batch["labels"].device)}, None
 
     def prepare_model_outputs(self, output: Any, output_args: Any, micro_batch: Any, logits_processor_func: Any) -> Any:
         if self.tree_obstacle:
             return super().prepare_model_outputs(output, output_args, micro_batch, logits_processor_func)
         with_entropy = get_non_tensor_data(micro_batch, "calculate_entropy", False)
-        outputs = output_args.outputs(output.logits, micro_batch["temperature"], with_entropy)
+        outputs = {name: output[ours] for name, ours in OUR_NAMES.items() if ours in output}
+        if not with_entropy:
+            outputs.pop("entropy", None)
         offsets = micro_batch["labels"].offsets()
         return {name: torch.nested.nested_tensor_from_jagged(each, offsets) for name, each in outputs.items()}
 
@@ -138,7 +146,7 @@ class CriticEngine(PolicyEngine, FSDPEngineWithValueHead):
         self.model_config.model_type = "language_model"
         module = super()._build_module()
         self.model_config.model_type = "value_model"
-        for weight in _head(module):
+        for weight in _value_head(module).parameters():
             torch.nn.init.zeros_(weight).requires_grad_()
         return module
 
@@ -151,5 +159,6 @@ class CriticEngine(PolicyEngine, FSDPEngineWithValueHead):
         return module
 
 
-def _head(module: Any) -> list[torch.nn.Parameter]:
-    return [weight for child in module.children() if child is not module.base_model for weight in child.parameters()]
+def _value_head(module: Any) -> torch.nn.Module:
+    (head,) = (child for child in module.children() if child is not module.base_model and list(child.parameters()))
+    return head

@@ -1,6 +1,5 @@
 """Sharing steps out among verl's ranks, as prefix trees or as sequences."""
 
-import sys
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,32 +10,26 @@ import numpy as np
 from agent_r1.backends.merging import MergedRow
 from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.engine.chains import chains, shared_length
-from agent_r1.engine.tree import pack
+from agent_r1.engine.tree_pass import TreeBatch, inputs_of
 
-
-def _inputs(rows: Sequence[TrainingSample]) -> list[np.ndarray]:
-    return [row.tokens[: row.targets[-1]] for row in rows]
+COLUMNS = {"input_ids": "tokens", "position_ids": "positions"} | {
+    name: name for name in ("subtree_ends", "labels", "predictors")
+}
+"""A tree's arrays, by their names in verl's batch."""
 
 
 @dataclass(frozen=True)
 class TreeRow(MergedRow):
-    """One pass. A fork has several next tokens, so `labels` lists them, and a step's targets index that list."""
+    """One pass. A step's targets index the tree's labels."""
 
-    positions: np.ndarray
-    subtree_ends: np.ndarray
-    labels: np.ndarray
-    predictors: np.ndarray
-    """The node that predicts each label."""
+    tree: TreeBatch
 
     @classmethod
     def of(cls, steps: dict[int, TrainingSample]) -> "TreeRow":
-        rows = list(steps.values())
-        (tree,) = pack(_inputs(rows), sys.maxsize)
-        labels = np.concatenate([row.tokens[row.targets] for row in rows])
-        predictors = np.concatenate([tree.paths[number][row.targets - 1] for number, row in enumerate(rows)])
-        spans = pairwise(np.cumsum([0, *(len(row.targets) for row in rows)]))
-        own = {index: TrainingSample(labels, np.arange(*next(spans)), row.fields) for index, row in steps.items()}
-        return cls(tree.tokens, own, tree.positions, tree.subtree_ends, labels, predictors)
+        tree = TreeBatch.of(list(steps.values()))
+        spans = pairwise(np.cumsum([0, *(len(row.targets) for row in steps.values())]))
+        own = {index: TrainingSample(tree.labels, np.arange(*next(spans)), row.fields) for index, row in steps.items()}
+        return cls(tree.tokens, own, tree)
 
 
 FILLER = MergedRow(np.zeros(2, dtype=np.int32), {})
@@ -45,7 +38,7 @@ TREE_FILLER = replace(TreeRow.of({0: TrainingSample(np.zeros(3, dtype=np.int32),
 
 def trees(rows: Sequence[TrainingSample], ranks: int, max_tokens: int, max_leaves: int | None = None) -> list[TreeRow]:
     """As few rounds of passes as the limit allows, and even trees, since a round lasts as long as its largest."""
-    inputs = _inputs(rows)
+    inputs = inputs_of(rows)
     found = list(chains(inputs))
     leaves = [inputs[chain[-1]] for chain in found]
     shared = [0, *(shared_length(*pair) for pair in pairwise(leaves))]

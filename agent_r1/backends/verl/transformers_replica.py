@@ -21,6 +21,7 @@ from agent_r1.engine.engines import TreeEngine
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.models import auto_class, load_model
 from agent_r1.engine.sampler import LocalSampler
+from agent_r1.model_input import ModelInput
 
 CACHED_ROWS = 64
 CACHE_BYTES_WITHOUT_TREE = 4e9
@@ -41,11 +42,11 @@ class Server:
         else:
             self._model = load_model(path, device, trust_remote_code)
         uses_tree = enable_tree(self._model, config.max_model_len) is None
-        network = ModelRunner(self._model, uses_tree, config.max_num_batched_tokens, dtype=getattr(torch, config.dtype))
+        runner = ModelRunner(self._model, uses_tree, config.max_num_batched_tokens, dtype=getattr(torch, config.dtype))
         self.engine = (
-            TreeEngine(network, CACHED_ROWS * config.max_model_len)
+            TreeEngine(runner, CACHED_ROWS * config.max_model_len)
             if uses_tree
-            else engine_without_tree(network, CACHE_BYTES_WITHOUT_TREE)
+            else engine_without_tree(runner, CACHE_BYTES_WITHOUT_TREE)
         )
         self._tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=trust_remote_code)
         self._executor = ThreadPoolExecutor(1, "torch")
@@ -61,7 +62,8 @@ class Server:
             eos_ids = sampling_params["stop_token_ids"]
             self._sampler = LocalSampler(self.engine, eos_ids, self._tokenizer.decode, self._executor)
         same = {name: sampling_params[name] for name in ("max_tokens", "temperature", "top_p", "top_k", "seed")}
-        sample = await self._sampler.sample(prompt_ids, SamplingParams(**same, stop=tuple(sampling_params["stop"])))
+        params = SamplingParams(**same, stop=tuple(sampling_params["stop"]))
+        sample = await self._sampler.sample(ModelInput.of(prompt_ids), params)
         return TokenOutput(
             token_ids=sample.token_ids,
             log_probs=sample.logprobs,

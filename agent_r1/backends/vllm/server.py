@@ -24,6 +24,7 @@ from agent_r1.backends.vllm.settings import ROLLOUT, check_heads, sampling_argum
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, RunError
+from agent_r1.model_input import ModelInput
 from agent_r1.services.http import ServiceClient, ServiceError, allow_many_connections
 
 WEIGHTS_FOLDER = ".vllm-weights"
@@ -135,7 +136,9 @@ class FolderSync:
         rollout, prompt = self._config.actor_rollout_ref.rollout, [1]
         length = min(TRIAL_TOKENS, self._config.data.max_response_length)
         reply = asyncio.run(
-            self._sampler.sample(prompt, SamplingParams(max_tokens=length, temperature=rollout.temperature))
+            self._sampler.sample(
+                ModelInput.of(prompt), SamplingParams(max_tokens=length, temperature=rollout.temperature)
+            )
         )
         row = TrainingSample(np.array(prompt + reply.token_ids), 1 + np.arange(len(reply.token_ids)), {})
         if (gap := np.abs(self._learners.policy.score([row])[0] - reply.logprobs).mean()) > ANOTHER_MODELS_GAP:

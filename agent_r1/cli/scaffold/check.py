@@ -16,6 +16,7 @@ from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import RunError
+from agent_r1.model_input import ModelInput
 from agent_r1.runs.diagnosis import diagnose
 from agent_r1.runs.terminal import Terminal
 from agent_r1.trainer.evaluation import loaded_policy
@@ -69,7 +70,7 @@ class _FixedReply:
     def say(self, chat: ChatFormat, reply: str) -> None:
         self._ids = [*chat.encode(reply), min(chat.eos_ids)]
 
-    async def sample(self, prompt_ids: list[int], params: SamplingParams) -> Sample:
+    async def sample(self, prompt: ModelInput, params: SamplingParams) -> Sample:
         ids = self._ids[: params.max_tokens]
         return Sample(ids, [0.0] * len(ids), "stop" if ids == self._ids else "length")
 

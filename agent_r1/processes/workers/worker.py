@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import pickle
-import random
 import resource
 import signal
 import socket
@@ -11,8 +10,7 @@ import sys
 from functools import cached_property
 from typing import Any, TypeVar
 
-import numpy as np
-
+from agent_r1.processes.seeding import seed_globals
 from agent_r1.processes.tree import has_zombies
 from agent_r1.processes.workers.shared import Copies, adopt_surroundings
 from agent_r1.processes.workers.wire import LENGTH, Call, Limit, Outcome, Question, frame, loads
@@ -59,7 +57,8 @@ class Worker:
         function, watched = loads(call.pickled, call.label, self.copies.load(call.label, call.shared or ()))
         self.copies.watch(watched)
         if call.seed is not None:
-            _seed_globals(call.seed)
+            # Or the draws would depend on which worker took the call, and every fork would repeat numpy's.
+            seed_globals(call.seed)
         # Only now, so that a tool's time does not include importing it.
         self.tell(Limit(call.seconds))
         try:
@@ -98,11 +97,3 @@ def built_once(name: str, built: T) -> T:
     if this_worker().checks_state:
         this_worker().copies.keep(name, built)
     return built
-
-
-def _seed_globals(seed: str) -> None:
-    """Or the draws would depend on which worker took the call, and every fork would repeat numpy's."""
-    random.seed(seed)
-    np.random.seed(random.getrandbits(32))
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(random.getrandbits(32))

@@ -5,8 +5,8 @@ from collections import Counter
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
-from agent_r1.data.demonstrations import DEMONSTRATION, from_conversation
 from agent_r1.data.layouts import VERL_COLUMNS, structured_cell
+from agent_r1.data.messages import prompt_messages
 from agent_r1.data.tables import Record, iter_rows, read_rows
 from agent_r1.data.tasks import require_columns, row_errors
 from agent_r1.errors import DataError
@@ -62,10 +62,7 @@ def _trial(game: str) -> tuple[str, ...]:
 
 def _recording(row: Record) -> Recording:
     given = structured_cell(row, "conversations", list, "a list of {from, value}")
-    # The reader keeps what comes before a reply, and the game has the last word.
-    shown = from_conversation({"conversations": [*given, {"from": "gpt", "value": ""}]})
-    messages = shown[DEMONSTRATION][-1].messages if shown else []
-    turns = [message for message in messages if message["role"] != "system"]
+    turns = [message for message in prompt_messages(given, "conversations") if message["role"] != "system"]
     if [turn["role"] for turn in turns] != ["user", *["assistant", "user"] * max(1, len(turns) // 2)]:
         raise ValueError("it must begin with the game's opening, and then give each command and the game's answer.")
     texts = [turn["content"].strip() for turn in turns]

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from agent_r1.chat import hermes
-from agent_r1.trajectory import Message, Task
+from agent_r1 import Message, Task
+from agent_r1.chat.hermes import write_call
 from recipes.alfworld import transcript
 from recipes.alfworld.demonstrations.goals import Goal
 from recipes.alfworld.demonstrations.priors import training_priors
@@ -47,6 +47,6 @@ def demonstrate(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Message
 
     def player(messages: list[Message]) -> str:
         command = next_command(messages[-1]["content"])
-        return command if is_compact else hermes.write_call("env_step", {"command": command})
+        return command if is_compact else write_call("env_step", {"command": command})
 
     return player

@@ -5,10 +5,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from agent_r1 import Action, Observation
+from agent_r1 import Action, CommandEnv, Observation, Transition
 from agent_r1.errors import ConfigError, install_advice
-from agent_r1.flow.command_env import CommandEnv
-from agent_r1.flow.environment import Transition
 from recipes.alfworld.env.games import find_game
 from recipes.alfworld.env.pool import Limits, shared_pool
 from recipes.alfworld.env.scene import Playable

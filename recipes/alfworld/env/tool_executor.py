@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from agent_r1 import BaseTool, ToolResponse
-from agent_r1.flow.tools import ToolResult
+from agent_r1 import BaseTool, ToolResponse, ToolResult
 from recipes.alfworld.env.scene import Playable
 
 MAX_COMMAND_CHARACTERS = 100

@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from agent_r1 import Action, Observation
-from agent_r1.chat.reply import read_reply
-from agent_r1.trajectory import Message
+from agent_r1 import Action, Message, Observation, read_reply
 from recipes.alfworld import transcript
 from recipes.alfworld.demonstrations.recordings import find_recording
 from recipes.alfworld.env.alfworld_wrapper import AlfworldEnv

@@ -3,8 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from agent_r1 import Action, AgentEnv, Observation, read_reply
-from agent_r1.flow.environment import Transition
+from agent_r1 import Action, AgentEnv, Observation, Transition, read_reply
 from recipes.countdown import prompts
 from recipes.countdown.expression import NotAnExpression
 from recipes.countdown.puzzles import Puzzle

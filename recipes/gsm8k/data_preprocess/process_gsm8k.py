@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from agent_r1.data.splits import data_files, one_format
+from agent_r1.data.splits import data_files_in
 from agent_r1.data.tables import iter_rows, require_replaceable, table_stem, write_rows
 from agent_r1.data.tasks import require_columns, row_errors
 from agent_r1.errors import DataError, exit_on_error
@@ -22,7 +22,7 @@ def find_splits(source: Path | None) -> dict[str, list[Path]]:
     if not source.is_dir():
         return {"test" if source.name.lower().startswith("test") else "train": [source]}
     folder = source / "main" if (source / "main").is_dir() else source
-    files = [folder / name for name in one_format(data_files(path.name for path in folder.iterdir()))]
+    files = data_files_in(folder)
     # train.jsonl and train-00000-of-00001.parquet count; train_socratic.jsonl, which repeats the questions, does not.
     splits = {
         split: [path for path in files if table_stem(path).lower().partition("-")[0] == split] for split in SPLITS

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from agent_r1.data.columns import as_text
-from agent_r1.data.splits import data_files, one_format
+from agent_r1.data.splits import data_files_in
 from agent_r1.data.tables import Located, iter_rows, table_suffix
 from agent_r1.errors import DataError
 
@@ -28,7 +28,7 @@ def find_splits(source: Path, usual_split: str) -> dict[str, list[Path]]:
     if not source.is_dir():
         raise DataError(f"{source} does not exist. Give a file, or a folder with train and dev files.")
     folder = source / "distractor" if (source / "distractor").is_dir() else source
-    files = [folder / name for name in one_format(data_files(path.name for path in folder.iterdir()))]
+    files = data_files_in(folder)
     # Beside the official formats, a CSV file is more likely to be notes or predictions.
     files = [path for path in files if table_suffix(path) not in (".csv", ".tsv")] or files
     splits = {}

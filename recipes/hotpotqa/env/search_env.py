@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from agent_r1 import Action, BaseTool, Observation, ToolEnv, ToolResponse
+from agent_r1 import Action, BaseTool, Message, Observation, ToolEnv, ToolResponse, ToolResult, Transition
 from agent_r1.chat.hermes import describe_tools
 from agent_r1.errors import ConfigError
-from agent_r1.flow.environment import Transition
-from agent_r1.flow.tools import ToolResult
-from agent_r1.trajectory import Message
 from recipes.hotpotqa import prompts
 from recipes.hotpotqa.env.corpus import Passage
 from recipes.hotpotqa.env.retriever import Retriever
@@ -57,6 +54,7 @@ class Search(BaseTool):
 
 class SearchEnv(ToolEnv):
     stays_in_trainer = True
+    short_calls: dict[str, str] | None = None
 
     def __init__(
         self,
@@ -73,8 +71,10 @@ class SearchEnv(ToolEnv):
         self._found: Found = {}
         self._search = Search("search", retriever, self._found)
         tools = [self._search, Search("wiki_search", retriever, self._found)]
-        super().__init__(tools, tool_timeout=search_timeout, max_parallel_calls=max_parallel_calls)
-        self.tool_schemas = [self._search.schema]
+        super().__init__(
+            tools, tool_timeout=search_timeout, max_parallel_calls=max_parallel_calls, short_calls=self.short_calls
+        )
+        self.tool_schemas = None if self.short_calls else [self._search.schema]
         self._timeout_seconds = search_timeout
         self._limits = limits
         self._passage_characters = passage_characters

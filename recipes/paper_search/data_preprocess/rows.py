@@ -7,12 +7,12 @@ from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
+from agent_r1 import Message
 from agent_r1.data.columns import with_known_names
 from agent_r1.data.layouts import VERL_COLUMNS
 from agent_r1.data.release import fetch_release, require_data
 from agent_r1.data.tables import read_rows
 from agent_r1.data.tasks import parse_structured, require_columns, row_errors
-from agent_r1.trajectory import Message
 from recipes.paper_search.papers import arxiv_ids, one_line, read_date
 
 DATA_SOURCE = "bytedance/pasa"

@@ -6,10 +6,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from agent_r1 import Action, BaseTool, Observation, ToolEnv, ToolResponse
-from agent_r1.flow.environment import Transition
-from agent_r1.flow.tools import ToolResult
-from agent_r1.trajectory import Message
+from agent_r1 import Action, BaseTool, Message, Observation, ToolEnv, ToolResponse, ToolResult, Transition
 from recipes.paper_search import prompts
 from recipes.paper_search.data_preprocess.rows import Query
 from recipes.paper_search.env.pool import Entry, Pool
@@ -50,6 +47,7 @@ class PaperSearchEnv(ToolEnv):
     """A reply's calls fetch and score concurrently, but are settled in the order written, so timing changes nothing."""
 
     stays_in_trainer = True
+    short_calls: dict[str, str] | None = None
 
     def __init__(self, settings: Settings, fits: Callable[[list[Message], list[dict[str, Any]]], bool]) -> None:
         tools = [
@@ -57,7 +55,9 @@ class PaperSearchEnv(ToolEnv):
             TextTool("expand", "Fetch the citations and references of a listed paper.", "paper_id", self._expand),
         ]
         # Each request has its own time-out, and waiting for a turn at a busy service is no fault.
-        super().__init__(tools, tool_timeout=math.inf, max_parallel_calls=settings.max_parallel_calls)
+        super().__init__(
+            tools, tool_timeout=math.inf, max_parallel_calls=settings.max_parallel_calls, short_calls=self.short_calls
+        )
         self.pool = Pool(settings.pool_threshold)
         self._settings = settings
         self._fits = fits

@@ -2,25 +2,22 @@
 
 import argparse
 import sys
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agent_r1.cli.common import positive
-from agent_r1.cli.export import policy_folder
-from agent_r1.config.keys import flatten
-from agent_r1.config.load import load_config, quoted
-from agent_r1.config.recipe import read_recipe
+import yaml
+from filelock import FileLock, Timeout
+
+from agent_r1 import Task, load_config
+from agent_r1.config.load import flat_settings
 from agent_r1.config.schema import Config
 from agent_r1.data.tasks import row_errors
-from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.errors import RunError, reporting_errors
-from agent_r1.runs.folder import RunFolder
-from agent_r1.runs.terminal import Terminal
+from agent_r1.runs.folder import policy_folder
 from agent_r1.services.endpoint import Endpoint
-from agent_r1.trainer.evaluation import loaded_policy
-from agent_r1.trainer.metrics import too_many_failed
-from agent_r1.trajectory import Task
+from agent_r1.trainer.evaluation import roll_out
 from recipes.paper_search.data_preprocess.rows import DATA_SOURCE, Query, prepare_row, read_queries
 from recipes.paper_search.inference.evaluation import evaluate, show
 from recipes.paper_search.inference.results import PLAN_FILE, Plan, load, sample_path, save, save_sample
@@ -36,20 +33,27 @@ DECIDING_KEYS = (
 def _configure(args: argparse.Namespace) -> Config:
     # The cpu profile's prompts and lengths are cut down for a tiny model.
     overrides = ["recipe=paper_search", *(["profile=gpu", "recipe.selector_device=cpu"] if args.base_url else [])]
-    if args.model:
-        folder = Path(args.model).expanduser()
-        model = str(policy_folder(folder).resolve()) if folder.is_dir() and not args.base_url else args.model
-        overrides.append(f"actor_rollout_ref.model.path={quoted(model)}")
     one_each = [f"{ROLLOUT}.val_kwargs.n=1", f"{ROLLOUT}.agent.max_concurrency={args.concurrency}"]
     config = load_config([*overrides, *args.overrides, *one_each])
-    check_agent(config)
+    if args.model:
+        folder = Path(args.model).expanduser()
+        is_local = folder.is_dir() and not args.base_url
+        config.actor_rollout_ref.model.path = str(policy_folder(folder).resolve()) if is_local else args.model
     return config
 
 
 def _deciding_settings(config: Config) -> dict[str, Any]:
-    resources = {f"recipe.{key}" for key in read_recipe("paper_search").resources}
-    settings = flatten(config.model_dump(mode="json"))
+    resources = yaml.safe_load(Path(__file__).parents[1].joinpath("base.yaml").read_bytes())["resources"]
+    settings = flat_settings(config)
     return {key: value for key, value in settings.items() if key.startswith(DECIDING_KEYS) and key not in resources}
+
+
+def _locked(folder: Path) -> AbstractContextManager[Any]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise RunError(f"Another run is using {folder}. Stop it, or choose another --output.") from None
 
 
 def _claim(folder: Path, plan: Plan) -> None:
@@ -73,30 +77,21 @@ def _task(index: int, query: Query, config: Config, args: argparse.Namespace) ->
     return Task(str(index), row["prompt"], DATA_SOURCE, query.answers or None, row)
 
 
-def _play(tasks: list[Task], config: Config, args: argparse.Namespace) -> None:
+def _search(tasks: list[Task], config: Config, args: argparse.Namespace) -> None:
     endpoint = Endpoint(args.base_url, args.model, args.api_key_env) if args.base_url else None
-    terminal, errors = Terminal(), []
-    with loaded_policy(config, tasks, terminal, endpoint) as model, terminal.progress(0, 1):
-        # In rounds, so that an outage stops the run before it has failed every query.
-        for start in range(0, len(tasks), args.concurrency):
-            episodes = model.roll_out(tasks[start : start + args.concurrency], True)
-            errors += [episode.error for episode in episodes if episode.error]
-            terminal.say(f"{start + len(episodes) - len(errors)} of {len(tasks)} done")
-            if too_many_failed(episodes, config.trainer.max_failed_share):
-                break
-    if errors:
+    if errors := [episode.error for episode in roll_out(config, tasks, endpoint) if episode.error]:
         raise RunError(f"{len(errors)} queries failed, as with: {errors[-1]}\nRun the same command again to resume.")
 
 
 def run(args: argparse.Namespace) -> None:
     config, queries = _configure(args), read_queries(args.queries)
     tasks = [_task(index, query, config, args) for index, query in enumerate(queries)]
-    with RunFolder(args.output).locked():
+    with _locked(args.output):
         _claim(args.output, Plan(settings=_deciding_settings(config), queries=queries))
         left = [task for index, task in enumerate(tasks) if not sample_path(args.output, index).exists()]
         print(f"{len(left)} of {len(tasks)} queries to run. Results go to {args.output}")
         if left:
-            _play(left, config, args)
+            _search(left, config, args)
         if any(query.answers for query in queries):
             show(evaluate(args.output))
 
@@ -109,10 +104,12 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--model", help="as for agent-r1 eval (default: the profile's)")
     parser.add_argument("--base-url", help="an OpenAI-compatible endpoint that serves --model")
     parser.add_argument("--api-key-env", default="OPENAI_API_KEY", help="the variable with that endpoint's key")
-    parser.add_argument("--concurrency", type=positive, default=64, help="queries in flight (default: 64)")
+    parser.add_argument("--concurrency", type=int, default=64, help="queries in flight (default: 64)")
     args = parser.parse_intermixed_args(argv)
     if args.base_url and not args.model:
         parser.error("--base-url needs --model")
+    if args.concurrency < 1:
+        parser.error("--concurrency must be 1 or more")
     args.queries, args.output = args.queries.expanduser(), args.output.expanduser()
     return reporting_errors(lambda: run(args))
 

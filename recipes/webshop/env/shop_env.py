@@ -4,11 +4,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from agent_r1 import Action, Observation, read_reply
-from agent_r1.chat import hermes
+from agent_r1 import Action, CommandEnv, Observation, Transition, read_reply
+from agent_r1.chat.hermes import write_call
 from agent_r1.errors import ConfigError, DataError
-from agent_r1.flow.command_env import CommandEnv
-from agent_r1.flow.environment import Transition
 from agent_r1.services.http import ServiceClient
 from recipes.webshop.compact import Transcript
 from recipes.webshop.env.shop import parse_action
@@ -84,7 +82,7 @@ class CompactShopEnv(ShopEnv):
     async def step(self, action: Action) -> Transition:
         self._reply, reply = action.text, read_reply(action.text)
         if not reply.calls and parse_action(command := self._transcript.command(reply.content)):
-            action = replace(action, text=hermes.write_call(self._shop.name, {"command": command}))
+            action = replace(action, text=write_call(self._shop.name, {"command": command}))
         return await super().step(action)
 
     def _observe(self, notice: str) -> Observation:

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from agent_r1 import BaseTool, ToolResponse
-from agent_r1.flow.tools import ToolResult
+from agent_r1 import BaseTool, ToolResponse, ToolResult
 from agent_r1.services.http import ServiceClient, ServiceError
 from recipes.webshop.env.fields import text
 from recipes.webshop.env.state import MAX_ACTION_CHARACTERS
