@@ -32,7 +32,7 @@ def write_text(target: Path, text: str) -> None:
 
 
 def remove(target: Path) -> None:
-    """Renamed first, so that a half-deleted folder never carries a real name."""
+    """Delete a file or a folder. It is renamed first, so that a half-deleted folder never carries a real name."""
     aside = _partial_name(target.with_name(f"{target.name}.old"))
     _delete(aside)
     _delete(target.replace(aside))

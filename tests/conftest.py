@@ -18,6 +18,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 gc.set_threshold(50_000, 20, 100)
 # Under nohup or in the background these are ignored, which the runs that the tests signal would inherit.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

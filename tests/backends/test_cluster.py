@@ -42,7 +42,7 @@ def test_trees_keep_within_their_limit_and_give_every_rank_work(seed):
     rows, ranks = [make_row(*pair) for pair in branching_pairs(seed)], 1 + seed % 3
     budget = max(len(row.tokens) for row in rows) + 20 * seed
     shares = deal(trees(rows, ranks, budget), ranks, TREE_FILLER)
-    found = [(index, step, tree) for share in shares for tree in share for index, step in tree.steps.items()]
+    found = [(index, step, row.tree) for share in shares for row in share for index, step in row.steps.items()]
     assert sorted(index for index, _, _ in found) == list(range(len(rows))) and all(share[0].steps for share in shares)
     for index, step, tree in found:
         assert len(tree.tokens) <= budget
