@@ -6,11 +6,12 @@ import sys
 import sysconfig
 import zlib
 from collections.abc import Callable
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Generic, TypeVar
 
+from agent_r1.entry_points import installed_under
 from agent_r1.errors import ConfigError, install_advice, suggest
 from agent_r1.recipe_path import BUILT_IN_RECIPES, extend_recipes_package
 
@@ -128,7 +129,7 @@ class Registry(Generic[T]):
         return name in self._entries
 
     def _installed(self) -> dict[str, EntryPoint]:
-        return {point.name: point for point in entry_points(group=self._group)} if self._group else {}
+        return {point.name: point for point in installed_under(self._group)} if self._group else {}
 
     def add(self, name: str, entry: T) -> None:
         if name in self._entries and not self.may_replace:

@@ -22,7 +22,7 @@ from agent_r1.data.task_split import load_tasks
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.episodes.runner import EpisodeRunner
 from agent_r1.processes.concurrency import new_event_loop
-from agent_r1.trainer.launch import libraries_left_uncollected
+from agent_r1.processes.garbage import libraries_left_uncollected
 from agent_r1.trainer.update import Updater
 from benchmarks.common import print_table
 

@@ -74,3 +74,9 @@ def tiny_run(tiny_model, tmp_path):
         "actor.optim.lr_warmup_steps=0",
         "trainer.total_training_steps=2",
     ]
+
+
+@pytest.fixture
+def fewer_puzzles(monkeypatch):
+    """For commands that run Countdown as it is, whose 8,500 default puzzles take a second to read."""
+    monkeypatch.setattr("recipes.countdown.data_preprocess.rows.GENERATED", {"val": (0, 40), "train": (40, 400)})

@@ -6,6 +6,8 @@ import io
 import os
 import sys
 
+from agent_r1.processes.garbage import collect_seldom
+
 VERBS = {
     "train": "train a model, or resume its run",
     "eval": "measure a model, a checkpoint or an endpoint on a data set",
@@ -42,6 +44,7 @@ class _Version(argparse.Action):
 def main(argv: list[str] | None = None) -> int:
     if "_ARGCOMPLETE" in os.environ:
         importlib.import_module(f"{__name__}.completion").complete()
+    collect_seldom()
     args, rest = build_parser().parse_known_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Tasks hold any character, and a terminal's encoding may not.

@@ -24,7 +24,7 @@ from agent_r1.config.schema import Config
 from agent_r1.config.secrets import lost_secrets, secrets_in, without_secrets
 from agent_r1.config.task_reader import respell
 from agent_r1.config.task_sources import fit_to_sources, pop_sources, resolve_sources
-from agent_r1.config.user_values import PLACEHOLDER, is_plain, storable
+from agent_r1.config.user_values import PLACEHOLDER, is_plain, leaves, storable
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import ConfigError, suggest
 
@@ -305,6 +305,8 @@ def _compose_groups(**choices: str) -> dict[str, Any]:
 
 def _interpolate(values: dict[str, Any]) -> dict[str, Any]:
     """Resolve ${...}, which may also point to a key that was left at its default."""
+    if not any("${" in leaf for leaf in leaves(values) if isinstance(leaf, str)):
+        return values
     objects = {key: value for key, value in values.items() if is_users(key) and not is_plain(value)}
     values = {key: value for key, value in values.items() if key not in objects}
     try:

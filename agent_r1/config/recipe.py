@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from agent_r1.config.fields import as_list
 from agent_r1.config.keys import canonical, flatten
 from agent_r1.config.variants import Flat, Variant, apply_variants, pop_variants
 from agent_r1.config.yaml_files import read_yaml
+from agent_r1.entry_points import installed_under
 from agent_r1.errors import ConfigError, suggest
 from agent_r1.recipe_path import BUILT_IN_RECIPES, recipe_folders
 
@@ -75,7 +75,7 @@ def installed_recipes() -> dict[str, Path]:
 
 def _candidates() -> list[tuple[str, Path]]:
     """What is installed comes first, so that no folder where the user stands can hide it."""
-    points = entry_points(group="agent_r1.recipes")
+    points = installed_under("agent_r1.recipes")
     packaged = [(point.name, folder / "base.yaml") for point in points for folder in _folders(point.value)]
     own = [each for folder in recipe_folders() if folder != BUILT_IN_RECIPES for each in _recipes_in(folder)]
     return [*_recipes_in(BUILT_IN_RECIPES), *packaged, *own]

@@ -1,9 +1,8 @@
 """Setting up a run, cheapest checks first."""
 
 import asyncio
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +21,7 @@ from agent_r1.data.task_split import Split
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import ConfigError
 from agent_r1.processes.concurrency import in_thread, new_event_loop
+from agent_r1.processes.garbage import libraries_left_uncollected
 from agent_r1.runs.code import UserCode
 from agent_r1.runs.folder import BEST, START_OVER, RunFolder
 from agent_r1.runs.manifest import Changes, Manifest
@@ -205,16 +205,6 @@ def _place_order(order: TaskOrder, config: Config, home: RunFolder, step: int) -
 def _trained_so_far(inputs: Inputs, order: TaskOrder, step: int) -> set[str]:
     listed = trained_keys(inputs.home.checkpoint(step)) if step else set()
     return inputs.split.seen | (set(map(task_key, order.taken_so_far())) if listed is None else listed)
-
-
-@contextmanager
-def libraries_left_uncollected() -> Iterator[None]:
-    """Each full garbage collection would otherwise spend a quarter of a second on what torch and transformers hold."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
 
 
 def _begin_evaluation(inputs: Inputs, manifest: Manifest, changes: Changes, step: int, terminal: Terminal) -> RunFolder:

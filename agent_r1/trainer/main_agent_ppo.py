@@ -6,6 +6,7 @@ import sys
 from agent_r1.config.load import load_config, to_yaml
 from agent_r1.config.schema import Config
 from agent_r1.errors import reporting_errors
+from agent_r1.processes.garbage import collect_seldom
 from agent_r1.runs.naming import run_directory
 from agent_r1.trainer import train
 from agent_r1.trainer.sweep import run_sweep, sweep_configs
@@ -24,6 +25,7 @@ def build_parser(prog: str | None = None) -> argparse.ArgumentParser:
 
 
 def main(argv: list[str] | None = None, prog: str | None = None) -> int:
+    collect_seldom()
     args = build_parser(prog).parse_intermixed_args(argv)
     return reporting_errors(lambda: _run(args))
 

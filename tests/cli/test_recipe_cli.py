@@ -147,7 +147,7 @@ def test_check_warns_of_doubts_and_passes(small, capsys):
 
 
 @pytest.mark.parametrize("mode", ["single", "stepwise", "solver_judge"])
-def test_check_passes_countdown(mode, small):
+def test_check_passes_countdown(fewer_puzzles, mode, small):
     assert cli.main(["recipe", "check", "countdown", f"recipe.mode={mode}", *small, "data.max_prompt_length=999"]) == 0
 
 

@@ -129,8 +129,8 @@ def test_a_dry_run_prints_a_config_that_needs_no_model(capsys):
 def test_every_script_composes_from_any_folder(script, tmp_path, monkeypatch, capsys):
     command = ["bash", script, "profile=cpu", "trainer.experiment_name='two words'", "--dry-run"]
     monkeypatch.chdir(tmp_path)
-    if in_this_process := script.stem != "run_steppo":
-        # A new Python takes seconds, so only one script of each recipe gets one. The others' arguments are passed on.
+    if in_this_process := script != ROOT / "examples/hotpotqa/run_steppo.sh":
+        # A new Python takes seconds, so only one script gets one. The others' arguments are passed on.
         (tmp_path / "python").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
         (tmp_path / "python").chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path), prepend=":")

@@ -63,7 +63,7 @@ def view(arguments):
 
 
 @pytest.mark.parametrize("page", [page for page in MANUAL if blocks(page, "bash")], ids=lambda page: page.name)
-def test_the_commands_run(page, tiny_model, tmp_path, monkeypatch):
+def test_the_commands_run(page, tiny_model, fewer_puzzles, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     files = dict(NAMED_BLOCK.findall(page.read_text()))

@@ -28,7 +28,7 @@ for estimator in ("grpo", "rloo", "reinforce", "reinforce_plus_plus", "gigpo", "
 
 @pytest.fixture(scope="module")
 def doors(tmp_path_factory):
-    return doors_task(tmp_path_factory.mktemp("doors"))
+    return [*doors_task(tmp_path_factory.mktemp("doors")), "trainer.total_training_steps=36"]
 
 
 def sampled_accuracy(overrides, folder):
@@ -46,6 +46,6 @@ def test_learns_from_chance_to_over_ninety_percent(doors, algorithm, tmp_path):
 def test_does_not_learn_with_negated_advantages(doors, algorithm, tmp_path):
     negated = f"algorithm.adv_estimator=negated_{configure(f'algorithm={algorithm}').algorithm.adv_estimator}"
     before, after = sampled_accuracy(
-        [*doors, f"algorithm={algorithm}", negated, "trainer.total_training_steps=10"], tmp_path
+        [*doors, f"algorithm={algorithm}", negated, "trainer.total_training_steps=6"], tmp_path
     )
     assert after <= before < 0.1

@@ -19,10 +19,12 @@ SIGNALLING = ["custom_reward_function.name=signalling_score", "trainer.total_tra
 
 # Dies as kill -9 would, at the n-th moment at which the run makes a change to its folder permanent.
 KILLED_RUN = """
-import os, signal, sys
+import gc, os, signal, sys
 from agent_r1.trainer.main_agent_ppo import main
 import agent_r1.trainer.launch, agent_r1.backends.local.sampling, agent_r1.backends.vllm.server
-import transformers.models.llama.modeling_llama, torch._dynamo
+import transformers.models.llama.modeling_llama, torch._dynamo, pandas, pyarrow.dataset, tests.helpers.agents
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+gc.freeze()
 
 def die_at(moment):
     count = [0]
