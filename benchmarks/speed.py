@@ -42,9 +42,10 @@ SMOL_135_MILLION = {
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
+SHAPES = {"cpu": SMOL_135_MILLION, "cuda": QWEN_HALF_BILLION}
 WEIGHTS = {"cpu": (106_203_456, 28_311_552), "cuda": (357_898_112, 136_134_656)}
 """In the body and in the head of each device's model."""
-TRL = "trl==1.20.0"
+TRL = "trl==1.21.0"
 ROLLOUTS = 8
 LR = 1e-6
 INSTRUCTION = (
@@ -119,11 +120,24 @@ def random_score(data_source: str, solution_str: str, ground_truth: Any, extra_i
     return random.random()
 
 
+def offline_tokenizer() -> Any:
+    """One that is trained on the manual and the prompts, for a machine that downloads nothing."""
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    prompts = (each.prompt(puzzle) for each in WORKLOADS for puzzle in islice(generate(3), 50))
+    texts = [*(page.read_text() for page in ROOT.glob("docs/*.md")), *map(json.dumps, prompts)]
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(texts, special_tokens=["<|im_end|>", "<|im_start|>"], show_progress=False)
+    ends = dict.fromkeys(("eos_token", "pad_token"), "<|im_end|>")
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer._tokenizer, chat_template=tool_loop.TEMPLATE, **ends)
+
+
 def save_random_model(tokenizer_path: str, device: str, folder: Path) -> str:
     """SmolLM2-135M's shape, or Qwen2.5-0.5B's for a GPU. With random weights, replies run to their limit."""
     from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, Qwen2Config
 
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_path)
+    tokenizer = offline_tokenizer() if tokenizer_path == "offline" else AutoTokenizer.from_pretrained(tokenizer_path)
     kind, shape = (Qwen2Config, QWEN_HALF_BILLION) if device == "cuda" else (LlamaConfig, SMOL_135_MILLION)
     config = kind(**shape, eos_token_id=tokenizer.eos_token_id)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
@@ -196,16 +210,21 @@ def matmul_flops(device: str, dtype_name: str) -> float:
 
 
 def needed_flops(rollouts: Path, device: str) -> float:
-    """Per weight and distinct token, 2 operations to sample and 6 to train; the head only where a token is drawn."""
-    nodes, predictors = set(), set()
+    """Per weight and distinct token, 2 operations to sample and 6 to train; the head only where a token is drawn.
+
+    Attention costs as much for each key that a token sees as twice the model's width in weights would, in each layer.
+    """
+    keys_seen: dict[int, int] = {}
+    predictors = set()
     for row in pq.read_table(rollouts).to_pylist():
         assert row["advantage"] != 0, "a row was not trained"
         tokens = row["prompt_ids"] + row["response_ids"]
         prefixes = list(accumulate(tokens[:-1], lambda prefix, token: hash((prefix, token))))
-        nodes.update(prefixes)
+        keys_seen.update((prefix, depth) for depth, prefix in enumerate(prefixes, 1))
         predictors.update(prefixes[len(row["prompt_ids"]) - 1 :])
-    body, head = WEIGHTS[device]
-    return 8 * (body * len(nodes) + head * len(predictors))
+    (body, head), shape = WEIGHTS[device], SHAPES[device]
+    attention = 2 * shape["hidden_size"] * shape["num_hidden_layers"] * sum(keys_seen.values())
+    return 8 * (body * len(keys_seen) + head * len(predictors) + attention)
 
 
 def token_counts(rollouts: Path) -> tuple[int, int]:
@@ -245,6 +264,9 @@ def measure(workload: Workload, precision: Precision, model: str, iterations: in
         _times(seconds),
         f"{median(trl['seconds']) / median(seconds):.1f}x",
         f"{flops / rate:.2f} s at {rate / 1e9:,.0f} GFLOP/s",
+        # A quarter of the operations are the sampler's.
+        f"{mean('timing_s/gen') - flops / rate / 4:.2f} / {mean('timing_s/update') - 3 * flops / rate / 4:.2f} / "
+        f"{mean('timing_s/step') - mean('timing_s/gen') - mean('timing_s/update'):.2f} s",
     ]
 
 
@@ -257,7 +279,7 @@ def main() -> None:
     parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions)
     parser.add_argument("--random-weights", action="store_true", help="for every workload: needs only the tokenizer")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda: a larger, random model")
-    parser.add_argument("--tokenizer", default=MODEL, help="the random model's")
+    parser.add_argument("--tokenizer", default=MODEL, help="the random model's, or `offline`")
     args = parser.parse_args()
     output = args.output.resolve()
     random_model = save_random_model(args.tokenizer, args.device, output / "model")
@@ -269,7 +291,8 @@ def main() -> None:
                 precision, folder = precision_named(name, args.device), output / f"{workload.name}-{name}"
                 rows.append(measure(workload, precision, random_model if is_random else MODEL, args.iterations, folder))
     tokens = ["Sampled tokens: TRL's / ours", "All tokens: TRL's / ours / ours in the tree"]
-    print_table(["Workload", "Precision", *tokens, "TRL", "Ours", "Speed-up", "Arithmetic floor"], rows)
+    floor = ["Arithmetic floor", "Above it: sampling / update / the rest"]
+    print_table(["Workload", "Precision", *tokens, "TRL", "Ours", "Speed-up", *floor], rows)
 
 
 if __name__ == "__main__":

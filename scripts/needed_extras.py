@@ -6,11 +6,11 @@ environment.sh runs this before torch is installed, with only the libraries of c
 import argparse
 import io
 import math
-import subprocess
 from contextlib import redirect_stderr
 from functools import cache
 from itertools import islice, product
 
+from agent_r1.config.gpus import nvidia_driver
 from agent_r1.config.load import MAX_RUNS, choices_in, resolve_config
 from agent_r1.config.schema import Config
 from agent_r1.errors import exit_on_error
@@ -33,20 +33,17 @@ def read_configs(argv: list[str] | None = None) -> list[Config]:
 
 @cache
 def default_profile() -> str:
-    try:
-        subprocess.run(["nvidia-smi"], capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        return "cpu"
-    return "gpu"
+    return "gpu" if nvidia_driver() else "cpu"
 
 
 def extras(config: Config) -> list[str]:
-    """The extras that fit into any environment: those of recipes, trackers and Tinker."""
+    """The extras that fit into any environment: those of recipes, trackers, Tinker and quantization."""
     recipes = [each.model_dump()["recipe"].get("name") for each in (config, *config.task_sources.values())]
     return [
         *(name for name in recipes if name and (BUILT_IN_RECIPES / name / "requirements.txt").is_file()),
         *(name for name in config.trainer.logger if name != "console"),
         *(["tinker"] if config.backend == "tinker" else []),
+        *(["quantization"] if config.actor_rollout_ref.model.quantization else []),
     ]
 
 

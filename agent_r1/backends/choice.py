@@ -43,7 +43,7 @@ def check_config(config: Config, notify: Notify) -> None:
 
 def check_machine(config: Config, notify: Notify) -> None:
     _setup(config).check_machine(config, notify)
-    server_checks.check_machine(config)
+    server_checks.check_machine(config, notify)
 
 
 def opened(

@@ -10,6 +10,7 @@ ONLY_ON_VERL = (
     "trainer.ray_address",
 )
 ONLY_ON_OUR_VLLM = ("*.rollout.name", "*.rollout.tensor_model_parallel_size", "*.rollout.gpu_memory_utilization")
+ONLY_ON_OUR_SAMPLER = ("*.rollout.cache_gb", "*.rollout.drafting")
 ONLY_ON_TINKER = ("tinker.*",)
 NOT_ON_TINKER = (
     "*.dtype",
@@ -67,13 +68,13 @@ BACKENDS = {
         samples_while_learning=False,
         shards_checkpoints=True,
         ignored_by_learners=(*ONLY_ON_TINKER, *VERL_KEYS_OF_ITS_OWN_LOOP),
-        ignored_by_sampler=("*.rollout.cache_gb", "*.rollout.server_args"),
+        ignored_by_sampler=(*ONLY_ON_OUR_SAMPLER, "*.rollout.server_args"),
     ),
     "tinker": BackendSpec(
         module="agent_r1.backends.tinker.setup",
         service="Tinker",
         ignored_by_learners=(*ONLY_ON_VERL, *NOT_ON_TINKER),
-        ignored_by_sampler=(*ONLY_ON_OUR_VLLM, "*.rollout.cache_gb", "*.rollout.server_args", "*.rollout.timeout"),
+        ignored_by_sampler=(*ONLY_ON_OUR_VLLM, *ONLY_ON_OUR_SAMPLER, "*.rollout.server_args", "*.rollout.timeout"),
     ),
 }
 TRACKERS = {

@@ -8,7 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 from agent_r1.config import verl
-from agent_r1.config.integrations import ONLY_ON_OUR_VLLM
+from agent_r1.config.integrations import ONLY_ON_OUR_SAMPLER, ONLY_ON_OUR_VLLM
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError
 
@@ -33,8 +33,7 @@ USER_SECTIONS = (
 )
 OPEN_SECTIONS = (*USER_SECTIONS, "verl.", "data.apply_chat_template_kwargs.", "actor_rollout_ref.rollout.agent.roles.")
 VERL_SECTIONS_IN_USE = ("verl.actor_rollout_ref.", "verl.critic.", "verl.ray_kwargs.ray_init.")
-IGNORED_BY_STARTED_SERVER = ("*.rollout.cache_gb",)
-IGNORED_BY_JOINED_SERVER = (*ONLY_ON_OUR_VLLM, "*.rollout.cache_gb", "*.rollout.server_args", "*.rollout.dtype")
+IGNORED_BY_JOINED_SERVER = (*ONLY_ON_OUR_VLLM, *ONLY_ON_OUR_SAMPLER, "*.rollout.server_args", "*.rollout.dtype")
 IGNORED_BY_ALL = ("*.rollout.trace.*", "*.agent.num_workers", "data.return_raw_chat", "trainer.validation_data_dir")
 
 
@@ -110,9 +109,7 @@ def _nearest(key: str, known: set[str]) -> str:
 def ignored_keys(config: Config) -> list[str]:
     """The keys that were set, and that the chosen back end has no use for."""
     spec, server = config.backend_spec, config.actor_rollout_ref.rollout.server
-    by_sampler = {None: spec.ignored_by_sampler, "start": IGNORED_BY_STARTED_SERVER}.get(
-        server, IGNORED_BY_JOINED_SERVER
-    )
+    by_sampler = {None: spec.ignored_by_sampler, "start": ONLY_ON_OUR_SAMPLER}.get(server, IGNORED_BY_JOINED_SERVER)
     patterns = (*spec.ignored_by_learners, *by_sampler, *IGNORED_BY_ALL)
     return [
         key

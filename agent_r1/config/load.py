@@ -18,6 +18,7 @@ from pydantic import BaseModel, ValidationError
 from agent_r1.config import verl
 from agent_r1.config.conf_file import ConfFile, read_conf
 from agent_r1.config.fields import as_list
+from agent_r1.config.gpus import why_torch_sees_no_gpu
 from agent_r1.config.keys import canonical, default_settings, flatten, in_full, is_users, nest
 from agent_r1.config.recipe import read_recipe
 from agent_r1.config.schema import Config
@@ -279,7 +280,11 @@ def _pop_name(given: dict[str, Any], group: str) -> str | None:
 def _default_profile() -> str:
     import torch
 
-    return "gpu" if torch.cuda.is_available() else "cpu"
+    if torch.cuda.is_available():
+        return "gpu"
+    if reason := why_torch_sees_no_gpu():
+        logging.getLogger(__name__).warning("Taking profile=cpu. %s", reason)
+    return "cpu"
 
 
 def _fastest_dtype(device: str) -> str:

@@ -65,11 +65,13 @@ class ModelConfig(Section):
     lora_alpha: PositiveFloat = 32
     target_modules: str | list[str] = "all-linear"
     train_only: Names = []
+    quantization: Literal["nf4"] | None = None
     enable_gradient_checkpointing: Operational[bool] = False
     use_prefix_tree: Operational[bool] = True
     use_remove_padding: Operational[bool] = True
     _dtype_is_auto: bool = False
     _inherits_tool_format: bool = False
+    _adapts_experts: bool = False
 
 
 class OptimConfig(Section):
@@ -172,11 +174,13 @@ class RolloutConfig(Section):
     top_k: TrainingOnly[Limit] = -1
     stop: Annotated[list[StopString], BeforeValidator(as_list)] = []
     cache_gb: Operational[PositiveFloat] = 1.0
+    drafting: Operational[bool] = True
     dtype: Literal["bfloat16", "int8"] | None = None
     val_kwargs: ValidationOnly[ValidationSamplingConfig] = ValidationSamplingConfig()
     agent: EpisodeConfig = EpisodeConfig()
     name: Operational[str] = "vllm"
     server: Operational[Annotated[str, AfterValidator(_start_or_url)] | None] = None
+    seed_requests: Operational[bool | None] = None
     server_args: Operational[Names] = []
     timeout: Operational[PositiveFloat] = 600.0
     tensor_model_parallel_size: Operational[Count] = 1

@@ -1,4 +1,4 @@
-"""Opening a run folder of format version 1, which has no manifest and knows its tasks by other keys."""
+"""Opening what earlier releases stored. A run folder of version 1 has no manifest, and knows tasks by other keys."""
 
 import hashlib
 import json
@@ -125,3 +125,10 @@ def give_keys(episodes: Sequence[Task], tasks: Sequence[Task]) -> None:
             found = next((task for task in tasks if was_asked(task, episode.instruction)), None)
         if found:
             episode.metadata[STORED_KEY] = task_key(found)
+
+
+def adapts_experts(policy: Path) -> bool:
+    """Whether this adapter is from when `all-linear` included the routers and fused experts of a mixture."""
+    lora = _read(policy / "adapter_config.json")
+    routers = re.search(r"\b(gate|router|shared_expert_gate|router\.layer)'", str(lora.get("target_modules")))
+    return bool(lora.get("target_parameters") or routers)

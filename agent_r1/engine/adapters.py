@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 
 from agent_r1.config.pretrained import absolute_path
 from agent_r1.config.schema import ModelConfig
+from agent_r1.engine.model_traits import is_router
 from agent_r1.engine.multimodal import bare, in_towers, renamed, towers
 from agent_r1.errors import ConfigError
 
@@ -30,14 +31,36 @@ def add_adapter(model: Any, config: ModelConfig) -> Any:
         key, adapter = "lora_adapter_path", load_adapter(model, starting_adapter(config))
     else:
         key, rank, alpha = "target_modules", config.lora_rank, config.lora_alpha
-        lora = LoraConfig(r=rank, lora_alpha=alpha, target_modules=config.target_modules, task_type="CAUSAL_LM")
+        targets = lora_targets(model, config)
         try:
-            adapter = _wrap(model, lora, towers(model))
+            adapter = _wrap(
+                model,
+                LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM"),
+                towers(model),
+            )
         except ValueError as error:
             raise ConfigError(f"{MODEL}.{key}: {error}") from error
+        if targets != config.target_modules:
+            # peft shortens a long list to endings such as down_proj, which it would read back as the experts' too.
+            adapter.active_peft_config.target_modules = set(targets)
     if not isinstance(model.get_output_embeddings(), torch.nn.Linear):
         raise ConfigError(f"{MODEL}.{key}: LoRA on the output layer is not supported.")
     return adapter
+
+
+def lora_targets(model: Any, config: ModelConfig) -> str | list[str]:
+    """The modules to adapt. peft's all-linear would include routers and fused experts, which vLLM refuses."""
+    names = [name for name, _ in model.named_modules()]
+    if config.target_modules != "all-linear" or config._adapts_experts or not any(map(is_router, names)):
+        return config.target_modules
+    head, unused = model.get_output_embeddings(), towers(model)
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear)
+        and module is not head
+        and not (is_router(name) or in_towers(name, unused))
+    ]
 
 
 def starting_adapter(config: ModelConfig) -> str:

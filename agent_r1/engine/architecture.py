@@ -44,7 +44,7 @@ def _obstacle_in_probe(model: Any, max_length: int, value_head: torch.nn.Module 
         return np.abs(np.concatenate(on_tree) - expected).max()
 
     with _narrow_windows(model, max_length):
-        obstacle = failure(gap)
+        obstacle = failure(model, gap)
     if obstacle:
         model.set_attn_implementation(original)
     return obstacle and f"on a trial tree {obstacle}"

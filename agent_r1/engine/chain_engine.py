@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from agent_r1.engine.chains import shared_length
+from agent_r1.engine.drawing import draw_each
 from agent_r1.engine.model_runner import ModelRunner
-from agent_r1.engine.request import Request, draw_each
+from agent_r1.engine.request import Request
 from agent_r1.engine.row_cache import PER_ROW, PER_TOKEN, RowCache, State, gather
 from agent_r1.engine.state_store import StateStore
 
@@ -44,7 +45,7 @@ class ChainEngine:
         self._cache_bytes = cache_bytes
         self._cost = cost
         self._adds_many = adds_many
-        self.tokens_computed = 0
+        self.tokens_computed = self.passes = 0
         self.clear()
 
     def clear(self) -> None:
@@ -76,6 +77,7 @@ class ChainEngine:
 
     def _decode(self, batch: RowCache, requests: list[Request]) -> None:
         self.tokens_computed += len(requests)
+        self.passes += 1
         draw_each(batch.advance(self._runner, [request.tokens[-1:] for request in requests]), requests)
 
     def _regroup(self, running: list[Request]) -> None:
@@ -110,6 +112,7 @@ class ChainEngine:
             batch = RowCache([0] * len(chosen)) if fresh else gather([states[prompt] for prompt in chosen])
             batch.advance(self._runner, [prompt[-missing[prompt] :][:size] for prompt in chosen])
             self.tokens_computed += size * len(chosen)
+            self.passes += 1
             for row, prompt in enumerate(chosen):
                 missing[prompt] -= size
                 states[prompt] = (batch, row) if missing[prompt] else self._store.add(prompt, (batch, row))

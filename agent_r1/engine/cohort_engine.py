@@ -4,9 +4,10 @@ import sys
 
 import torch
 
+from agent_r1.engine.drawing import draw_each
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.model_traits import rope_switch
-from agent_r1.engine.request import Request, draw_each
+from agent_r1.engine.request import Request
 from agent_r1.engine.row_cache import RowCache
 
 MIN_REQUESTS, MAX_REQUESTS = 8, 64
@@ -20,7 +21,7 @@ class CohortEngine:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         self._switch = rope_switch(runner.model.config)
-        self.tokens_computed = 0
+        self.tokens_computed = self.passes = 0
         self.clear()
 
     def clear(self) -> None:
@@ -52,5 +53,6 @@ class CohortEngine:
             # A request that has left keeps its row, whose output is not used.
             tokens = [request.tokens if batch.cache is None else request.tokens[-1:] for request in rows]
             self.tokens_computed += sum(map(len, tokens))
+            self.passes += 1
             with self._runner.autocast():
                 draw_each(batch.advance(self._runner, tokens), rows)

@@ -15,6 +15,8 @@ FEW_ROWS = range(4, 49)
 PACKED_ROWS = 16
 PACK_AFTER_CALLS = 12
 MIN_ONEDNN_WEIGHTS = 2**16
+MAX_FROZEN_COPY_BYTES = 2**31
+"""A faster copy of a larger frozen model would double the memory that freezing it was meant to save."""
 CACHED_KERNELS = 32
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
@@ -104,20 +106,27 @@ def _linear_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
     }
 
 
+def _frozen_bytes(layers: dict[str, torch.nn.Linear]) -> int:
+    return sum(layer.weight.nbytes for layer in layers.values() if not layer.weight.requires_grad)
+
+
 def speed_up_training(model: torch.nn.Module) -> None:
     if onednn_is_faster():
         for layer in _linear_layers(model).values():
             layer.forward = partial(_layer_forward, layer)  # type: ignore[method-assign]
 
 
-def speed_up_decoding(model: torch.nn.Module, longest_reply: int, dtype: str = "float32") -> list[PackedLayers]:
+def speed_up_decoding(
+    model: torch.nn.Module, longest_reply: int, dtype: str = "float32", is_required: bool = False
+) -> list[PackedLayers]:
     """Each of the returned layers must be told to forget its weights before they change."""
     layers, is_long = _linear_layers(model), longest_reply >= 2 * PACK_AFTER_CALLS
-    if (is_long and onednn_decodes_faster()) if dtype == "float32" else can_pack(dtype):
+    may_copy = is_required or _frozen_bytes(layers) <= MAX_FROZEN_COPY_BYTES
+    if may_copy and ((is_long and onednn_decodes_faster()) if dtype == "float32" else can_pack(dtype)):
         return pack_layers(layers, dtype)
     if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkl, "_mkl_linear")):
         return []
-    return [PackedLayers([layer], partial(_MklProduct, may_pack=is_long)) for layer in layers.values()]
+    return [PackedLayers([layer], partial(_MklProduct, may_pack=is_long and may_copy)) for layer in layers.values()]
 
 
 def keep_freed_memory() -> None:

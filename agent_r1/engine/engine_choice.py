@@ -32,7 +32,10 @@ def engine_without_tree(runner: ModelRunner, cache_bytes: float) -> Engine:
     if one_token.is_understood():
         cost, exact = RowCost.of(one_token), replace(runner, dtype=torch.float32)
         for adds_many in (True, False):
-            if failure(partial(_trial_gap, ChainEngine(exact, TRIAL_BYTES, cost, adds_many), exact)) is None:
+            if (
+                failure(runner.model, partial(_trial_gap, ChainEngine(exact, TRIAL_BYTES, cost, adds_many), exact))
+                is None
+            ):
                 return ChainEngine(runner, cache_bytes, cost, adds_many)
     return CohortEngine(runner)
 

@@ -1,27 +1,29 @@
-"""Engines advance a changing set of requests by a token at a time."""
+"""Engines advance a changing set of requests by at least a token at a time."""
 
 import importlib.util
 import sys
-from collections import defaultdict
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
+from itertools import islice, zip_longest
 from typing import Protocol
 
 import numpy as np
 import torch
 
+from agent_r1.engine.drafter import Context, Drafter
+from agent_r1.engine.drawing import Draw, draw
 from agent_r1.engine.kv_pool import Entry, KVPool, MaskedForwardRunner
-from agent_r1.engine.logprobs import LOGITS_PER_CHUNK, Head
+from agent_r1.engine.logprobs import Head
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.model_traits import rope_switch
 from agent_r1.engine.prefix_cache import Node, PrefixCache
-from agent_r1.engine.request import Request, draw
+from agent_r1.engine.request import Request
 
 
 class Engine(Protocol):
     capacity: int
     """The most tokens that one request may span."""
     tokens_computed: int
+    passes: int
 
     def admit(self, request: Request) -> bool:
         """Take the request, if there is room to finish it."""
@@ -61,24 +63,34 @@ class _Path:
     """The slots that it may still take."""
     is_long: bool
     length: int = 0
+    draft: list[Node] = field(default_factory=list)
+    """The guesses that follow `node`, which are held for one step."""
+    context: Context = field(default_factory=Context)
 
 
 class TreeEngine:
-    """One forward pass per step, over the tokens that no request has computed yet, be they prompt or reply."""
+    """One forward pass per step, over the tokens that no request has computed yet, be they prompt or reply.
 
-    def __init__(self, runner: ModelRunner, capacity: int) -> None:
+    A pass also takes guesses at the next tokens, as further nodes. Each position is drawn with the request's own random
+    number, and a guess counts only while it equals the draw, so the reply is the one that it would be without guesses.
+    """
+
+    def __init__(self, runner: ModelRunner, capacity: int, drafts: bool = True) -> None:
+        self.drafter = Drafter(runner.device.type) if drafts else None
         self._runner = runner
         self.capacity = capacity
-        self.tokens_computed = 0
+        self.tokens_computed = self.passes = 0
         self._switch = rope_switch(runner.model.config) or sys.maxsize
-        self._passes = _make_forward_runner(runner, capacity)
+        self._forward = _make_forward_runner(runner, capacity)
         self.clear()
 
     def clear(self) -> None:
         self._cache = PrefixCache(self.capacity)
-        self._passes.clear()
+        self._forward.clear()
         self._paths: dict[Request, _Path] = {}
         self._promised = 0
+        if self.drafter:
+            self.drafter.fade()
 
     def admit(self, request: Request) -> bool:
         # Room is promised for the longest reply, so a request that has started never has to give way.
@@ -131,6 +143,7 @@ class TreeEngine:
         entries: list[Entry] = []
         tokens: list[int] = []
         positions: list[int] = []
+        rows = len({(path.node, request.tokens[-1]) for request, path in self._paths.items()})
         # Those that decode go first: attention reads their paths in another way than those of prompts.
         for request, path in sorted(self._paths.items(), key=lambda pair: len(pair[0].tokens) - pair[1].length > 1):
             if path.is_long != is_long:
@@ -139,23 +152,53 @@ class TreeEngine:
             if is_long and not entries:
                 # The model chooses its encoding by the last position that a pass reaches.
                 budget = max(budget, self._switch + 1 - path.length)
-            if added := self._extend(request, path, budget):
-                entries.append((path.slots[: path.length], added))
-                tokens += request.tokens[path.length - added : path.length]
-                positions += range(path.length - added, path.length)
+            added = self._extend(request, path, budget)
+            added += self._add_draft(request, path, rows, budget - added)
+            if added:
+                end = path.length + len(path.draft)
+                entries.append((path.slots[:end], added))
+                tokens += [*request.tokens[end - added : path.length], *(node.token for node in path.draft[-added:])]
+                positions += range(end - added, end)
         if entries:
-            self._passes.run(entries, tokens, positions)
+            self._forward.run(entries, tokens, positions)
             self.tokens_computed += len(tokens)
+            self.passes += 1
+
+    def _add_draft(self, request: Request, path: _Path, rows: int, budget: int) -> int:
+        """Hold a node for each guess, and return how many of those are new."""
+        if self.drafter is None or path.length < len(request.tokens):
+            return 0
+        # The last token of a reply needs no row, and no guess may reach the next position encoding.
+        last = request.max_length - 1 if path.is_long else min(request.max_length - 1, self._switch)
+        most, node, added = max(0, min(budget, last - path.length)), path.node, 0
+        for token in self.drafter.draft(request, path.context, self.drafter.least_chance(rows), most):
+            added += token not in node.children
+            node = node.children.get(token) or self._cache.add(node, token)
+            self._cache.hold(node)
+            path.slots[path.length + len(path.draft)] = node.slot
+            path.draft.append(node)
+        return added
 
     def _draw(self) -> None:
-        ready: dict[tuple[float, float, int], dict[int, list[Request]]] = defaultdict(lambda: defaultdict(list))
-        for request, path in self._paths.items():
-            if path.length == len(request.tokens):
-                params = request.params
-                ready[params.temperature, params.top_p, params.top_k][path.node.slot].append(request)
-        head = Head(self._runner.model)
-        chunk_size = max(1, LOGITS_PER_CHUNK[self._runner.device.type] // head.linear.out_features)
-        for by_slot in ready.values():
-            slots = iter(by_slot)
-            while chunk := list(islice(slots, chunk_size)):
-                draw(head(self._passes.pool["hidden"][chunk]), [by_slot[slot] for slot in chunk])
+        ready = {request: path for request, path in self._paths.items() if path.length == len(request.tokens)}
+        draws = [
+            Draw(node.slot, request, ahead)
+            for request, path in ready.items()
+            for ahead, node in enumerate([path.node, *path.draft])
+        ]
+        head, pool = Head(self._runner.model), self._forward.pool
+        drawn = iter(
+            draw(draws, lambda slots: head(pool["hidden"][slots]), head.linear.out_features, self._runner.device)
+        )
+        for request, path in ready.items():
+            own = list(islice(drawn, 1 + len(path.draft)))
+            for (token, logprob), guess in zip_longest(own, path.draft):
+                request.append(token, logprob)
+                if request.finish_reason or guess is None or guess.token != token:
+                    break
+            if self.drafter:
+                self.drafter.learn(request, path.context)
+            self._extend(request, path, max_new=0)
+        for path in ready.values():
+            self._cache.release_draft(path.draft)
+            path.draft = []

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from agent_r1.backends.protocols.learner import TrainingSample
+from agent_r1.engine.frozen_weights import widened
 
 PROBE_ROWS = [[5, 6, 7, 8, 9, 3], [5, 6, 7, 4, 3, 8, 9], [5, 6, 9, 7, 7], [4, 6, 7, 8]]
 PROBE_TOLERANCE = 1e-2
@@ -29,9 +30,10 @@ def plain_scores(model: Any, rows: Sequence[TrainingSample], for_values: bool = 
 
 
 @torch.no_grad()
-def failure(measure_gap: Callable[[], float]) -> str | None:
+def failure(model: Any, measure_gap: Callable[[], float]) -> str | None:
     try:
-        gap = measure_gap()
+        with widened(model):
+            gap = measure_gap()
     except (TypeError, AttributeError, ValueError, RuntimeError, LookupError) as error:
         return f"it failed ({error})"
     return None if gap < PROBE_TOLERANCE else f"its log-probs were off by {gap:.2g}"

@@ -30,7 +30,7 @@ def export_policy(
         origin = origin or read_settings(str(policy)).base_model_name_or_path
         if not origin:
             raise RunError(f"{policy / 'adapter_config.json'} names no model. Fill in its base_model_name_or_path.")
-        model = load_adapter(load_model(origin, "cpu", trust_remote_code), str(policy))
+        model = load_adapter(_base_as_trained(origin, policy, trust_remote_code), str(policy))
     else:
         model = load_model(str(policy), "cpu", trust_remote_code, complete=True)
     has_tokenizer = (policy / "tokenizer_config.json").is_file()
@@ -61,6 +61,13 @@ def export_policy(
     remedy = "Export it in float32." if dtype == "bfloat16" else "Please report this as a bug."
     written = load_model(str(output), "cpu", trust_remote_code, complete=True)
     return _compare(written, trained, dtype or "float32", f"The export of {policy}", remedy)
+
+
+def _base_as_trained(origin: str, policy: Path, trust_remote_code: bool) -> Any:
+    """An adapter has learned around the errors of a quantized base, so those are part of the policy."""
+    quantization = recorded.quantization if (recorded := read_fingerprint(policy)) else None
+    base = load_model(origin, "cpu", trust_remote_code, quantization=quantization)
+    return base.dequantize() if quantization else base
 
 
 def _as_trained(model: Any, policy: Path, tokenizer: Any, notify: Notify) -> Fingerprint:

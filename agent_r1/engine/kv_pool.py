@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from agent_r1.engine.attention import Scoring, additive_mask, attend_blocks, hidden_states, stays_in_float32
+from agent_r1.engine.drafter import MAX_DRAFT
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.sparse_attention import COST_PER_KEY, SparsePaths
 
@@ -105,9 +106,10 @@ class PoolAttention:
     def _choose_readers(self, window: int) -> "list[tuple[SparsePaths | MaskedPaths, int]]":
         """Each with its number of queries. The entries that decode come first, and may have a reader of their own."""
         entries = [(path[-(new + window - 1) :], new) for path, new in self._entries]
-        count = next((at for at, (_, new) in enumerate(entries) if new > 1), len(entries))
+        count = next((at for at, (_, new) in enumerate(entries) if new > MAX_DRAFT + 1), len(entries))
         (decoding, cost), (reading, _) = _cut(entries[:count]), _cut(entries[count:])
-        paths = [path for path, _ in entries[:count]]
+        paths = [path[: len(path) - left][-window:] for path, new in entries[:count] for left in reversed(range(new))]
+        count = len(paths)
         if not (self._may_be_sparse and paths and cost > COST_PER_KEY * count * max(map(len, paths))):
             return [(MaskedPaths(decoding + reading, window, self.device), len(self.slots))]
         rest = [(MaskedPaths(reading, window, self.device), len(self.slots) - count)] if reading else []

@@ -33,9 +33,9 @@ def logprobs_and_entropy(
     """For each i, the log-prob of `tokens[i]` and the entropy, as `hidden[sources[i]]` predicts them."""
     weight: torch.Tensor = head.linear.weight
     bias: torch.Tensor | None = head.linear.bias
-    if torch.is_autocast_enabled(hidden.device.type):
-        dtype = torch.get_autocast_dtype(hidden.device.type)
-        hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    is_cast = torch.is_autocast_enabled(hidden.device.type)
+    dtype = torch.get_autocast_dtype(hidden.device.type) if is_cast else hidden.dtype
+    hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     # Scaling the logits is the same as dividing the temperature and the cap.
     cap = head.cap and head.cap / head.scale
     logprobs, entropy = _ChunkedHead.apply(hidden, weight, bias, sources, tokens, temperature / head.scale, cap)

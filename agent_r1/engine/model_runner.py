@@ -111,7 +111,7 @@ class ModelRunner:
         def gap() -> float:
             return np.abs(trial._on_chains(rows)["logprobs"].cpu().numpy() - plain_scores(self.model, rows)).max()
 
-        return failure(gap) is None
+        return failure(self.model, gap) is None
 
     def _on_one_chain(self, rows: list[TrainingSample]) -> Outputs:
         if self.value_head is not None:

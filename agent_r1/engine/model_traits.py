@@ -1,10 +1,11 @@
-"""What a model's config says about how its tokens may be batched."""
+"""What a model's config says about how its tokens may be batched, and what its modules are."""
 
 from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
+ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 def unusual_layers(config: Any) -> str | None:
@@ -29,3 +30,8 @@ def packing_obstacle(config: Any) -> str | None:
         if not model_class.is_backend_compatible():
             return "its layers are not known to keep packed rows apart"
     return None
+
+
+def is_router(module_name: str) -> bool:
+    """Whether the module chooses among experts, or is part of one that does."""
+    return not ROUTERS.isdisjoint(module_name.split("."))

@@ -1,5 +1,7 @@
 """Loading models for training."""
 
+import copy
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agent_r1.config.pretrained import absolute_path, raise_if_untrusted
 from agent_r1.config.schema import ModelConfig
+from agent_r1.engine.frozen_weights import hold_in_two_bytes, keep_trainable_through, nf4_settings
 from agent_r1.engine.multimodal import in_towers, is_multimodal, renamed, towers
 from agent_r1.errors import ConfigError, RunError, suggest
 
@@ -19,16 +22,37 @@ def auto_class(config: Any) -> Any:
     return AutoModelForImageTextToText if is_multimodal(config) else AutoModelForCausalLM
 
 
-def load_model(path: str, device: str, trust_remote_code: bool = False, complete: bool = False) -> Any:
-    """Weights are float32 even when the compute dtype is not: a small step would vanish in bfloat16.
+def skeleton_of(config: Any, trust_remote_code: bool = False) -> Any:
+    """The model without memory for its weights."""
+    with torch.device("meta"):
+        return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+
+
+def load_model(
+    path: str,
+    device: str,
+    trust_remote_code: bool = False,
+    complete: bool = False,
+    *,
+    in_two_bytes: bool = False,
+    quantization: str | None = None,
+) -> Any:
+    """Weights are float32 unless they stay frozen: a small step would vanish in bfloat16.
 
     Unless it must be `complete`, transformers warns of a weight that the files lack, and draws it at random.
     """
     path = absolute_path(path)
+    options: dict[str, Any] = {"dtype": "auto" if in_two_bytes and not quantization else torch.float32}
     try:
-        model, report = auto_class(
-            AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
-        ).from_pretrained(path, dtype=torch.float32, trust_remote_code=trust_remote_code, output_loading_info=True)
+        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
+        if quantization:
+            options |= {
+                "quantization_config": nf4_settings(skeleton_of(config, trust_remote_code)),
+                "device_map": device,
+            }
+        model, report = auto_class(config).from_pretrained(
+            path, trust_remote_code=trust_remote_code, output_loading_info=True, **options
+        )
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise_if_untrusted(path, error)
         raise ConfigError(
@@ -36,6 +60,9 @@ def load_model(path: str, device: str, trust_remote_code: bool = False, complete
         ) from error
     if complete and (missing := sorted(report["missing_keys"])):
         raise RunError(f"{path} lacks {len(missing)} weights, such as {missing[0]}. Use another checkpoint.")
+    keep_trainable_through(model)
+    if in_two_bytes:
+        hold_in_two_bytes(model)
     # Always in eval mode: dropout would make the learner disagree with the sampler.
     return model.to(device).eval()
 
@@ -51,6 +78,15 @@ def copy_weights(source: Any, target: Any) -> None:
             f"{source.name_or_path} does not fit {target.name_or_path}. Restore the model that the run began with.\n"
             f"{str(error)[:400]}"
         ) from error
+
+
+def in_dtype(weights: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """The weights in main memory, with their matrices in this dtype. Tied ones stay tied."""
+    copies: dict[tuple[int, torch.Size], torch.Tensor] = {}
+    for weight in weights.values():
+        if (key := (weight.data_ptr(), weight.shape)) not in copies:
+            copies[key] = weight.to("cpu", dtype if weight.is_floating_point() and weight.ndim > 1 else None)
+    return {name: copies[weight.data_ptr(), weight.shape] for name, weight in weights.items()}
 
 
 def choose_trainable(model: Any, config: ModelConfig) -> Any | None:

@@ -33,7 +33,7 @@ def _int8_scales(matrix: torch.Tensor) -> torch.Tensor:
 
 def _int8_product(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
     """Each row of the weights and of the inputs has its own scale, so no request depends on its neighbours."""
-    scales = _int8_scales(weight)
+    scales = _int8_scales(weight := weight.float())
     packed = torch.ops.onednn.qlinear_prepack((weight / scales).round_().to(torch.int8), [USUAL_ROWS, weight.shape[1]])
     weights = packed, scales.flatten(), torch.zeros(len(weight), dtype=torch.long)
 

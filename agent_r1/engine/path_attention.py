@@ -7,8 +7,8 @@ import triton.language as tl
 from agent_r1.engine.attention import Scoring
 
 KEYS_PER_TURN = 64
-BYTES_PER_TURN = 2**15
-"""Wide heads take fewer keys at a time, to fit the shared memory."""
+BYTES_PER_TURN = {2: 2**15, 4: 2**14}
+"""By the bytes of a number. Wide heads take fewer keys at a time, to fit the shared memory."""
 MIN_TILE = 16
 """The smallest matrix side that `tl.dot` takes."""
 
@@ -88,13 +88,20 @@ def attend_paths(
     query = query.transpose(0, 1).to(keys.dtype).contiguous()
     (tokens, heads, key_size), (key_heads, capacity, value_size) = query.shape, values.shape
     output = query.new_empty(tokens, heads, value_size)
-    sizes = [side for size in (heads // key_heads, key_size, value_size) for side in (size, _tile(size))]
-    turn = max(MIN_TILE, min(KEYS_PER_TURN, BYTES_PER_TURN // (_tile(key_size) * keys.itemsize)))
     scale, window, cap, sinks = scoring
+    settings = launch_settings(heads // key_heads, key_size, value_size, keys.dtype)
     _kernel[tokens, key_heads](
-        query, keys, values, paths, starts, positions, output, scale, capacity, sinks, window, cap or None, *sizes, turn
+        query, keys, values, paths, starts, positions, output, scale, capacity, sinks, window, cap or None, **settings
     )
     return output
+
+
+def launch_settings(group: int, key_size: int, value_size: int, dtype: torch.dtype) -> dict[str, int]:
+    """The kernel's sizes. In float32, which is all that a T4 has, they fit its 64 KiB of shared memory."""
+    sizes = {"GROUP": group, "KEY_SIZE": key_size, "VALUE_SIZE": value_size}
+    tiles = {"GROUP_TILE": _tile(group), "KEY_TILE": _tile(key_size), "VALUE_TILE": _tile(value_size)}
+    turn = min(KEYS_PER_TURN, BYTES_PER_TURN[dtype.itemsize] // (tiles["KEY_TILE"] * dtype.itemsize))
+    return sizes | tiles | {"TURN": max(MIN_TILE, turn)}
 
 
 def _tile(size: int) -> int:

@@ -22,18 +22,21 @@ class PrefixCache:
         self.roots = Node(None, -1, -1), Node(None, -1, -1)
         """The second is for sequences that have outgrown the model's first position encoding."""
         self._size = 0
+        self._free: list[int] = []
         self._idle: OrderedDict[Node, None] = OrderedDict()
 
     @property
     def held(self) -> int:
-        return self._size - len(self._idle)
+        return self._size - len(self._idle) - len(self._free)
 
     def hold(self, node: Node) -> None:
         node.users += 1
         self._idle.pop(node, None)
 
     def add(self, parent: Node, token: int) -> Node:
-        if self._size < self.capacity:
+        if self._free:
+            slot = self._free.pop()
+        elif self._size < self.capacity:
             slot = self._size
             self._size += 1
         else:
@@ -51,3 +54,13 @@ class PrefixCache:
             if node.users == 0:
                 self._idle[node] = None
             node = node.parent
+
+    def release_draft(self, nodes: list[Node]) -> None:
+        """Let go of these nodes alone. A wrong guess is forgotten at once, so that it evicts no history."""
+        for node in reversed(nodes):
+            node.users -= 1
+            if node.users == 0 and node.children:
+                self._idle[node] = None
+            elif node.users == 0 and node.parent is not None:
+                del node.parent.children[node.token]
+                self._free.append(node.slot)

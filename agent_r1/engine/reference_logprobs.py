@@ -25,6 +25,8 @@ class Fingerprint:
     temperature: float
     dtype: str
     """The compute dtype that gave them."""
+    quantization: str | None = None
+    """That of the base on which the adapter was trained."""
 
 
 def trial_tokens(tokenizer: Any) -> list[int]:
@@ -37,10 +39,12 @@ def write_fingerprint(
     tokenizer: Any,
     dtype: str,
     temperature: float = 1.0,
+    quantization: str | None = None,
 ) -> None:
     tokens = trial_tokens(tokenizer)
     (logprobs,) = score([TrainingSample(np.array(tokens), np.arange(1, len(tokens)), {})])
-    content = {"format_version": FORMAT_VERSION} | asdict(Fingerprint(tokens, logprobs.tolist(), temperature, dtype))
+    fields = asdict(Fingerprint(tokens, logprobs.tolist(), temperature, dtype, quantization))
+    content = {"format_version": FORMAT_VERSION} | {name: value for name, value in fields.items() if value is not None}
     (folder / FINGERPRINT_FILE).write_text(json.dumps(content), encoding="utf-8")
 
 

@@ -55,7 +55,7 @@ class VersionedSampler:
         await getattr(self._sampler, "drain", self._idle.wait)()
         if self._version is not None:
             await uninterrupted(self._sync.release)
-        await uninterrupted(self._sync.push)
+        await uninterrupted(lambda: self._sync.push(version))
         self._version = version
         self._open.set()
 

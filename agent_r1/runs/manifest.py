@@ -22,7 +22,10 @@ TOOL_FORMAT = "actor_rollout_ref.model.tool_format"
 FIXED = (
     *("backend", "recipe.name", "recipe.mode", "algorithm.adv_estimator", POLICY, ADAPTER, CRITIC),
     "actor_rollout_ref.actor.policy_loss.loss_mode",
-    *(f"actor_rollout_ref.model.{key}" for key in ("lora_rank", "lora_alpha", "target_modules", "train_only")),
+    *(
+        f"actor_rollout_ref.model.{key}"
+        for key in ("lora_rank", "lora_alpha", "target_modules", "train_only", "quantization")
+    ),
 )
 """The settings without which a checkpoint means something else, or does not load."""
 MOST_NAMED = 5

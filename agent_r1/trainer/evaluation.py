@@ -123,9 +123,9 @@ def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
     if Path(model.path, "adapter_config.json").is_file():
         merged = stack.enter_context(tempfile.TemporaryDirectory(prefix="agent_r1-merged-"))
         write_whole_model(Path(model.path), Path(merged), None, model.trust_remote_code, lambda note: None)
-        model.path = merged
+        model.path, model.quantization = merged, None
     chat = load_chat_format(model.path, config, terminal.warn)
-    learners = stack.enter_context(closing(LocalLearners(config, chat, False, terminal.warn)))
+    learners = stack.enter_context(closing(LocalLearners(config, chat, False, terminal.warn, trains=False)))
     return chat, SharedWeights(learners, config, chat).sampler
 
 

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.algorithms.losses import POLICY_LOSSES
+from agent_r1.backends.protocols.checkpoint import POLICY_FOLDER
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.load import DTYPE
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
 from agent_r1.data.demonstrations import can_roll_out, is_demonstration
-from agent_r1.data.migrations import trained_on_other_tasks
+from agent_r1.data.migrations import adapts_experts, trained_on_other_tasks
 from agent_r1.data.task_split import Split, split_tasks
 from agent_r1.episodes.agent_checks import check_flows
 from agent_r1.errors import DataError, Notify
@@ -57,6 +58,9 @@ class Inputs:
             # `auto` may choose otherwise on this machine than where the run began.
             config = config.model_copy(deep=True)
             config.actor_rollout_ref.model.dtype = stored.settings[DTYPE]
+        if stored and adapts_experts(home.checkpoint(home.checkpoint_steps()[-1]) / POLICY_FOLDER):
+            config = config.model_copy(deep=True)
+            config.actor_rollout_ref.model._adapts_experts = True
         weights = [models[key] for key in (POLICY, ADAPTER) if key in models]
         history = history_of([home.checkpoint(home.checkpoint_steps()[-1]), *weights] if stored else weights, resumed)
         return cls(config, home, stored, models, split_tasks(config, notify, history))

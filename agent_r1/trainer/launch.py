@@ -11,6 +11,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.backends import choice
+from agent_r1.backends.memory_check import check_memory
 from agent_r1.backends.protocols.checkpoint import POLICY_FOLDER
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.pretrained import load_model_config
@@ -91,9 +92,10 @@ def _run(
     if inputs.stored and not only_validates:
         resuming.require_consent(inputs.changes(inputs.manifest(code, with_weights=False)), config, home, False)
 
+    with_critic = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None
+    check_memory(loadable, with_critic, chat.context_length, lambda line: terminal.say(line, "dim"))
     terminal.say("Loading the model.")
     reading_weights = in_thread(partial(weight_fingerprints, inputs.models))
-    with_critic = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None
     backend = stack.enter_context(choice.opened(loadable, chat, with_critic, home.path, warn))
     teacher = stack.enter_context(opened_teacher(loadable.teacher.model.path, chat, config, warn))
     reading_weights.result()

@@ -60,6 +60,12 @@ def _check_algorithm(config: Config, notify: Notify) -> None:
         )
     if rollout.dtype == "int8" and not (config.sampler_shares_weights and config.trainer.device == "cpu"):
         raise ConfigError("actor_rollout_ref.rollout.dtype=int8 is for the built-in sampler on a CPU. Set bfloat16.")
+    model = config.actor_rollout_ref.model
+    if model.quantization and not (model.lora_rank and config.sampler_shares_weights):
+        raise ConfigError(
+            "actor_rollout_ref.model.quantization is for LoRA on the local back end, with its own sampler. Set "
+            "actor_rollout_ref.model.lora_rank, backend=local and actor_rollout_ref.rollout.server=null, or remove it."
+        )
     if name == "none" and not config.teacher.model.path:
         raise ConfigError(
             "Distillation needs a teacher. Set teacher.model.path to a model with the policy's tokenizer."

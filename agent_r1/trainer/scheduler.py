@@ -43,7 +43,7 @@ class SynchronousScheduler:
     @contextmanager
     def synced(self, version: int) -> Iterator[None]:
         """Give the sampler the weights that have `version` iterations behind them."""
-        self._run.backend.sync.push()
+        self._run.backend.sync.push(version)
         try:
             yield
         finally:

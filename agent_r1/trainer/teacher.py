@@ -117,10 +117,11 @@ def opened_teacher(path: str | None, chat: ChatFormat, config: Config, notify: N
 
     own, theirs = config.model_copy(deep=True), _chat_format(path, config)
     plain: dict[str, object] = {"path": path, "lora_rank": 0, "lora_adapter_path": None, "train_only": []}
+    plain["quantization"] = None
     if config.trainer.device == "cuda" and not torch.cuda.is_available():
         notify("This machine has no GPU, so the teacher runs on its CPU. Start the run on one that has, for speed.")
         own.trainer.device, plain["dtype"] = "cpu", "float32"
     own.actor_rollout_ref.model = own.actor_rollout_ref.model.model_copy(update=plain)
     own.actor_rollout_ref.actor.use_kl_loss = own.algorithm.use_kl_in_reward = False
-    with closing(LocalLearners(own, theirs, False, notify)) as learners:
+    with closing(LocalLearners(own, theirs, False, notify, trains=False)) as learners:
         yield Teacher(learners.policy, theirs, chat)

@@ -22,11 +22,19 @@ from tests.helpers.support import make_row
 
 
 def make_sampler(
-    plain, capacity=4096, step_tokens=1024, eos_ids=(), decode=str, device="cpu", dtype=torch.float32, tree=True
+    plain,
+    capacity=4096,
+    step_tokens=1024,
+    eos_ids=(),
+    decode=str,
+    device="cpu",
+    dtype=torch.float32,
+    tree=True,
+    drafts=True,
 ):
     model = copy.deepcopy(plain).to(device)
     runner = ModelRunner(model, tree and enable_tree(model, 512) is None, step_tokens, dtype=dtype)
-    engine = TreeEngine(runner, capacity) if runner.uses_tree else engine_without_tree(runner, 4096 * capacity)
+    engine = TreeEngine(runner, capacity, drafts) if runner.uses_tree else engine_without_tree(runner, 4096 * capacity)
     speed_up_decoding(model, 512, str(dtype).removeprefix("torch."))
     return LocalSampler(engine, eos_ids, decode, ThreadPoolExecutor(1))
 

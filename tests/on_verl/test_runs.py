@@ -5,7 +5,9 @@ import importlib.util
 import json
 import os
 import signal
+from concurrent.futures import Future
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -142,7 +144,9 @@ def test_our_keys_and_those_under_verl_reach_verls_own_classes(tiny_run):
     rollout, actor, critic = map(omega_conf_to_dataclass, (roles.rollout, roles.actor, settings.critic))
     assert (rollout.name, rollout.gpu_memory_utilization, rollout.tensor_model_parallel_size) == ("vllm", 0.7, 2)
     assert (rollout.n_gpus_per_node, rollout.max_model_len, rollout.response_length) == (4, 517, 5)
-    assert rollout.engine_kwargs["vllm"] == {"block_size": 32} and list(actor.optim.betas) == [0.5, 0.6]
+    assert rollout.engine_kwargs["vllm"] == {"block_size": 32, "gdn_prefill_backend": "triton"} and list(
+        actor.optim.betas
+    ) == [0.5, 0.6]
     assert actor.engine.param_offload and critic.engine.optimizer_offload and not critic.engine.param_offload
 
 
@@ -152,20 +156,19 @@ def test_a_receiver_that_fails_ends_the_weight_transfer_with_its_cause(monkeypat
 
     folder = Path(importlib.util.find_spec("verl").origin).parent / "workers/rollout/vllm_rollout"
     transfer = load_module(str(folder / "bucketed_weight_transfer.py"))
-    monkeypatch.setattr(weight_transfer, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(weight_transfer, "SILENCE_SECONDS", 10 * PATIENCE_SECONDS)
 
     class Adapter:
         zmq_handle = f"ipc://{tmp_path_factory.mktemp('z')}/rank-1.sock"
 
-        async def _execute_method(self):
-            failed = asyncio.Future()
+        async def _execute_method(self, method, non_block):
+            failed = Future()
             failed.set_exception(MemoryError("in vLLM"))
-            return failed
+            return SimpleNamespace(future=lambda: failed)
 
         async def update_weights(self, weights):
-            receiving = await self._execute_method()
+            await self._execute_method("update_weights_from_ipc", non_block=True)
             await transfer.BucketedWeightSender(self.zmq_handle, 1, use_shm=True).async_send_weights(weights)
-            await receiving
 
     weight_transfer.guard(adapter := Adapter())
     assert adapter.zmq_handle.endswith(f"/rank-{int(os.environ[SOCKET_OFFSET]) + 1}.sock")

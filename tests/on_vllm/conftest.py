@@ -21,7 +21,7 @@ class Route:
     def overrides(self, width=1):
         width = min(width, torch.cuda.device_count()) if ON_GPUS else width
         verl = ["backend=verl", "rollout.name=vllm", f"trainer.n_gpus_per_node={width}"]
-        device = ["trainer.device=cuda", "model.dtype=bfloat16"] if ON_GPUS else []
+        device = ["trainer.device=cuda", "model.dtype=bfloat16", "rollout.seed_requests=true"] if ON_GPUS else []
         own = verl if self.on_verl else ["rollout.server=start"]
         return [*own, *device, f"rollout.tensor_model_parallel_size={width}"]
 

@@ -78,6 +78,19 @@ def test_each_sync_brings_the_weights_and_no_stale_cache(engine, route, tiny_mod
         engine.learners.policy.update([make_row(PROMPTS[1], [3, 4, 5])], loss, 0.02)
 
 
+def test_the_same_weights_are_written_once(engine, route, monkeypatch):
+    if route.on_verl:
+        pytest.skip("verl's replicas take no folder")
+    writes, save = [], engine.learners.save_for_sampler
+    monkeypatch.setattr(engine.learners, "save_for_sampler", lambda *where: writes.append(save(*where)))
+    replies = []
+    for _ in range(2):
+        engine.sync.push(version=7)
+        replies.append(sample(engine, PROMPTS[:1], temperature=0)[0].token_ids)
+        engine.sync.release()
+    assert len(writes) == 1 and replies[0] == replies[1]
+
+
 def test_a_seed_decides_the_reply_whoever_shares_the_batch(awake):
     (alone,), (other,) = sample(awake, PROMPTS[:1], seed=2**62), sample(awake, PROMPTS[:1], seed=5)
     assert alone.token_ids == sample(awake, PROMPTS, seed=2**62)[0].token_ids != other.token_ids

@@ -19,8 +19,10 @@ from agent_r1.chat.turn_end import stop_at_turn_end
 from agent_r1.config.schema import Config
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.cpu_tuning import keep_freed_memory, speed_up_training
+from agent_r1.engine.frozen_weights import is_in_two_bytes
+from agent_r1.engine.master_weights import cast_weights, spread, untrained_as_published
 from agent_r1.engine.model_runner import ModelRunner
-from agent_r1.engine.models import choose_trainable, copy_weights, enable_gradient_checkpointing, load_model
+from agent_r1.engine.models import choose_trainable, copy_weights, enable_gradient_checkpointing, in_dtype, load_model
 from agent_r1.engine.multimodal import copy_processor, in_towers, is_multimodal, renamed, towers
 from agent_r1.engine.reference_logprobs import write_fingerprint
 
@@ -28,7 +30,12 @@ T = TypeVar("T")
 
 
 class LocalLearners:
-    def __init__(self, config: Config, chat: ChatFormat, with_critic: bool, notify: Callable[[str], None]) -> None:
+    """One that never `trains`, as a teacher's or an evaluation's, holds its policy as it does a reference."""
+
+    def __init__(
+        self, config: Config, chat: ChatFormat, with_critic: bool, notify: Callable[[str], None], trains: bool = True
+    ) -> None:
+        self._trains = trains
         self._config = config
         self._chat = chat
         self._notify = notify
@@ -49,6 +56,7 @@ class LocalLearners:
         model = config.actor_rollout_ref.model
         runner = self._load_runner(model.path, model.enable_gradient_checkpointing, "policy")
         self._adapter = choose_trainable(runner.model, model)
+        spread(self._masters(runner))
         self.policy = LocalLearner(runner, config.actor_rollout_ref.actor.optim, self._run)
         self.critic = self._load_critic() if with_critic else None
         self._reference: ModelRunner | None = None
@@ -61,7 +69,14 @@ class LocalLearners:
 
     def _load_runner(self, path: str, checkpointing: bool, role: str | None) -> ModelRunner:
         settings = self._config.actor_rollout_ref
-        model = load_model(path, self._config.trainer.device, settings.model.trust_remote_code)
+        is_frozen = role is None or not self._trains or settings.model.lora_rank > 0
+        model = load_model(
+            path,
+            self._config.trainer.device,
+            settings.model.trust_remote_code,
+            in_two_bytes=is_frozen and settings.model.dtype == "bfloat16",
+            quantization=settings.model.quantization,
+        )
         obstacle = enable_tree(model, self._max_length) if settings.model.use_prefix_tree else "use_prefix_tree is off"
         if obstacle and role:
             self._notify(
@@ -79,6 +94,9 @@ class LocalLearners:
             notify=self._notify,
         )
 
+    def _masters(self, runner: ModelRunner) -> list[torch.Tensor]:
+        return cast_weights(runner.model) if self._trains and runner.dtype == torch.bfloat16 else []
+
     def _load_critic(self) -> LocalLearner:
         model, critic = self._config.actor_rollout_ref.model, self._config.critic
         checkpointing = critic.model.enable_gradient_checkpointing
@@ -88,6 +106,7 @@ class LocalLearners:
         unused_head = runner.model.get_output_embeddings()
         if unused_head.weight is not runner.model.get_input_embeddings().weight:
             unused_head.requires_grad_(False)
+        spread(self._masters(runner))
         runner.value_head = torch.nn.Linear(unused_head.in_features, 1, device=runner.device)
         # From zero, so that the first advantages hold no noise from a random head.
         for weight in runner.value_head.parameters():
@@ -126,18 +145,30 @@ class LocalLearners:
     def _learners(self) -> dict[str, LocalLearner]:
         return {"policy": self.policy} | ({"critic": self.critic} if self.critic else {})
 
-    def save_policy(self, folder: Path) -> None:
-        """For transformers or, with LoRA, for peft."""
-        (self._adapter or self.policy.runner.model).save_pretrained(folder)
+    def save_for_sampler(self, folder: Path, dtype: str) -> None:
+        if self._adapter:
+            self._adapter.save_pretrained(folder)
+        else:
+            model = self.policy.runner.model
+            model.save_pretrained(folder, state_dict=in_dtype(model.state_dict(), getattr(torch, dtype)))
+
+    def free_memory(self) -> None:
+        torch.cuda.empty_cache()
 
     def save(self, folder: Path) -> None:
-        self.save_policy(folder / POLICY_FOLDER)
+        with untrained_as_published(self._masters(self.policy.runner)):
+            self._save(folder)
+
+    def _save(self, folder: Path) -> None:
+        (self._adapter or self.policy.runner.model).save_pretrained(folder / POLICY_FOLDER)
         self._chat.tokenizer.save_pretrained(folder / POLICY_FOLDER)
         stop_at_turn_end(folder / POLICY_FOLDER, self._chat.tokenizer)
         if is_multimodal(self.policy.runner.model.config):
             copy_processor(self._config.actor_rollout_ref.model.path, folder / POLICY_FOLDER)
-        exact = replace(self.policy.runner, dtype=torch.float32, temperature=1.0)
-        write_fingerprint(folder / POLICY_FOLDER, partial(self._run, exact.score), self._chat.tokenizer, "float32")
+        dtype = "bfloat16" if is_in_two_bytes(self.policy.runner.model) else "float32"
+        score = partial(self._run, replace(self.policy.runner, dtype=getattr(torch, dtype), temperature=1.0).score)
+        quantization = self._config.actor_rollout_ref.model.quantization
+        write_fingerprint(folder / POLICY_FOLDER, score, self._chat.tokenizer, dtype, quantization=quantization)
         for role, learner in self._learners().items():
             save_file(learner.optimizer_tensors(), folder / f"{role}_optimizer.safetensors")
         if self.critic:
@@ -157,6 +188,7 @@ class LocalLearners:
             # Through transformers, since it may store weights under other names and in several files.
             trusted = self._config.actor_rollout_ref.model.trust_remote_code
             copy_weights(load_model(policy, "cpu", trusted, complete=True), self.policy.runner.model)
+            spread(self._masters(self.policy.runner))
         if self.critic:
             weights = self.critic.runner.trainable()
             saved = renamed(load_file(folder / "critic.safetensors"), weights)

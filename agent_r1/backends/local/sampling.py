@@ -4,6 +4,7 @@ import copy
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -13,10 +14,12 @@ from agent_r1.config.schema import Config
 from agent_r1.engine.cpu_tuning import speed_up_decoding
 from agent_r1.engine.engine_choice import engine_without_tree
 from agent_r1.engine.engines import Engine, TreeEngine
+from agent_r1.engine.frozen_weights import is_in_two_bytes
 from agent_r1.engine.kv_pool import bytes_per_token
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.packed_linear import can_pack
 from agent_r1.engine.sampler import LocalSampler
+from agent_r1.engine.sampler_copy import SamplerCopy
 from agent_r1.errors import ConfigError
 
 
@@ -30,29 +33,33 @@ class SharedWeights:
         self._policy = runner = learners.policy.runner
         executor = learners.executor
         if config.trainer.max_staleness:
-            runner, executor = replace(runner, model=copy.deepcopy(runner.model)), ThreadPoolExecutor(1, "sampling")
+            runner, executor = replace(runner, model=_copy_of(runner.model)), ThreadPoolExecutor(1, "sampling")
         dtype = config.actor_rollout_ref.rollout.dtype
         if dtype and config.trainer.device == "cpu":
             if not can_pack(dtype):
                 raise ConfigError(f"This CPU has no instructions for {dtype}. Remove actor_rollout_ref.rollout.dtype.")
             # Only the linear layers gain from fewer bits.
-            runner = replace(runner, dtype=torch.float32)
+            runner = runner if is_in_two_bytes(runner.model) else replace(runner, dtype=torch.float32)
         elif dtype:
             runner = replace(runner, dtype=getattr(torch, dtype))
         self._runner = runner
         # Its trial passes come first: tuned layers would keep a copy of weights that a checkpoint may yet replace.
         engine = executor.submit(_make_engine, runner, config, chat).result()
         self._decoding_layers = speed_up_decoding(
-            runner.model, config.data.max_response_length, dtype or config.actor_rollout_ref.model.dtype
+            runner.model, config.data.max_response_length, dtype or config.actor_rollout_ref.model.dtype, bool(dtype)
         )
+        is_cast = runner.device.type == "cuda" and runner.dtype != torch.float32
+        self._copy = SamplerCopy(runner.model, runner.dtype) if is_cast else None
         self.sampler = LocalSampler(engine, chat.eos_ids, partial(chat.decode, keep_special=True), executor)
 
     @torch.no_grad()
-    def push(self) -> None:
+    def push(self, version: int | None = None) -> None:
         if self._runner.model is not self._policy.model:
             own = self._runner.trainable()
             for name, weight in self._policy.trainable().items():
                 own[name].copy_(weight)
+        if self._copy:
+            self._copy.refresh()
 
     def release(self) -> None:
         self.sampler.drop_cache()
@@ -61,8 +68,14 @@ class SharedWeights:
 
     def take_metrics(self) -> dict[str, float]:
         engine = self.sampler.engine
-        computed, engine.tokens_computed = engine.tokens_computed, 0
-        return {"tokens/sampler": computed}
+        metrics: dict[str, float] = {"tokens/sampler": engine.tokens_computed, "rollout/forward_passes": engine.passes}
+        engine.tokens_computed = engine.passes = 0
+        return metrics
+
+
+def _copy_of(model: Any) -> Any:
+    """A model with trained weights of its own. It shares the frozen ones."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters() if not weight.requires_grad})
 
 
 def _make_engine(runner: ModelRunner, config: Config, chat: ChatFormat) -> Engine:
@@ -77,4 +90,4 @@ def _make_engine(runner: ModelRunner, config: Config, chat: ChatFormat) -> Engin
             f"The sampler's cache holds {capacity} tokens, but one prompt and reply may have {longest}. "
             f"Raise actor_rollout_ref.rollout.cache_gb above {longest * token_bytes / 1e9:.2g}."
         )
-    return TreeEngine(runner, capacity)
+    return TreeEngine(runner, capacity, config.actor_rollout_ref.rollout.drafting)

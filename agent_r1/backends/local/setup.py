@@ -9,6 +9,7 @@ import torch
 
 from agent_r1.backends.protocols.backend import Backend
 from agent_r1.chat.format import ChatFormat
+from agent_r1.config.gpus import why_torch_sees_no_gpu
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, Notify
 
@@ -26,7 +27,9 @@ def check_config(config: Config, notify: Notify) -> None:
 
 def check_machine(config: Config, notify: Notify) -> None:
     if config.trainer.device == "cuda" and not torch.cuda.is_available():
-        raise ConfigError("This run asks for a GPU, but torch finds none. Use profile=cpu, or install a CUDA torch.")
+        raise ConfigError(
+            f"This run asks for a GPU, but torch finds none. {why_torch_sees_no_gpu() or 'Use profile=cpu.'}"
+        )
 
 
 @contextmanager

@@ -10,8 +10,8 @@ from agent_r1.backends.protocols.sampler import Sampler
 class WeightSync(Protocol):
     """Sampling happens between `push` and `release`, and learning outside."""
 
-    def push(self) -> None:
-        """Make the sampler ready, with the policy's current weights."""
+    def push(self, version: int | None = None) -> None:
+        """Make the sampler ready, with the policy's current weights. The same `version` means the same weights."""
 
     def release(self) -> None:
         """Sampling is over for now: its memory may go to the learners. Raises if the sampler has failed."""

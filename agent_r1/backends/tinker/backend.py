@@ -40,7 +40,7 @@ class Snapshots:
         self._sent: tuple[tinker.TrainingClient, int] | None = None
         self._seconds = 0.0
 
-    def push(self) -> None:
+    def push(self, version: int | None = None) -> None:
         if self._sent == (current := (self._policy.client, self._policy.updates)):
             return
         started = time.perf_counter()

@@ -19,6 +19,7 @@ from agent_r1.backends.verl.settings import (
 from agent_r1.backends.vllm import settings as vllm
 from agent_r1.backends.vllm.server_checks import CPU_INSTALL_ADVICE
 from agent_r1.backends.vllm.settings import ROLLOUT
+from agent_r1.config.gpus import why_torch_sees_no_gpu
 from agent_r1.config.pretrained import load_model_config
 from agent_r1.config.schema import Config
 from agent_r1.engine.multimodal import is_multimodal
@@ -83,6 +84,8 @@ def check_machine(config: Config, notify: Callable[[str], None]) -> None:
                 "and set trainer.ray_address=<host>:<port>."
             )
         if trainer.device == "cuda" and (found := torch.cuda.device_count()) < trainer.n_gpus_per_node:
+            if not found and (reason := why_torch_sees_no_gpu()):
+                raise ConfigError(f"This run asks for GPUs, but torch finds none. {reason}")
             remedy = (
                 f"Set trainer.n_gpus_per_node={found}" if found else "Make a CPU test run with backend=verl profile=cpu"
             )
@@ -104,6 +107,7 @@ def check_model(config: Config, context_length: int | None) -> None:
         vllm.check_heads(config, width)
     _check_policy(config)
     _check_critic(config)
+    vllm.check_rope(config, config.data.longest_row(context_length))
     _check_passed_through(config, settings, config.data.longest_row(context_length))
 
 

@@ -96,6 +96,7 @@ def _start(config: Config, shared: dict[str, str], options: Mapping[str, Any], s
     ranks, on_cpu = config.trainer.ranks, config.trainer.device == "cpu"
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agent_r1-")))
     for_workers = shared | {
+        **vllm.with_own_programs(),
         "HOME": str(Path.home()),
         # Through a file: torch's TCP rendezvous would listen on every interface.
         "DIST_INIT_METHOD": (scratch / "rendezvous").as_uri(),
@@ -116,7 +117,9 @@ def _start(config: Config, shared: dict[str, str], options: Mapping[str, Any], s
         **{name: value for name, value in options.items() if name not in DRIVER_OPTIONS},
     }
     driver = {name: value for name, value in options.items() if name in DRIVER_OPTIONS}
-    with _environment({"HOME": str(scratch)} | user_packages):
+    # At Ray's own niceness of 15, any other job on the machine would starve the workers.
+    niceness = {"RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0")}  # noqa: SIM112
+    with _environment({"HOME": str(scratch)} | user_packages | niceness):
         address = stack.enter_context(head.started(node))
         stack.callback(_disconnect)
         _connect(for_workers, {**driver, "address": address, "_node_ip_address": node["_node_ip_address"]})

@@ -1,15 +1,17 @@
 """verl's FSDP2 engines, made to train the same weights from the same start as the local back end."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from inspect import signature
 from typing import Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.tensor import DTensor
 from transformers import AutoConfig
-from verl.utils.device import get_device_name
-from verl.utils.fsdp_utils import get_fsdp_full_state_dict
-from verl.utils.py_functional import convert_to_regular_types
+from transformers.core_model_loading import revert_weight_conversion
+from verl.utils.device import get_device_id, get_device_name
 from verl.utils.tensordict_utils import get_non_tensor_data
 from verl.utils.transformers_compat import drop_tied_target_keys
 from verl.workers.engine import EngineRegistry
@@ -19,9 +21,10 @@ from agent_r1.backends.verl.batches import OUR_NAMES
 from agent_r1.backends.verl.cluster import ENGINE_VENDOR
 from agent_r1.backends.verl.rows import COLUMNS
 from agent_r1.backends.verl.tree_forward import TreeForward, switch_to_tree
-from agent_r1.engine.adapters import load_adapter
+from agent_r1.config.schema import ModelConfig
+from agent_r1.engine.adapters import add_adapter, load_adapter, lora_targets
 from agent_r1.engine.model_traits import packing_obstacle
-from agent_r1.engine.models import freeze_all_but
+from agent_r1.engine.models import freeze_all_but, in_dtype
 from agent_r1.engine.tree_pass import TreeBatch
 from agent_r1.errors import RunError
 
@@ -32,9 +35,9 @@ WHERE = {"backend": "fsdp2", "device": ["cuda", "cpu"], "vendor": ENGINE_VENDOR}
 class EngineOverrides:
     """Our settings that verl's config has no place for."""
 
-    train_only: list[str]
-    use_prefix_tree: bool
+    model: ModelConfig
     max_length: int
+    streams_stored_names: bool
 
 
 @EngineRegistry.register("language_model", **WHERE)
@@ -60,8 +63,8 @@ class PolicyEngine(FSDPEngineWithLMHead):
             is_capped = getattr(config, "attn_logit_softcapping", None)
             self.model_config.hf_config._attn_implementation = "eager" if is_capped else None
         module = super()._build_module()
-        if self.overrides.train_only and not self.model_config.lora_rank:
-            freeze_all_but(module, self.overrides.train_only)
+        if self.overrides.model.train_only and not self.model_config.lora_rank:
+            freeze_all_but(module, self.overrides.model.train_only)
         value_head = _value_head(module) if self.gives_values else None
         self.tree_obstacle = self._obstacle_in_settings() or switch_to_tree(
             module, self.overrides.max_length, value_head
@@ -85,7 +88,7 @@ class PolicyEngine(FSDPEngineWithLMHead):
 
     def _obstacle_in_settings(self) -> str | None:
         obstacles = {
-            "use_prefix_tree is off": not self.overrides.use_prefix_tree,
+            "use_prefix_tree is off": not self.overrides.model.use_prefix_tree,
             "sequence parallelism is on": self.ulysses_sequence_parallel_size > 1,
             "use_fused_kernels is on": self.model_config.use_fused_kernels,
             "use_liger is on": self.model_config.use_liger,
@@ -109,14 +112,20 @@ class PolicyEngine(FSDPEngineWithLMHead):
         return {name: torch.nested.nested_tensor_from_jagged(each, offsets) for name, each in outputs.items()}
 
     def _build_lora_module(self, module: Any) -> Any:
-        if not self.model_config.lora_adapter_path:
+        settings, path = self.overrides.model, self.model_config.lora_adapter_path
+        if not path and lora_targets(module, settings) == settings.target_modules:
             return super()._build_lora_module(module)
-        # verl's would pass over tensors whose names do not match, and keep the adapter's dropout.
+        # verl's would pass over stored tensors whose names do not match, keep their dropout, and adapt experts.
         module.enable_input_require_grads()
-        return load_adapter(module, self.model_config.lora_adapter_path)
+        return load_adapter(module, path) if path else add_adapter(module, settings)
 
     def _build_fsdp_module(self, module: Any) -> Any:
         config = self.engine_config
+        if self.overrides.model.dtype == "bfloat16":
+            # Not through verl's model_dtype, which would also round the rotary frequencies and a new adapter.
+            for weight in module.parameters():
+                if config.forward_only or (self.model_config.lora_rank and not weight.requires_grad):
+                    weight.data = weight.data.bfloat16()
         if get_device_name() == "cpu":
             # verl keeps a forward-only model in pinned memory, which needs a GPU.
             self.engine_config = replace(config, forward_only=False)
@@ -125,13 +134,37 @@ class PolicyEngine(FSDPEngineWithLMHead):
         finally:
             self.engine_config = config
 
-    def export(self, folder: str) -> None:
+    def masters(self) -> list[torch.Tensor]:
+        """This rank's shards of the trained weights, if they act as bfloat16."""
+        if self.overrides.model.dtype != "bfloat16" or self.model_config.lora_rank or self.engine_config.forward_only:
+            return []
+        return [weight.detach().to_local() for weight in self.module.parameters() if weight.requires_grad]
+
+    def get_per_tensor_param(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """vLLM's loaders know the names in a model's files. verl would send those that it has in memory."""
+        if self.model_config.lora_rank or not self.overrides.streams_stored_names:
+            return super().get_per_tensor_param(*args, **kwargs)
+        return self._as_stored(), None
+
+    def _as_stored(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, weight in self.module.state_dict().items():
+            whole = weight.to(get_device_id()).full_tensor() if isinstance(weight, DTensor) else weight
+            yield from revert_weight_conversion(self.module, {name: whole}).items()
+
+    def export(self, folder: str, dtype: str) -> None:
         """A transformers folder, or a peft one. verl's own would hold neither with LoRA. Every rank must call."""
-        weights = get_fsdp_full_state_dict(self.module)
+        has_lora = self.model_config.lora_rank > 0
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        weights = self._adapter_weights() if has_lora else get_model_state_dict(self.module, options=options)
         if self.rank == 0:
-            if not self.model_config.lora_rank:
+            if not has_lora:
                 drop_tied_target_keys(weights, self.module, self.module.config)
+                weights = in_dtype(weights, getattr(torch, dtype))
             self.module.save_pretrained(folder, state_dict=weights)
+
+    def _adapter_weights(self) -> dict[str, Any]:
+        weights = self.module.named_parameters()
+        return {name: weight.detach().full_tensor().cpu() for name, weight in weights if weight.requires_grad}
 
 
 @EngineRegistry.register("value_model", **WHERE)
@@ -153,7 +186,7 @@ class CriticEngine(PolicyEngine, FSDPEngineWithValueHead):
     def _build_lora_module(self, module: Any) -> Any:
         # verl's would wrap it as a model that generates, and freeze its head.
         settings = self.model_config
-        targets = convert_to_regular_types(settings.target_modules)
+        targets = lora_targets(module.base_model, self.overrides.model)
         lora = LoraConfig(r=settings.lora_rank, lora_alpha=settings.lora_alpha, target_modules=targets)
         inject_adapter_in_model(lora, module.base_model)
         return module

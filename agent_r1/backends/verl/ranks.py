@@ -29,6 +29,7 @@ DOING = {
     "learn": "updating",
     "save": "saving",
     "save_policy": "writing the weights for vLLM",
+    "free_memory": "making room for vLLM",
     "load": "resuming",
 }
 
@@ -80,8 +81,11 @@ class VerlLearners:
             metrics[f"tokens/{role}"], learner.tokens_computed = learner.tokens_computed, 0
         return metrics
 
-    def save_policy(self, folder: Path) -> None:
-        self._call_all("save_policy", folder)
+    def save_for_sampler(self, folder: Path, dtype: str) -> None:
+        self._call_all("save_policy", folder, dtype)
+
+    def free_memory(self) -> None:
+        self._call_all("free_memory")
 
     def save(self, folder: Path) -> None:
         self._call_all("save", folder)

@@ -15,10 +15,10 @@ from agent_r1.errors import RunError
 
 
 class ReplicaSampler(RemoteSampler):
-    def __init__(self, router: Any, chat: ChatFormat, timeout: float) -> None:
+    def __init__(self, router: Any, chat: ChatFormat, timeout: float, is_seeded: bool) -> None:
         """`router` is verl's LLMServerClient. Its own `generate` cannot withdraw a request."""
         super().__init__(chat, timeout)
-        self._router = router
+        self._router, self._is_seeded = router, is_seeded
         self.weights_version = 0
 
     async def _generate(self, prompt_ids: list[int], params: SamplingParams) -> tuple[list[int], list[float]]:
@@ -31,7 +31,7 @@ class ReplicaSampler(RemoteSampler):
         return list(output.token_ids), list(output.log_probs or [])
 
     async def _ask(self, prompt_ids: list[int], params: SamplingParams) -> Any:
-        arguments = sampling_arguments(params, self._chat.eos_ids) | {"logprobs": True}
+        arguments = sampling_arguments(params, self._chat.eos_ids, self._is_seeded) | {"logprobs": True}
         request = {"prompt_ids": prompt_ids, "sampling_params": arguments}
         name, server = await self._router._acquire_server(params.episode, **request)
         answer = server.generate.remote(request_id=uuid4().hex, **request)

@@ -10,7 +10,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
 from agent_r1.backends import versions
-from agent_r1.backends.vllm.settings import exact_logprob_modes
+from agent_r1.backends.vllm.settings import WITHOUT_A_COMPILER, exact_logprob_modes
 from agent_r1.config.keys import flatten
 from agent_r1.config.pretrained import absolute_path
 from agent_r1.config.schema import Config, FSDPConfig, OptimConfig
@@ -126,6 +126,7 @@ def _rollout(config: Config, context_length: int | None) -> Flat:
     own = rollout.model_dump(include={*same, "log_prob_micro_batch_size_per_gpu"})
     if sampler_name(config) == "vllm":
         own["logprobs_mode"] = exact_logprob_modes(rollout)[0]
+        own["engine_kwargs"] = {"vllm": WITHOUT_A_COMPILER}
     return own | {
         "name": sampler_name(config),
         "dtype": rollout.dtype or model.dtype,

@@ -30,7 +30,7 @@ def opened(config: Config, chat: ChatFormat, with_critic: bool, folder: Path, no
         with unopened as learners:
             from agent_r1.backends.verl.replicas import Replicas
 
-            sync = Replicas(learners.verl_settings, learners.ranks, chat, config.actor_rollout_ref.rollout.timeout)
+            sync = Replicas(learners, config, chat)
             yield Backend(sync.sampler, learners, sync)
 
 

@@ -1,7 +1,9 @@
 """Guards on verl's transfer of weights from a rank to vLLM, which goes over a ZeroMQ socket in /tmp."""
 
-import asyncio
 import os
+import threading
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import zmq
@@ -9,7 +11,7 @@ import zmq
 from agent_r1.backends.verl.cluster import SOCKET_OFFSET
 
 SILENCE_SECONDS = 300.0
-SECONDS_FOR_THE_CAUSE = 10
+SECONDS_TO_OPEN_THE_SOCKET = 1.0
 
 
 def guard(adapter: Any) -> None:
@@ -18,27 +20,33 @@ def guard(adapter: Any) -> None:
     stem, _, rank = adapter.zmq_handle.removesuffix(".sock").rpartition("-")
     adapter.zmq_handle = f"{stem}-{int(rank) + int(os.environ[SOCKET_OFFSET])}.sock"
 
-    # A receiver that fails never answers. verl would wait for ever, and look at its error only afterwards.
-    context: zmq.Context[Any] = zmq.Context.instance()
-    for option in (zmq.RCVTIMEO, zmq.SNDTIMEO):
-        context.setsockopt(option, int(1000 * SILENCE_SECONDS))
-    context.setsockopt(zmq.LINGER, 0)
     execute, update = adapter._execute_method, adapter.update_weights
-    receiving = None
+    receiving: Future[Any] | None = None
 
-    async def execute_and_keep(*args: Any, **kwargs: Any) -> Any:
+    async def execute_and_watch(method: str, *args: Any, **kwargs: Any) -> Any:
         nonlocal receiving
-        receiving = await execute(*args, **kwargs)
-        return receiving
+        answer = await execute(method, *args, **kwargs)
+        if answer is not None and kwargs.get("non_block"):
+            receiving = answer.future()
+            receiving.add_done_callback(partial(_wake_sender_on_failure, zmq.Context.instance()))
+        return answer
 
     async def update_or_explain(*args: Any, **kwargs: Any) -> None:
+        context: zmq.Context[Any] = zmq.Context.instance()
+        for option in (zmq.RCVTIMEO, zmq.SNDTIMEO):
+            context.setsockopt(option, int(1000 * SILENCE_SECONDS))
+        context.setsockopt(zmq.LINGER, 0)
         try:
             await update(*args, **kwargs)
-        except zmq.Again:
-            if receiving is not None:
-                done, _ = await asyncio.wait([asyncio.ensure_future(receiving)], timeout=SECONDS_FOR_THE_CAUSE)
-                for finished in done:
-                    finished.result()
+        except (zmq.Again, zmq.ContextTerminated):
+            if receiving is not None and receiving.done():
+                receiving.result()
             raise TimeoutError(f"vLLM took no weights for {SILENCE_SECONDS:g} s.") from None
 
-    adapter._execute_method, adapter.update_weights = execute_and_keep, update_or_explain
+    adapter._execute_method, adapter.update_weights = execute_and_watch, update_or_explain
+
+
+def _wake_sender_on_failure(context: "zmq.Context[Any]", receiving: Future[Any]) -> None:
+    """A receiver that fails never answers. verl would wait on its socket, and look at the error only afterwards."""
+    if receiving.exception():
+        threading.Timer(SECONDS_TO_OPEN_THE_SOCKET, context.term).start()

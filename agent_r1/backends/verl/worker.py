@@ -1,5 +1,6 @@
 """One rank: verl's worker for the policy and its reference, with verl's critic beside them."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from omegaconf import DictConfig
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
-from verl.utils.device import get_device_name
+from verl.utils.device import get_device_name, get_torch_device
 from verl.utils.distributed import initialize_global_process_group_ray
 from verl.workers.config import TrainingWorkerConfig
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
@@ -23,6 +24,7 @@ from agent_r1.backends.verl.batches import Batch
 from agent_r1.backends.verl.learner import Layout
 from agent_r1.backends.verl.settings import NO_REPLICAS
 from agent_r1.config.schema import ModelConfig
+from agent_r1.engine.master_weights import spread, untrained_as_published
 from agent_r1.errors import RunError
 
 Role = Literal["policy", "reference", "critic"]
@@ -42,10 +44,14 @@ class Worker(ActorRolloutRefWorker):
             self.role = self.role.replace("_rollout", "")
         self._critic_settings = settings.critic if with_critic else None
         longest = settings.actor_rollout_ref.rollout.max_model_len
-        overrides = engines.EngineOverrides(ours.train_only, ours.use_prefix_tree, longest)
+        overrides = engines.EngineOverrides(ours, longest, streams_stored_names=self.config.rollout.name == "vllm")
         self.actor_worker_cls = partial(_training_worker, overrides)
-        self.ref_worker_cls = partial(_training_worker, replace(overrides, train_only=[]))
+        self.ref_worker_cls = partial(
+            _training_worker, replace(overrides, model=ours.model_copy(update={"train_only": []}))
+        )
         self._roles: dict[str, Any] = {}
+        self._training: Role | None = None
+        self._on_device = ExitStack()
 
     def build(self, run_folder: Path) -> dict[str, Layout]:
         """Load the models, and say how each role takes its rows."""
@@ -65,6 +71,8 @@ class Worker(ActorRolloutRefWorker):
 
             guard(self.rollout)
         self._roles |= {"policy": self.actor, "reference": self.ref or self.actor}
+        for worker in self._learners().values():
+            spread(worker.engine.masters())
         return {role: _layout(worker.engine) for role, worker in self._roles.items()}
 
     def _build_critic(self) -> Any:
@@ -81,6 +89,7 @@ class Worker(ActorRolloutRefWorker):
         return worker
 
     def score(self, rows: list[MergedRow], role: Role) -> dict[int, np.ndarray]:
+        self._train(None)
         worker = self._roles[role]
         batch = Batch(
             rows,
@@ -97,6 +106,7 @@ class Worker(ActorRolloutRefWorker):
         self, rows: list[MergedRow], role: Role, loss: Loss, lr: float, with_entropy: bool
     ) -> tuple[float, dict[str, float]] | None:
         """The gradient's norm and this rank's shares of the metrics, or None if another rank has the same rows."""
+        self._train(role)
         worker = self._roles[role]
         batch = Batch(
             rows,
@@ -104,6 +114,7 @@ class Worker(ActorRolloutRefWorker):
             temperature=self.config.rollout.temperature,
             use_remove_padding=worker.engine.packs_rows,
             calculate_entropy=with_entropy,
+            disable_auto_offload=True,
         )
         worker.set_loss_fn(batch.loss_function(loss))
         for group in worker.engine.optimizer.param_groups:
@@ -111,19 +122,34 @@ class Worker(ActorRolloutRefWorker):
         output = worker.train_batch(batch.data)
         return None if output is None else (tensordict_utils.get(output, "metrics")["grad_norm"], dict(batch.metrics))
 
+    def _train(self, role: Role | None) -> None:
+        """An offloaded model and its optimizer come to the GPU once for all of an iteration's mini-batches."""
+        if role != self._training:
+            self._on_device.close()
+            self._training = role
+            if role:
+                self._on_device.enter_context(self._roles[role].engine.train_mode())
+
+    def free_memory(self) -> None:
+        self._train(None)
+        get_torch_device().empty_cache()
+
     def _learners(self) -> dict[str, Any]:
         return {role: worker for role, worker in self._roles.items() if role != "reference"}
 
     def save(self, folder: Path) -> None:
+        self._train(None)
         for role, worker in self._learners().items():
             worker.save_checkpoint(str(folder / SHARDS_FOLDER / role))
-        self.save_policy(folder / POLICY_FOLDER)
+        self.save_policy(folder / POLICY_FOLDER, "float32")
 
-    def save_policy(self, folder: Path) -> None:
-        with self.actor.engine.eval_mode():
-            self.actor.engine.export(str(folder))
+    def save_policy(self, folder: Path, dtype: str) -> None:
+        self._train(None)
+        with self.actor.engine.eval_mode(), untrained_as_published(self.actor.engine.masters()):
+            self.actor.engine.export(str(folder), dtype)
 
     def load(self, folder: Path) -> None:
+        self._train(None)
         for role, worker in self._learners().items():
             optimizer = worker.engine.optimizer
             configured = [dict(group) for group in optimizer.param_groups]

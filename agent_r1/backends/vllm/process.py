@@ -78,6 +78,8 @@ def _arguments(config: Config, longest: int) -> list[str]:
         "logprobs-mode": settings.exact_logprob_modes(rollout)[0],
         "tensor-parallel-size": rollout.tensor_model_parallel_size,
         "gpu-memory-utilization": rollout.gpu_memory_utilization,
+        "seed": config.trainer.seed,
+        **{name.replace("_", "-"): value for name, value in settings.WITHOUT_A_COMPILER.items()},
     }
     flags = ["--enable-sleep-mode", "--enable-prefix-caching", "--disable-uvicorn-access-log"]
     if model.trust_remote_code:
@@ -91,6 +93,7 @@ def _arguments(config: Config, longest: int) -> list[str]:
 
 def _variables(config: Config) -> dict[str, str]:
     variables = ROUTES_FOR_TRAINING | settings.NO_TELEMETRY | settings.LOOPBACK | settings.platform_variables(config)
+    variables |= settings.with_own_programs()
     if config.trainer.device == "cuda":
         # The last GPUs, since the learners take the first.
         visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(torch.cuda.device_count())))

@@ -12,15 +12,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 
 from agent_r1.backends.protocols.backend import Backend
 from agent_r1.backends.protocols.learner import Learners, TrainingSample
 from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.backends.remote_sampler import RemoteSampler, blamed_on_the_sampler
 from agent_r1.backends.vllm import process
-from agent_r1.backends.vllm.server_checks import check_server
-from agent_r1.backends.vllm.settings import ROLLOUT, check_heads, sampling_arguments
+from agent_r1.backends.vllm.server_checks import check_routes, check_server
+from agent_r1.backends.vllm.settings import ROLLOUT, check_heads, check_rope, sampling_arguments, seeds_requests
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, RunError
@@ -37,13 +36,17 @@ ANOTHER_MODELS_GAP = 0.25
 
 
 class ExportingLearners(Learners, Protocol):
-    def save_policy(self, folder: Path) -> None:
-        """For transformers or, with LoRA, for peft."""
+    def save_for_sampler(self, folder: Path, dtype: str) -> None:
+        """Write the policy for transformers in this dtype, or its adapter for peft."""
+
+    def free_memory(self) -> None:
+        """Give back what the learners can spare of a GPU, which a sampler may share."""
 
 
 class ServerSampler(RemoteSampler):
-    def __init__(self, client: ServiceClient, chat: ChatFormat, timeout: float) -> None:
+    def __init__(self, client: ServiceClient, chat: ChatFormat, timeout: float, is_seeded: bool) -> None:
         super().__init__(chat, timeout)
+        self._is_seeded = is_seeded
         # A request may queue for long. What counts is whether any is answered.
         self._client = replace(client, timeout=A_YEAR)
         self.adapter: str | None = None
@@ -52,7 +55,7 @@ class ServerSampler(RemoteSampler):
     async def _generate(self, prompt_ids: list[int], params: SamplingParams) -> tuple[list[int], list[float]]:
         request = {
             "token_ids": prompt_ids,
-            "sampling_params": sampling_arguments(params, self._chat.eos_ids) | {"logprobs": 0},
+            "sampling_params": sampling_arguments(params, self._chat.eos_ids, self._is_seeded) | {"logprobs": 0},
             "model": self.adapter,
             # No reload clears the prefix cache, and a reset does nothing while a request is still running.
             "cache_salt": self.weights_name,
@@ -67,8 +70,16 @@ class FolderSync:
     """A server of the run's own sleeps while the learners work, since it may share their GPU."""
 
     def __init__(
-        self, client: ServiceClient, sampler: ServerSampler, learners: ExportingLearners, config: Config, folder: Path
+        self,
+        client: ServiceClient,
+        sampler: ServerSampler,
+        learners: ExportingLearners,
+        config: Config,
+        folder: Path,
+        dtype: str,
     ) -> None:
+        self._dtype = dtype
+        self._written: int | None = None
         self._client = client
         self._sampler = sampler
         self._learners = learners
@@ -79,10 +90,12 @@ class FolderSync:
         self._is_trusted = self._is_ours
         self._seconds = 0.0
 
-    def push(self) -> None:
+    def push(self, version: int | None = None) -> None:
         started = time.perf_counter()
-        self._learners.save_policy(self._folder)
-        torch.cuda.empty_cache()
+        if version is None or version != self._written:
+            self._learners.save_for_sampler(self._folder, self._dtype)
+            self._written = version
+        self._learners.free_memory()
         name = self._sampler.weights_name = f"agent_r1-{secrets.token_hex(8)}"
         if self._is_ours:
             self._tell("wake_up" if self._uses_lora else "wake_up?tags=weights")
@@ -158,6 +171,7 @@ def opened(
     headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
     client = ServiceClient(str(rollout.server), rollout.timeout, headers)
     allow_many_connections()
+    check_rope(config, longest)
     if config.actor_rollout_ref.model.lora_adapter_path:
         from agent_r1.engine.adapters import starting_adapter
 
@@ -171,10 +185,14 @@ def opened(
             client = replace(client, url=server.url, check_alive=server.check_alive)
         settings = _settings_of(client)
         check_server(settings, config, longest)
-        sampler = ServerSampler(client, chat, rollout.timeout)
+        with suppress(ServiceError):  # It may have been started without its list of routes.
+            check_routes(asyncio.run(client.get("openapi.json"))["paths"], config)
+        sampler = ServerSampler(client, chat, rollout.timeout, seeds_requests(config))
         sampler.cache_tokens = settings["cache_config"]["num_gpu_blocks"] * settings["cache_config"]["block_size"]
         learners = stack.enter_context(unopened)
-        sync = stack.enter_context(closing(FolderSync(client, sampler, learners, config, run_folder / WEIGHTS_FOLDER)))
+        dtype = "bfloat16" if "bfloat16" in str(settings["model_config"]["dtype"]) else "float32"
+        sync = FolderSync(client, sampler, learners, config, run_folder / WEIGHTS_FOLDER, dtype)
+        stack.enter_context(closing(sync))
         sync.release()
         yield Backend(sampler, learners, sync)
 

@@ -1,16 +1,23 @@
 """Our settings and requests in vLLM's terms, and those that it cannot honour. Nothing here imports vLLM."""
 
+import os
+import sys
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.backends.vllm import on_cpu
 from agent_r1.config.pretrained import load_model_config
 from agent_r1.config.schema import Config, RolloutConfig
+from agent_r1.engine.model_traits import rope_switch
 from agent_r1.errors import ConfigError
 
 ROLLOUT = "actor_rollout_ref.rollout"
 VERSIONS = {"vllm": "==0.24.*"}
+"""What has been tested, and what verl and our CPU plugin need."""
+WITHOUT_A_COMPILER = {"gdn_prefill_backend": "triton"}
+"""FlashInfer compiles its sampler and its kernel for Qwen3.5 at their first use, with an nvcc that pip lacks."""
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -18,7 +25,19 @@ LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKE
 
 
 def platform_variables(config: Config) -> dict[str, str]:
-    return {on_cpu.SWITCH: "1" if config.trainer.device == "cpu" else "0"}
+    sampler = {"VLLM_USE_FLASHINFER_SAMPLER": os.environ.get("VLLM_USE_FLASHINFER_SAMPLER", "0")}
+    return sampler | {on_cpu.SWITCH: "1" if config.trainer.device == "cpu" else "0"}
+
+
+def with_own_programs() -> dict[str, str]:
+    """vLLM runs ninja by its bare name, and the example scripts do not activate the environment that has it."""
+    return {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])}
+
+
+def seeds_requests(config: Config) -> bool:
+    """On a GPU, a seed costs vLLM a kernel for each request and token, and replies vary with the batch all the same."""
+    chosen = config.actor_rollout_ref.rollout.seed_requests
+    return config.trainer.device == "cpu" if chosen is None else chosen
 
 
 def exact_logprob_modes(rollout: RolloutConfig) -> list[str]:
@@ -54,14 +73,26 @@ def check_heads(config: Config, width: int) -> None:
         )
 
 
-def sampling_arguments(params: SamplingParams, eos_ids: Collection[int]) -> dict[str, Any]:
+def check_rope(config: Config, longest: int) -> None:
+    """Past that length, vLLM encodes all positions for the long context, and verl those of each pass that is long."""
+    policy = config.actor_rollout_ref.model
+    switch = rope_switch(load_model_config(policy.path, "actor_rollout_ref.model.path", policy.trust_remote_code))
+    if switch and longest > switch:
+        raise ConfigError(
+            f"{policy.path} changes its position encoding (LongRoPE) past {switch} tokens, where verl and vLLM give "
+            f"other log-probs than those that are trained. Keep data.max_prompt_length plus max_response_length within "
+            f"{switch}, or use backend=local with its own sampler."
+        )
+
+
+def sampling_arguments(params: SamplingParams, eos_ids: Collection[int], is_seeded: bool = True) -> dict[str, Any]:
     """For vLLM's SamplingParams."""
     return {
         "max_tokens": params.max_tokens,
         "temperature": params.temperature,
         "top_p": params.top_p,
         "top_k": params.top_k,
-        "seed": params.seed,
+        "seed": params.seed if is_seeded else None,
         "stop_token_ids": sorted(eos_ids),
         "stop": list(params.stop),
         "detokenize": bool(params.stop),
