@@ -1,4 +1,4 @@
-"""What installed packages offer under an entry point group."""
+"""Looking up the entry points of installed packages."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 
 def installed_under(group: str) -> list[EntryPoint]:
-    """Reading every package's metadata is slow, so that is done again only once a folder of packages has changed."""
+    """The entry points of a group. Reading metadata is slow, so it is cached until a folder of packages changes."""
     folders = tuple((folder, os.stat(folder).st_mtime_ns) for folder in sys.path if os.path.isdir(folder))
     return [point for point in _read(folders) if point.group == group]
 

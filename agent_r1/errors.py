@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 
 Notify = Callable[[str], None]
-"""Tells the user of something that is no reason to stop."""
+"""A callback that shows the user a warning or a note."""
 
 
 class AgentR1Error(Exception):
@@ -29,7 +29,7 @@ class RunError(AgentR1Error):
 
 
 class FatalError(RunError):
-    """Raised within an episode, it stops the whole run, since the other episodes' results cannot be trusted either."""
+    """An error that stops the whole run from within an episode, as the other episodes cannot be trusted either."""
 
 
 class SamplerFailure(RunError):
@@ -49,14 +49,14 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def install_advice(extra: str) -> str:
-    """A sentence with the command that adds an extra. pip needs no index of a package that is installed already."""
+    """A sentence with the pip command that installs an extra. pip needs no index for a package that is installed."""
     root, extra = Path(__file__).parent.parent, extra.replace("_", "-")
     package = ["-e", f"{root}[{extra}]"] if (root / "constraints.txt").is_file() else [f"agent_r1[{extra}]"]
     return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *package])}"
 
 
 def reporting_errors(work: Callable[[], object]) -> int:
-    """Do the work and return an exit status. What the user can fix ends it with its message, and no traceback."""
+    """Run `work` and return an exit status. An error that the user can fix is printed without a traceback."""
     try:
         work()
     except REPORTED as error:

@@ -1,4 +1,4 @@
-"""Writing so that a crash leaves the old content or the new, never a part."""
+"""Atomic file writes: a crash leaves the old content or the new, never a part."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ PARTIAL_SUFFIX = ".partial"
 
 @contextmanager
 def atomic(target: Path) -> Iterator[Path]:
-    """Give a path at which to make a file or a folder, which then takes the name `target`."""
+    """Yield a temporary path for a file or a folder, and rename it to `target` on success."""
     partial = _partial_name(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     _delete(partial)

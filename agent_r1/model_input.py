@@ -28,7 +28,7 @@ class ModelInput:
 
     @property
     def array(self) -> np.ndarray:
-        """A view, which must not be written to."""
+        """The token ids, as a view that must not be written to."""
         return self._store.ids[: self._length]
 
     def __len__(self) -> int:
@@ -43,7 +43,7 @@ class ModelInput:
         return np.array_equal(self.array[: len(other)], other.array)
 
     def extended(self, ids: Sequence[int] | np.ndarray) -> "ModelInput":
-        """A copy is made only where the store goes on differently."""
+        """This prompt with `ids` appended. The store is copied only if it already continues with other ids."""
         store, end = self._store, self._length + len(ids)
         known = min(store.used, end) - self._length
         if known and not np.array_equal(store.ids[self._length : self._length + known], ids[:known]):
@@ -57,7 +57,7 @@ class ModelInput:
 
 
 class PromptIds:
-    """The field `prompt_ids`. It takes ids or a ModelInput, keeps that as `prompt`, and reads as a new list."""
+    """The descriptor behind `prompt_ids`: it stores ids or a ModelInput as `prompt`, and reads as a new list."""
 
     def __get__(self, step: "HasPrompt | None", owner: type | None = None) -> list[int]:
         if step is None:

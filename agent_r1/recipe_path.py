@@ -1,4 +1,4 @@
-"""Where recipes lie, and making each importable as `recipes.<name>`."""
+"""Finding the recipe folders, and making each recipe importable as `recipes.<name>`."""
 
 import os
 import sys
@@ -16,7 +16,7 @@ def recipe_folders() -> list[Path]:
 
 
 def extend_recipes_package() -> None:
-    """Let the package `recipes` span every recipe folder, whether Python took ours or the user's for it."""
+    """Make the package `recipes` span every recipe folder, whether Python imported ours or the user's."""
     package, folders = import_module("recipes"), recipe_folders()
     package.__path__ = list(map(str, folders))
     for folder in folders:

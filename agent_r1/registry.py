@@ -77,13 +77,13 @@ def _load_file(path: Path) -> ModuleType:
 
 
 def _execute(module: ModuleType) -> None:
-    """From its source: cached bytecode misses an edit within the same second that keeps the file's size."""
+    """Execute a module from its source. Cached bytecode would miss a same-size edit within the same second."""
     path = str(module.__file__)
     exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))  # noqa: S102
 
 
 def run_again(module: ModuleType) -> None:
-    """After an edit. What it registers replaces what it had."""
+    """Execute an edited module again, letting what it registers replace its earlier entries."""
     Registry.may_replace = True
     try:
         _execute(module)
@@ -112,7 +112,7 @@ def load_object(reference: str) -> Any:
 
 
 class Registry(Generic[T]):
-    """With a `group`, installed packages add entries too, as entry points of that group."""
+    """A table of named entries, such as flows or tools. With a `group`, that group's entry points count too."""
 
     may_replace = False
 
@@ -125,7 +125,7 @@ class Registry(Generic[T]):
         return sorted({*self._entries, *self._installed()})
 
     def __contains__(self, name: str) -> bool:
-        """Whether it is registered, or an installed one that has been used."""
+        """Whether the name is registered. An entry point counts only once it has been loaded."""
         return name in self._entries
 
     def _installed(self) -> dict[str, EntryPoint]:

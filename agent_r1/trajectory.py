@@ -12,7 +12,7 @@ CORRECTNESS_KEYS = (
     ("acc", "is_correct", "correct"),
     ("success", "is_success", "solved", "is_solved", "won", "is_won", "passed", "is_passed", "accuracy"),
 )
-"""The metrics that say whether an episode is correct, by precedence. Those of one rank must all say so."""
+"""The metrics that say whether an episode is correct, by precedence. Those of one rank must all be true."""
 
 
 class Termination(StrEnum):
@@ -34,7 +34,7 @@ CUT_SHORT = (
     Termination.RESPONSE_TOO_LONG,
     Termination.POLICY_ERROR,
 )
-"""The endings that may come before an answer does."""
+"""The terminations that may end an episode before it has answered."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Task:
     ground_truth: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
     source: str = ""
-    """Its name under `task_sources`, in a run that has several."""
+    """The name of the task's source under `task_sources`, in a run that has several."""
 
     def __getitem__(self, column: str) -> Any:
         return self.metadata[column]
@@ -74,16 +74,16 @@ class Step(HasPrompt):
     """
 
     id: str | None = None
-    """That of the gateway's response."""
+    """The id of the gateway's response to this call."""
     # asyncio.run takes the repr of its result, which would unpack every prompt.
     prompt_ids: list[int] = field(default_factory=list, repr=False)
     response_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     model_response: str = ""
     chat_completions: list[Message] = field(default_factory=list)
-    """The prompt, where it came as a chat request."""
+    """The prompt's messages, if it came as a chat request."""
     tools: list[dict[str, Any]] | None = None
-    """Those that another endpoint was offered."""
+    """The tool schemas that were sent with the call, if it went to an external endpoint."""
     action: Any = None
     metadata: dict[str, Any] = field(default_factory=dict)
     response_mask: list[int] | None = None
@@ -95,11 +95,11 @@ class Step(HasPrompt):
     advantage: float | None = None
     value: float | None = None
     weights_version: int | None = None
-    """With trainer.max_staleness, the number of iterations behind the weights that sampled it."""
+    """With trainer.max_staleness, how many iterations had trained the weights that sampled this step."""
     results: list[str] = field(default_factory=list)
-    """What the environment's tools answered to the reply's calls, for a person to read."""
+    """The tools' results for the reply's calls, for display."""
     by_policy: bool = True
-    """False if a role's own endpoint wrote it."""
+    """Whether the policy wrote the reply, and not a role's own endpoint."""
 
     @property
     def is_trained(self) -> bool:
@@ -113,9 +113,9 @@ class Trajectory:
     steps: list[Step] = field(default_factory=list)
     name: str = "agent"
     reward: float | None = None
-    """Its own reward, or else the episode's. Scoring adds it to the last step's."""
+    """The trajectory's reward, by default the episode's. Scoring adds it to the last step's reward."""
     group: str = ""
-    """Narrows the comparison to those with the same group, such as a judge's attempts on the same candidates."""
+    """A label that limits the comparison to trajectories that share it, such as a judge's on the same candidates."""
 
     @property
     def compared_as(self) -> str:
@@ -128,26 +128,26 @@ class Trajectory:
 
 @dataclass(kw_only=True)
 class Outcome:
-    """The record of an episode's scoring, from which the run settles its verdict and its charge."""
+    """The record of an episode's scoring, which decides whether it is correct and its no-answer penalty."""
 
     answered: bool = True
     unscored_steps: list[int] | None = None
-    """Where a flow rewards its steps one by one, the places of those that it leaves to the reward function."""
+    """The indices of the steps left to the reward function, if the flow rewards its steps one by one."""
     is_mistake: bool = False
-    """It ended in an exception for which the policy is to blame."""
+    """Whether the episode ended in an exception for which the policy is to blame."""
     has_set_reward: bool = False
-    """`agent.policy_error_reward` has paid for that mistake."""
+    """Whether that mistake was given `agent.policy_error_reward`."""
     reward: float | None = None
     last_rewards: list[float] = field(default_factory=list)
     penalties: list[float] = field(default_factory=list)
     """For each of the policy's trajectories, the sum of its negative rewards."""
     claims: dict[str, float] = field(default_factory=dict)
-    """What its scorer reported, which goes before the episode's other metrics."""
+    """The metrics that the scorer reported. They decide correctness before the episode's other metrics do."""
     stated: bool | None = None
-    """Whether it is correct, where user code has said so."""
+    """Whether the episode is correct, if user code has said so."""
     empty_answer_reward: float = 0.0
     charge: float = 0.0
-    """What has been added to its reward for ending without an answer."""
+    """The penalty that was added to the reward for ending without an answer."""
 
     @property
     def is_charged(self) -> bool:
@@ -163,16 +163,16 @@ class Episode:
     trajectories: list[Trajectory] = field(default_factory=list)
     termination: Termination = Termination.STOP
     is_correct: bool | None = None
-    """None where nothing says so, and the rewards are not on a scale from 0 to 1."""
+    """Whether the episode solved its task. None if nothing says so and the rewards are not on a 0 to 1 scale."""
     metrics: dict[str, float] = field(default_factory=dict)
     artifacts: dict[str, Any] = field(default_factory=dict)
-    """From the flow to the evaluator. A reward function is given `answer`."""
+    """Data that the flow passes to the evaluator. A reward function is given the entry `answer`."""
     score: float | None = None
     """The reward of the episode as a whole. A flow that sets it is not evaluated."""
     error: str | None = None
     traceback: str | None = None
     seconds: float = field(default=0.0, compare=False)
-    """How long it took, waiting for the model included."""
+    """The episode's wall-clock time, waiting for the model included."""
     outcome: Outcome = field(default_factory=Outcome, compare=False, repr=False)
 
     @property
@@ -181,7 +181,7 @@ class Episode:
 
     @property
     def policy_trajectories(self) -> list[Trajectory]:
-        """All but those of roles that have an endpoint of their own."""
+        """The trajectories that the policy wrote, without those of roles that have their own endpoint."""
         return [each for each in self.trajectories if any(step.by_policy for step in each.steps)]
 
     @property
@@ -190,7 +190,7 @@ class Episode:
 
     @property
     def last_reply(self) -> str:
-        """The policy's."""
+        """The text of the policy's last reply, or an empty string."""
         return steps[-1].model_response if (steps := self.policy_steps) else ""
 
     @property

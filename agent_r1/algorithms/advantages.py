@@ -22,9 +22,9 @@ class RewardedStep:
     """A step as an estimator sees it."""
 
     token_rewards: np.ndarray
-    """Per trained token: the step's score on the last one, less any KL penalty on each."""
+    """The reward of each trained token: the step's score on the last one, less any KL penalty on each."""
     values: np.ndarray | None = None
-    """From the critic: one value for the step, or one per trained token."""
+    """The critic's values: one for the step, or one per trained token."""
     anchor: str | None = None
 
 
@@ -43,7 +43,7 @@ class RewardedTrajectory:
 
 @dataclass(frozen=True)
 class Estimate:
-    """An entry per step, trajectory after trajectory: a number for all of the step's tokens, or one for each."""
+    """An estimator's result, with an entry per step in batch order: one number for the step, or one per token."""
 
     advantages: Sequence[float | np.ndarray] | np.ndarray
     returns: Sequence[float | np.ndarray] | np.ndarray | None = None
@@ -70,10 +70,10 @@ ESTIMATORS: Registry[Estimator] = Registry("advantage estimator")
 def register_estimator(
     name: str, *, critic: Unit | None = None, needs_group: bool = False, discounts: Unit | None = None
 ) -> Callable[[EstimatorFunction], EstimatorFunction]:
-    """Offer a function as `algorithm.adv_estimator=name`.
+    """Register an advantage estimator as `algorithm.adv_estimator=name`.
 
     `critic` asks for a value per step or per token. `discounts` says whether it applies `gamma` per step or per token,
-    so that the charge for an episode without an answer is not discounted away.
+    so that the penalty for an episode without an answer is not discounted away.
     """
 
     def decorate(function: EstimatorFunction) -> EstimatorFunction:
@@ -135,12 +135,12 @@ def imitation(batch: Batch, config: AlgorithmConfig) -> Estimate:
 
 @register_estimator("none")
 def no_advantage(batch: Batch, config: AlgorithmConfig) -> Estimate:
-    """For learning from a teacher alone."""
+    """Zero advantages, for learning from a teacher alone."""
     return Estimate(np.zeros(sum(len(trajectory.steps) for trajectory in batch)))
 
 
 def is_uniform(scores: np.ndarray) -> bool:
-    """Equal but for rounding, as 0.1 + 0.2 and 0.3 are."""
+    """Whether the scores are all equal but for rounding, as 0.1 + 0.2 and 0.3 are."""
     return bool(np.ptp(scores) <= ROUNDING_NOISE * np.abs(scores).max())
 
 
@@ -175,7 +175,7 @@ def _within_groups(
 
 
 def _compare_outcomes(batch: Batch, compare: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """Each trajectory counts once in its group, however many steps it has; all its steps get the result."""
+    """Each step's advantage from comparing total rewards within a group, in which each trajectory counts once."""
     outcomes = np.array([trajectory.step_rewards.sum() for trajectory in batch], dtype=np.float64)
     advantages = _within_groups(outcomes, (trajectory.group for trajectory in batch), compare)
     return np.repeat(advantages, [len(trajectory.steps) for trajectory in batch])

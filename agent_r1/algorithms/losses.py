@@ -1,4 +1,4 @@
-"""Losses per token, and how tokens are weighed into one number. docs/algorithms.md gives the formulas."""
+"""Per-token losses, and their aggregation into one number. docs/algorithms.md gives the formulas."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class PolicyTokens:
 
 
 PolicyLossFunction = Callable[[PolicyTokens, ActorConfig], tuple[torch.Tensor, dict[str, torch.Tensor]]]
-"""Gives the loss per token, and metrics per token."""
+"""A policy loss: a function that returns the loss per token, and metrics per token."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ POLICY_LOSSES: Registry[PolicyLoss] = Registry("policy loss")
 def register_policy_loss(
     name: str, *, agg_mode: AggMode | None = None, zero_without_advantage: bool = False
 ) -> Callable[[PolicyLossFunction], PolicyLossFunction]:
-    """Offer a function as `actor.policy_loss.loss_mode=name`.
+    """Register a policy loss as `actor.policy_loss.loss_mode=name`.
 
     `agg_mode` overrides the configured aggregation. `zero_without_advantage` promises that a step whose advantages
     are all 0 has no loss, which lets the trainer skip it.
@@ -97,7 +97,7 @@ def _clipped_surrogate(
 def importance_weights(
     tokens: PolicyTokens, sampler_logprobs: torch.Tensor, config: RolloutCorrectionConfig
 ) -> torch.Tensor:
-    """How much likelier the learner finds each token, or its whole step, than the sampler did; truncated."""
+    """Truncated importance weights: the learner's probability over the sampler's, per token or per step."""
     gaps = tokens.old_logprobs - sampler_logprobs
     if config.rollout_is == "sequence":
         gaps = gaps.new_zeros(len(tokens.row_lengths)).index_add_(0, tokens.row_index, gaps)[tokens.row_index]
@@ -111,7 +111,7 @@ def value_loss(values: torch.Tensor, old_values: torch.Tensor, returns: torch.Te
 
 @dataclass(frozen=True)
 class Denominators:
-    """Counts over the whole mini-batch, so that its split into micro-batches changes nothing."""
+    """The loss's divisors, counted over the whole mini-batch so that its split into micro-batches changes nothing."""
 
     tokens: int
     rows: int

@@ -15,5 +15,5 @@ def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
 
 
 def entropy_coefficient(strength: float, target: float | None, entropy: float) -> float:
-    """Without a target, `strength`. With one, a pull towards it: from +strength at no entropy to -strength."""
+    """The entropy bonus's coefficient: `strength`, or with a target, from +strength at no entropy to -strength."""
     return strength if target is None else strength * max(-1.0, 1 - entropy / target)

@@ -1,1 +1,1 @@
-"""Back ends give the one training loop a sampler and learners."""
+"""Back ends, each of which gives the training loop a sampler and learners."""

@@ -15,10 +15,10 @@ from agent_r1.errors import ConfigError, Notify
 
 
 class Setup(Protocol):
-    """The module that a back end's entry in config/integrations.py names."""
+    """The interface of a back end's setup module, which its entry in config/integrations.py names."""
 
     def check_config(self, config: Config, notify: Notify) -> None:
-        """Check what holds on any machine."""
+        """Check the settings, as far as that does not depend on the machine."""
 
     def check_machine(self, config: Config, notify: Notify) -> None: ...
 

@@ -45,7 +45,7 @@ def check_memory(config: Config, with_critic: bool, context_length: int | None, 
 
 
 def device_bytes(config: Config) -> float | None:
-    """None where the devices are those of another machine."""
+    """The memory of one rank's device, or None if the devices may be on another machine."""
     if config.trainer.ray_address or config.trainer.nnodes > 1:
         return None
     if config.trainer.device == "cuda":
@@ -78,7 +78,7 @@ def _shares_gpu_with_vllm(config: Config) -> bool:
 
 
 def _remedies(config: Config) -> Iterator[dict[str, Any]]:
-    """Those that change least of what is learned come first."""
+    """Settings that save memory, starting with those that least change what is learned."""
     yield {"model.enable_gradient_checkpointing": True}
     if _shares_gpu_with_vllm(config):
         yield {"rollout.gpu_memory_utilization": 0.25}

@@ -13,14 +13,14 @@ from agent_r1.engine.model_traits import is_router
 from agent_r1.engine.multimodal import in_towers, towers
 
 RUNTIME_BYTES = {"cpu": 0.6e9, "cuda": 1e9}
-"""The interpreter with torch, or a CUDA context with its libraries."""
+"""The fixed memory overhead: the interpreter with torch, or a CUDA context with its libraries."""
 NF4_BYTES = 0.5 + 4 / 64
 MOMENT_BYTES, GRADIENT_BYTES = 8, 4
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes. Training and sampling take turns, unless rollouts are asynchronous."""
+    """A run's memory use on one device, in bytes. Training and sampling take turns, unless rollouts are async."""
 
     weights: float
     optimizer: float
@@ -31,7 +31,7 @@ class Estimate:
     vllm: float
     peak: float
     least: float
-    """The peak without all that smaller passes or shorter episodes would spare."""
+    """The peak without the activations and the cache, which smaller passes or shorter episodes would shrink."""
 
     def __str__(self) -> str:
         roles = {"weights": self.weights, "optimizer": self.optimizer, "activations": self.activations}
@@ -70,7 +70,7 @@ class Shape:
         )
 
     def saved_per_token(self, compute_bytes: int, checkpointing: bool) -> float:
-        """What the layers keep for the backward pass: their norms' states in float32, and each product's result."""
+        """The activation bytes per token that the backward pass needs: norm states in float32, and matmul outputs."""
         text = self._skeleton.config.get_text_config()
         layers = getattr(text, "num_hidden_layers", 1)
         expert = getattr(text, "moe_intermediate_size", None) or getattr(text, "intermediate_size", 0)
@@ -82,7 +82,10 @@ class Shape:
 
 
 def estimate(config: Config, shapes: dict[str, Shape], longest: int, capacity: float, shares_gpu: bool) -> Estimate:
-    """`shapes` has the policy, and any critic and teacher. `shares_gpu` says whether vLLM is on this device too."""
+    """Estimate the run's memory on one device.
+
+    `shapes` has the policy, and any critic and teacher. `shares_gpu` says whether vLLM is on this device too.
+    """
     settings, device = config.actor_rollout_ref, config.trainer.device
     model, policy, in_process = settings.model, shapes["policy"], config.backend_spec.in_process
     ranks, compute_bytes = config.trainer.ranks, getattr(torch, model.dtype).itemsize

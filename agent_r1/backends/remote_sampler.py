@@ -1,4 +1,4 @@
-"""What samplers in other processes have in common."""
+"""The base class of samplers that run in other processes."""
 
 import asyncio
 import math
@@ -16,7 +16,7 @@ from agent_r1.errors import RunError, SamplerFailure
 from agent_r1.model_input import ModelInput
 
 SECONDS_PER_TOKEN = 0.2
-"""Of a slow but healthy sampler, whose batch may hold only replies that run to their limit."""
+"""The time allowed per token on top of the timeout, for a slow sampler whose replies all run to their limit."""
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def blamed_on_the_sampler() -> Iterator[None]:
 
 
 class RemoteSampler(ABC):
-    """A failure is kept for the sync to raise: a flow or the runner would take it for one episode's fault."""
+    """A sampler in another process. It keeps a failure for the sync to raise, or one episode would get the blame."""
 
     cache_tokens = sys.maxsize
 
@@ -53,8 +53,11 @@ class RemoteSampler(ABC):
             raise SamplerFailure(str(self._failure)) from None
 
     async def _whole_reply(self, prompt_ids: list[int], params: SamplingParams) -> Sample:
-        """Where a reply ends is decided here. vLLM stops too early if it finds a stop string in the prompt, as it
-        does after half of a character, and Tinker looks for none."""
+        """Sample a whole reply, deciding here where a stop string ends it.
+
+        vLLM stops too early if it finds a stop string in the prompt, as it does after half of a character, and Tinker
+        looks for none.
+        """
         ids: list[int] = []
         logprobs: list[float] = []
 
@@ -78,7 +81,7 @@ class RemoteSampler(ABC):
         return Sample(ids, logprobs, "length")
 
     async def _in_time(self, prompt_ids: list[int], params: SamplingParams) -> tuple[list[int], list[float]]:
-        """A request may queue for any time, as long as others are being answered."""
+        """Generate under the timeout, which restarts whenever any request is answered, so that one may queue."""
         limit, asked = self._timeout + SECONDS_PER_TOKEN * params.max_tokens, time.monotonic()
         answer = asyncio.ensure_future(self._generate(prompt_ids, params))
         try:
@@ -96,4 +99,4 @@ class RemoteSampler(ABC):
 
     @abstractmethod
     async def _generate(self, prompt_ids: list[int], params: SamplingParams) -> tuple[list[int], list[float]]:
-        """Ids and their log-probs. When cancelled, it withdraws the request."""
+        """Send one request, and return the sampled ids and their log-probs. Cancelling withdraws the request."""

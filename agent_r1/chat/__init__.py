@@ -1,1 +1,1 @@
-"""Between a model's tokens and messages, reasoning and tool calls."""
+"""Converting between a model's tokens and messages, reasoning and tool calls."""

@@ -26,15 +26,15 @@ class CallFormat:
     opening: str
     closing: str
     read: Callable[[str, Tools | None], Reading]
-    """From a reply without its reasoning."""
+    """Parses a reply, without its reasoning, into its prose and its calls."""
     turn_ends: tuple[str, ...] = ()
     """Tokens with which the model hands over to the tool."""
     may_lack_opening: bool = False
-    """Where tools are offered, a call counts without it."""
+    """Whether a call counts without its opening tag, when tools are offered."""
 
 
 class _Spelling:
-    """A tokenizer for the library's parsers, with an id for each character and each tag.
+    """A stand-in tokenizer for the parsers of `renderers`, with an id for each character and each tag.
 
     So they read a tag whether the model's tokenizer has a token for it or the model spelled it out.
     """
@@ -67,7 +67,7 @@ def _checked(name: Any, arguments: Any) -> Call:
 
 
 def _from_library(parsed: Any) -> Reading:
-    """An argument of the wrong type, or an unknown tool, is left to whoever has the tools: their advice is better."""
+    """Convert a `renderers` result to prose and calls. Wrong types and unknown tools are left to the caller."""
     calls = []
     for call in parsed.tool_calls[: hermes.MAX_CALLS]:
         if call.name and isinstance(call.arguments, dict) and call.status != "malformed_structure":
@@ -86,7 +86,7 @@ def _deepseek(text: str, tools: Tools | None) -> Reading:
 
 
 def _llama(text: str, tools: Tools | None) -> Reading:
-    """Every JSON object with a name and parameters, wherever it stands."""
+    """Parse Llama 3's calls: every JSON object with a name and parameters, wherever it stands."""
     calls: list[Call] = []
     prose, position = text, 0
     for _ in range(0 if hermes.OPEN in text else hermes.MAX_CALLS):
@@ -135,7 +135,7 @@ def _gemma(text: str, tools: Tools | None) -> Reading:
 
 
 def read_channels(text: str) -> tuple[str | None, bool, Reading]:
-    """gpt-oss's reply is a series of messages. Also gives the reasoning, and whether it came to an end."""
+    """Parse a gpt-oss (Harmony) reply into its reasoning, whether that was closed, and its prose and calls."""
     from renderers.parsing import parse_gpt_oss
 
     names = ("return", "call", "start", "end", "channel", "message", "constrain")
@@ -146,7 +146,7 @@ def read_channels(text: str) -> tuple[str | None, bool, Reading]:
 
 
 def _json_after(opening: str, head: str) -> Callable[[str, Tools | None], Reading]:
-    """Each call is its name, which `head` finds, and then its arguments. Or a list of whole calls follows `opening`."""
+    """A parser for calls that follow `opening`: a name that `head` matches and JSON arguments, or a JSON list."""
 
     def read(text: str, tools: Tools | None) -> Reading:
         prose, *parts = text.split(opening, hermes.MAX_CALLS)
@@ -166,7 +166,7 @@ def _json_after(opening: str, head: str) -> Callable[[str, Tools | None], Readin
 
 
 def _python_calls(name: str, opening: str, closing: str, may_lack_opening: bool = False) -> CallFormat:
-    """Calls such as `add(a=1)`, in a list or a line each. They are parsed, and never run."""
+    """A format of Python-style calls such as `add(a=1)`, in a list or a line each. They are parsed, and never run."""
 
     def read(text: str, tools: Tools | None) -> Reading:
         prose, *parts = text.split(opening, hermes.MAX_CALLS)

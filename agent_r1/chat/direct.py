@@ -19,7 +19,7 @@ def can_render(tokenizer: Any) -> bool:
 
 
 def render(tokenizer: Any, messages: list[Message], tools: Any, **arguments: Any) -> str:
-    """The messages must hold only what JSON can."""
+    """Render the messages with the tokenizer's chat template. They must hold only what JSON can."""
     given = {"tools": tools or None, "documents": None, "add_generation_prompt": True}
     return _compiled(tokenizer.chat_template)(tokenizer.special_tokens_map | given | arguments, messages=messages)
 

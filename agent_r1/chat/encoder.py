@@ -15,16 +15,16 @@ from agent_r1.processes.concurrency import in_thread
 CACHE_BYTES = 2**25
 ENTRY_BYTES = 150
 INLINE_CHARACTERS = 2000
-"""Fewer are tokenized at once, which is quicker than a thread is."""
+"""The size under which text is tokenized inline, which is quicker than on a thread."""
 WORDS = re.compile(r"\s*\S+(?:[^\S ]\s*\S*)*|\s+")
-"""Cuts before each space that follows something other than whitespace."""
+"""The pattern that splits text into words: before each space that follows something other than whitespace."""
 KNOWN_SPLITS = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
     + digits
     + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     for digits in (r"\p{N}", r"\p{N}{1,3}")
 ]
-"""Qwen's and Llama 3's. Like GPT-2's, they cut wherever WORDS does, and do not look across such a cut."""
+"""Qwen's and Llama 3's pre-tokenizer patterns. Like GPT-2's, they cut wherever WORDS does, and never look across."""
 
 Encoded = dict[str, bytes]
 
@@ -48,7 +48,7 @@ class Encoder:
         return np.frombuffer(b"".join(map(known.__getitem__, pieces)), np.int32)
 
     async def _with_others(self, pieces: set[str]) -> Encoded:
-        """Those who ask in the same round of the event loop share a batch."""
+        """Tokenize on a thread, in one batch with all who ask in the same round of the event loop."""
         loop = asyncio.get_running_loop()
         if loop not in self._batches or self._batches[loop][1].done():
             self._batches[loop] = set(), loop.create_task(self._run_batch(loop))
@@ -70,7 +70,7 @@ class Encoder:
 
     @cached_property
     def _backend(self) -> Any:
-        """A copy, since a flow may set its tokenizer to truncate or pad. None for a class with ways of its own."""
+        """A copy of the Rust tokenizer, as a flow may make its own truncate or pad. None if `encode` is overridden."""
         from transformers import PreTrainedTokenizerFast
 
         kind = type(self._tokenizer)

@@ -26,14 +26,17 @@ from agent_r1.trajectory import Message
 
 CACHED_PROMPTS = 256
 OPENING_MESSAGES = 4
-"""A longer conversation is one episode's own, so there is no use in caching it."""
+"""The most messages of a prompt whose rendering is cached. A longer conversation is one episode's own."""
 PROMPT_END_TOKENS = 32
 EXAMPLE_CALL = "tool_name", {"argument": "value"}
 Ids = Sequence[int] | np.ndarray
 
 
 class ChatFormat:
-    """A template that describes no tools is extended in the tokenizer, which then renders as the run does."""
+    """A model's chat template, tool-call format and stop tokens.
+
+    A template that describes no tools is extended in the tokenizer, which then renders as the run does.
+    """
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class ChatFormat:
         self._renders_directly = direct.can_render(tokenizer)
 
     def _settle_format(self, force_hermes: bool) -> template_profile.TemplateProfile | None:
-        """None stands for Hermes, whose calls and results are plain text in the messages."""
+        """Find the template's tool-call format, and extend the template if needed. None means Hermes, as plain text."""
         tokenizer, apply = self.tokenizer, self._apply_template
         with_tools = template_profile.attempt(apply, [template_profile.QUESTION], template_profile.TOOLS)
         if all(mark in with_tools for mark in (template_profile.CALL.name, hermes.OPEN, '"arguments"')):
@@ -85,7 +88,7 @@ class ChatFormat:
     def render(
         self, messages: Sequence[Message], tools: Tools | None = None, arguments: Mapping[str, Any] | None = None
     ) -> str:
-        """`arguments` go to the template, and must have passed `check_template_arguments`."""
+        """Render messages as a prompt. `arguments` go to the template, and must pass `check_template_arguments`."""
         if len(messages) <= OPENING_MESSAGES or not self._renders_directly:
             return self._render_cached(json.dumps([messages, tools, arguments or {}]))
         tools, arguments = _as_json([tools, arguments or {}])
@@ -119,7 +122,7 @@ class ChatFormat:
         return ids + (own_end if len(own_end) == 1 else [usual_end])
 
     def _in_own_format(self, message: Message) -> Message:
-        """A demonstration may spell its calls in Hermes, whichever model it is for."""
+        """The message with any Hermes-text calls as structured `tool_calls`, if the model has another format."""
         reply = read_reply(str(message.get("content") or ""))
         if self._profile is None or not reply.calls or message.get("tool_calls"):
             return message
@@ -127,7 +130,7 @@ class ChatFormat:
         return reply.with_results([""])[0]
 
     def call_opening(self, name: str | None) -> str:
-        """Up to the arguments or, without a name, up to the name. It ends where a token would."""
+        """A tool call's text up to its arguments or, without a name, up to the name. It ends at a token boundary."""
         if self._profile is None:
             return hermes.call_opening(name)
         calls = [(name or "a", {}), (name or "b", {"b": 1})]
@@ -144,11 +147,11 @@ class ChatFormat:
         return ids[:-1] if ids and ids[-1] in self.eos_ids else ids
 
     def reply_text(self, ids: list[int]) -> str:
-        """With the tags that are special tokens, but without those that frame a turn."""
+        """A reply's text, with the tags that are special tokens, but without those that frame a turn."""
         return self.decode([token for token in self.without_eos(ids) if token not in self._framing], keep_special=True)
 
     def read(self, ids: list[int], prompt_ids: Ids, tools: Tools | None = None, prefill: str = "") -> Reply:
-        """`prefill` is the reply's beginning, which ends the prompt."""
+        """Decode and parse a sampled reply. `prefill` is the reply's beginning, which ends the prompt."""
         end = self.decode(prompt_ids[-PROMPT_END_TOKENS - len(prefill.encode()) :], keep_special=True)
         return parse(prefill + self.reply_text(ids), self.call_format, tools, open_reasoning(end.removesuffix(prefill)))
 
@@ -195,7 +198,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _without_channels(message: Message) -> Message:
-    """gpt-oss's template refuses a reply that comes back as it was sampled."""
+    """The message without Harmony's channel tags. gpt-oss's template refuses a reply as it was sampled."""
     content = message.get("content")
     if message["role"] != "assistant" or not isinstance(content, str) or CHANNEL_MARK not in content:
         return message
@@ -205,7 +208,7 @@ def _without_channels(message: Message) -> Message:
 
 
 def check_template_arguments(arguments: Mapping[str, Any]) -> None:
-    """Only the template's own variables: the others would replace the template, or the messages."""
+    """Refuse arguments that are not template variables, and would replace the template or the messages."""
     from transformers import PreTrainedTokenizerBase
 
     reserved = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages", "conversations"}

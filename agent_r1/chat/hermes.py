@@ -11,7 +11,7 @@ NAMED_CALL = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\\n]+)"\s*,\s*"arguments"\s
 TAG = re.compile(f"{OPEN}|{CLOSE}")
 CALL_END = re.compile(rf"\s*\}}?\s*(?:{CLOSE})?")
 MAX_CALLS = 256
-"""Per reply. The rest stay text, since each costs a pass over the reply."""
+"""The most calls that are parsed in a reply. The rest stay text, since each costs a pass over the reply."""
 MAX_NESTING = 100
 EXAMPLE = '{"name": "<tool name>", "arguments": {"<argument>": <value>}}'
 BEFORE_TOOLS, AFTER_TOOLS = "You can use these tools:\n<tools>\n", "\n</tools>\nTo use one, write:\n"
@@ -75,7 +75,7 @@ def _read_block(text: str, position: int) -> tuple[list[Call], list[tuple[str, s
 
 
 def _json_at(text: str, position: int) -> tuple[Any, int] | None:
-    """A value and its end. Decoding finds that, and not a search for the closing tag, which an argument may hold."""
+    """The JSON value at `position` and its end, or None. It ignores closing tags, which an argument may hold."""
     try:
         return json.JSONDecoder().raw_decode(text, len(text) - len(text[position:].lstrip()))
     except (ValueError, RecursionError):
@@ -83,7 +83,7 @@ def _json_at(text: str, position: int) -> tuple[Any, int] | None:
 
 
 def read_calls(content: Any) -> list[Call]:
-    """Some models, SmolLM2 among them, write a list of calls between one pair of tags."""
+    """The calls in decoded JSON: one, or a list, which models such as SmolLM2 write between one pair of tags."""
     return [_read_call(each) for each in (content if isinstance(content, list) and content else [content])]
 
 
@@ -104,7 +104,7 @@ def _read_call(content: Any) -> ToolCall | MalformedCall:
 
 
 def unquoted(arguments: Any) -> Any:
-    """Granite 4 writes a call's arguments as JSON inside a string. Text stays text unless it is a JSON object."""
+    """The arguments, decoded if they are a JSON object inside a string, as Granite 4 writes them."""
     if not isinstance(arguments, str):
         return arguments
     try:
@@ -115,7 +115,7 @@ def unquoted(arguments: Any) -> Any:
 
 
 def nests_too_deep(value: Any) -> bool:
-    """JSON that only just decodes would overflow the stack of whatever checks, copies or stores it next."""
+    """Whether the value nests deeper than MAX_NESTING, and could overflow the stack of whatever handles it next."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         containers = [each.values() if isinstance(each, dict) else each for each in level if type(each) in (dict, list)]
@@ -140,7 +140,7 @@ def write_call(name: str, arguments: dict[str, Any]) -> str:
 
 
 def call_opening(name: str | None) -> str:
-    """Up to the arguments or, without a name, up to the name. It ends where a token would: before the space."""
+    """A call's text up to its arguments or, without a name, up to the name. It ends before the space, as tokens do."""
     return f'{OPEN}\n{{"name":' + ("" if name is None else f' {json.dumps(name, ensure_ascii=False)}, "arguments":')
 
 

@@ -50,7 +50,7 @@ def load_chat_format(path: str, config: Config | None = None, notify: Notify = l
 
 
 def _base_of(path: str) -> str:
-    """An adapter's folder has a tokenizer, but no config."""
+    """The base model of an adapter's folder, which has no config of its own, or else the path itself."""
     adapter = Path(path, "adapter_config.json")
     is_adapter = adapter.is_file() and not Path(path, "config.json").is_file()
     return hub_name(json.loads(adapter.read_bytes())["base_model_name_or_path"]) if is_adapter else path
@@ -68,7 +68,7 @@ def _own_template(setting: str | None) -> str | None:
 
 
 def _processors_template(path: str) -> str | None:
-    """Where some multimodal models keep theirs."""
+    """The template in the processor's chat_template.json, where some multimodal models keep theirs."""
     file = cached_file(path, "chat_template.json", _raise_exceptions_for_missing_entries=False)
     return file and json.loads(Path(file).read_bytes())["chat_template"]
 

@@ -14,14 +14,14 @@ CHANNEL_MARK = "<|channel|>"
 
 
 class Reply(str):
-    """The text as the model wrote it, which also knows its parts. So whatever took a plain text takes this too."""
+    """A reply's text as the model wrote it, with its parsed parts as attributes. It works wherever a str does."""
 
     reasoning: str | None = None
     visible: str = ""
     """What follows the reasoning: the content and the calls, as they were written."""
     content: str = ""
     calls: Sequence[Call] = ()
-    """Only those outside the reasoning."""
+    """The tool calls outside the reasoning."""
     opened: tuple[str, str] | None = None
     """The tags of the reasoning, if the prompt began it."""
     ended_in_reasoning = False
@@ -46,7 +46,7 @@ class Reply(str):
         return reply
 
     def with_results(self, results: list[str]) -> list[Message]:
-        """This turn and the tools' answers, as messages. The last result may stand for several calls."""
+        """This reply and its tool results, as messages. The last result may stand for several calls."""
         valid = [call for call in self.calls if isinstance(call, ToolCall)]
         if self.is_hermes or len(valid) < len(self.calls):
             return [{"role": "assistant", "content": self}, {"role": "user", "content": hermes.format_results(results)}]
@@ -65,7 +65,7 @@ def read_reply(text: str) -> Reply:
 
 
 def describe_calls(reply: Reply) -> list[dict[str, str]]:
-    """For a person to read."""
+    """The reply's calls for display: each one's name and arguments, or its problem."""
     return [
         {"problem": call.problem}
         if isinstance(call, MalformedCall)
@@ -80,7 +80,7 @@ def open_reasoning(prompt: str) -> tuple[str, str] | None:
 
 
 def outside_reasoning(prompt: str, text: str) -> str:
-    """What must follow this prompt for the text not to count as reasoning."""
+    """The text, preceded by a closing tag if the prompt has opened reasoning."""
     if not (text and (tags := open_reasoning(prompt))):
         return text
     line_break = "\n" * prompt.endswith("\n")

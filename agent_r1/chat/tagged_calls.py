@@ -1,4 +1,4 @@
-"""Calls whose arguments are bare text between tags, so that only the tool's schema gives their types."""
+"""Parsing calls whose arguments are bare text between tags, so that only the tool's schema gives their types."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from agent_r1.chat.hermes import Call, MalformedCall
 
 Tools = list[dict[str, Any]]
 Reading = tuple[str, list[Call]]
-"""The prose, and the calls."""
+"""A parsed reply: its prose and its calls."""
 NOT_WELL_FORMED = "the call is not well formed"
 QWEN_FUNCTION = re.compile(r"<function=([^<>\n]+)>")
 QWEN_PARAMETER = re.compile(r"<parameter ?= ?([^<>\n]+)>")
@@ -18,7 +18,7 @@ BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def read_qwen(text: str, tools: Tools | None) -> Reading:
-    """Qwen3-Coder often leaves out `<tool_call>`, and now and then a `</parameter>`."""
+    """Parse Qwen's XML calls. Qwen3-Coder often leaves out `<tool_call>`, and now and then a `</parameter>`."""
     prose, *parts = QWEN_FUNCTION.split(text, hermes.MAX_CALLS)
     calls: list[Call] = []
     for name, rest in zip(parts[::2], parts[1::2], strict=True):
@@ -45,9 +45,10 @@ def read_glm(text: str, tools: Tools | None) -> Reading:
 
 
 def typed_call(name: str, arguments: dict[str, Any], tools: Tools | None, guesses: bool = True) -> Call:
-    """A value that fits no type of its parameter stays as it is, for the tool's own check to name.
+    """A call with its arguments converted to the types in the tool's schema.
 
-    With `guesses`, a text whose parameter has no known type is read as JSON if it can be.
+    A value that fits no type of its parameter stays as it is, for the tool's own check to name. With `guesses`, a text
+    whose parameter has no known type is read as JSON if it can be.
     """
     functions = (tool.get("function", tool) for tool in tools or [])
     schema = next((each.get("parameters") for each in functions if each.get("name") == name), None) or {}
@@ -90,7 +91,7 @@ def _typed(value: Any, types: set[str], guesses: bool) -> Any:
 
 
 def _until(tag: str, text: str) -> str:
-    """Up to the last one, since a value may itself hold the tag."""
+    """The text up to the tag's last occurrence, since a value may itself hold the tag."""
     return text.rpartition(tag)[0] if tag in text else text
 
 

@@ -33,17 +33,17 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 
 @dataclass(frozen=True)
 class TemplateProfile:
-    """Of a template that has a format of its own."""
+    """How a chat template with its own tool-call format takes and writes calls and reasoning."""
 
     form: CallFormat
     takes_json_text: bool = False
     own_writer: hermes.WriteCall | None = None
-    """For a template that takes results, but cannot write calls."""
+    """The function that writes calls, for a template that takes results but cannot write calls itself."""
     takes_several_calls: bool = True
     reasoning_field: str = REASONING_FIELDS[0]
 
     def adapted(self, messages: list[Message]) -> list[Message]:
-        """From OpenAI's layout of calls and results to the one that the template takes."""
+        """The messages, converted from OpenAI's layout of calls and results to the one that the template takes."""
         adapted: list[Message] = []
         position = 0
         while position < len(messages):
@@ -147,7 +147,7 @@ def _refined(profile: TemplateProfile, render: Render) -> TemplateProfile:
 
 
 def as_object(arguments: Any) -> Any:
-    """Text stays text unless it is a JSON object."""
+    """A call's arguments as a dict. Text stays text unless it is a JSON object."""
     return hermes.unquoted(arguments or {})
 
 

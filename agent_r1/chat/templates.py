@@ -19,7 +19,7 @@ COMPACT = (
     "{%- for message in messages %}{{ message.content }}"
     "{{ {'assistant': eos_token, 'system': '\\n'}.get(message.role, '\\n>') }}{% endfor %}"
 )
-"""For a model that is trained to it: a turn costs three tokens, where ChatML takes eleven."""
+"""A minimal template, for a model that is trained on it: a turn costs three tokens, where ChatML takes eleven."""
 _DESCRIBE_TOOLS = """
 {%- if tools %}
   {%- set about = BEFORE ~ tools | map('tojson') | join('\\n') ~ AFTER %}
@@ -60,7 +60,7 @@ _CALLS_AS_TEXT = """
 
 
 def as_one(template: str | Mapping[str, str]) -> str:
-    """Some tokenizers have a template of their own for prompts with tools."""
+    """A tokenizer's chat templates as one. Some have a separate template for prompts with tools."""
     if isinstance(template, str):
         return template
     with_tools = template.get("tool_use", template["default"])
@@ -68,7 +68,7 @@ def as_one(template: str | Mapping[str, str]) -> str:
 
 
 def describing_tools(template: str, example: str) -> str:
-    """For a template that leaves `tools` out of the prompt."""
+    """Extend a template that ignores `tools` to describe them in the system message."""
     texts = {"BEFORE": hermes.BEFORE_TOOLS, "AFTER": hermes.AFTER_TOOLS + example}
     before = _DESCRIBE_TOOLS.strip()
     for name, text in texts.items():
@@ -87,7 +87,7 @@ def with_defaults(template: str, arguments: Mapping[str, Any]) -> str:
 
 
 def _apart(template: str) -> str:
-    """Whitespace that opens a template is part of the prompt, and must outlast the tag before it."""
+    """The template behind an empty expression, so that a tag before it cannot strip its leading whitespace."""
     return "{{ '' }}" + template
 
 

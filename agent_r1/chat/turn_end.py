@@ -12,7 +12,7 @@ ANSWER = {"role": "assistant", "content": "probe answer"}
 
 
 def find_turn_end(tokenizer: Any) -> int | None:
-    """None if the template ends a turn with plain text, or with nothing."""
+    """The id of the token that ends an assistant turn, or None if the template uses plain text or nothing."""
     if not tokenizer.chat_template:
         return None
     added = tokenizer.added_tokens_decoder
@@ -32,7 +32,7 @@ def find_turn_end(tokenizer: Any) -> int | None:
 
 
 def stop_at_turn_end(folder: Path, tokenizer: Any) -> None:
-    """Make transformers' `generate` and vLLM stop there too, for the model that is saved in this folder."""
+    """Add the turn-end token to a saved model's EOS ids, so that transformers' `generate` and vLLM stop at it."""
     file = folder / "generation_config.json"
     if (end := find_turn_end(tokenizer)) is None or not file.is_file():
         return

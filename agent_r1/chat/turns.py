@@ -7,7 +7,7 @@ from agent_r1.model_input import ModelInput
 
 @dataclass
 class _Text:
-    """That of the latest among turns that continue each other. The earlier ones are its beginnings."""
+    """The text of the latest of several turns that continue each other. The earlier ones share it as prefixes."""
 
     whole: str
 

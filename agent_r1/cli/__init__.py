@@ -23,7 +23,7 @@ VERBS = {
 
 
 def build_parser(with_arguments_of: str = "") -> argparse.ArgumentParser:
-    """A verb's module is imported only when that verb is used."""
+    """Build the top-level parser. Only the verb `with_arguments_of` gets its arguments, and has its module imported."""
     parser = argparse.ArgumentParser(prog="agent-r1", description="Reinforcement learning for LLM agents.")
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     verbs = parser.add_subparsers(dest="verb", required=True)

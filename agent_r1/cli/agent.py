@@ -1,4 +1,4 @@
-"""agent-r1 agent list"""
+"""`agent-r1 agent list`: list the registered agent flows and evaluators."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""What several verbs need."""
+"""Argument types that several subcommands share."""
 
 
 def positive(text: str) -> int:

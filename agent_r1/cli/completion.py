@@ -1,4 +1,4 @@
-"""agent-r1 completion, and the answers to a shell that asks for completions."""
+"""`agent-r1 completion`: print the shell's completion script, and answer its requests for completions."""
 
 import argparse
 import os
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
 
 
 def complete() -> None:
-    """Answer the shell, and exit."""
+    """Print the completions that the shell asks for, and exit."""
     words = os.environ.get("COMP_LINE", "").split()
 
     def settings(prefix: str, action: argparse.Action, **more: Any) -> list[str]:
@@ -40,7 +40,7 @@ def complete() -> None:
 
 
 def _settings(prefix: str, words: list[str]) -> Iterator[str]:
-    """The keys, in full and in short, and the values of those that name a recipe, an algorithm or a profile."""
+    """The completions of `key=value`: all keys, long and short, or after `=` the values of a key with choices."""
     from agent_r1.config.keys import SHORT_NAMES, flatten
     from agent_r1.config.load import group_names
     from agent_r1.config.recipe import installed_recipes, read_recipe

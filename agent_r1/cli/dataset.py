@@ -1,4 +1,4 @@
-"""agent-r1 dataset"""
+"""`agent-r1 dataset`: list, pull or inspect data sets."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""agent-r1 debug"""
+"""`agent-r1 debug`: run a few episodes without training, and print each step."""
 
 import argparse
 from itertools import groupby, islice

@@ -1,4 +1,4 @@
-"""agent-r1 eval"""
+"""`agent-r1 eval`: evaluate a model, a checkpoint or an endpoint on a data set."""
 
 import argparse
 import os
@@ -111,7 +111,7 @@ def _configure(args: argparse.Namespace, run: RunFolder | None) -> Config:
 
 
 def _tasks(config: Config, args: argparse.Namespace, history: History, notify: Notify) -> Split:
-    """The tasks to roll out, as the split's validation."""
+    """A split whose `val` holds the tasks to roll out, even with `--split train`."""
     split = split_tasks(config, notify, history, only_validation=args.split == "val")
     if args.split == "train":
         split = split.of_training_tasks(args.max_examples or -1)
@@ -122,7 +122,7 @@ def _tasks(config: Config, args: argparse.Namespace, history: History, notify: N
 
 
 def _changes_since(run: RunFolder, manifest: Manifest, config: Config, split: Split) -> Changes:
-    """The changes to the flow and the reward, which are noted beside the figure."""
+    """What has changed in the flow and the reward since the run. Any change is added to the split's notes."""
     if (stored := run.manifest()) is None:
         return Changes()
     others = stored.other_settings(config, manifest.settings)

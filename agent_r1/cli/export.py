@@ -1,4 +1,4 @@
-"""agent-r1 export"""
+"""`agent-r1 export`: write a checkpoint as a plain transformers model."""
 
 import argparse
 from pathlib import Path

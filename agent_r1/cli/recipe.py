@@ -1,4 +1,4 @@
-"""agent-r1 recipe"""
+"""`agent-r1 recipe`: write a new recipe, or check one without training."""
 
 import argparse
 from pathlib import Path

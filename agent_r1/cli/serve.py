@@ -1,4 +1,4 @@
-"""agent-r1 serve"""
+"""`agent-r1 serve`: serve a trained policy through OpenAI's and Anthropic's APIs."""
 
 import argparse
 import asyncio

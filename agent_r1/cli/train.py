@@ -1,4 +1,4 @@
-"""agent-r1 train"""
+"""`agent-r1 train`: train a model, or resume its run."""
 
 from functools import partial
 

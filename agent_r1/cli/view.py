@@ -1,4 +1,4 @@
-"""agent-r1 view"""
+"""`agent-r1 view`: show runs in a browser."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""AgentJet's settings, which stand under an `ajet:` root, as ours."""
+"""Translating AgentJet's settings, which stand under an `ajet:` root, into ours."""
 
 from typing import Any
 

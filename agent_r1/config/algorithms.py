@@ -45,4 +45,4 @@ class AlgorithmConfig(Section):
     rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
     args: UserSection = {}
     _name_is_implied: bool = False
-    """The command gave only an estimator, as verl's do."""
+    """Whether the name was inferred, because the command gave only an estimator, as verl's do."""

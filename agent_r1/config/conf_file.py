@@ -27,7 +27,7 @@ class ConfFile:
         return any(ALIASES.get(typed, typed) == key for typed in self.settings)
 
     def settings_for(self, below: Flat, above: Flat, recipe_keys: set[str]) -> Flat:
-        """The checked settings, with the variants that apply between these two layers."""
+        """The file's checked settings, with the variants that apply given the layers `below` and `above` it."""
 
         def checked(flat: Flat) -> Flat:
             return canonical(respell(flat, self.source), recipe_keys | {"recipe.name", *GROUP_KEYS}, self.source)

@@ -22,7 +22,7 @@ NAMES_A_FILE = ("path", "_files", "_file")
 
 @cache
 def effect_of(key: str) -> Effect:
-    """That of the innermost section or setting which the schema marks. A user's own key has its section's."""
+    """The effect of a key: that of its innermost marked section or setting. A user's own key has its section's."""
     effect, names = Effect.BOTH, iter(key_in_source(key).split("."))
     kind: Any = TaskSourceConfig if key_in_source(key) == "weight" else Config
     while field := getattr(kind, "model_fields", {}).get(next(names, "")):
@@ -38,7 +38,7 @@ def effective_settings(config: Config) -> dict[str, Any]:
 
 
 def with_defaults(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """For a manifest's. A key that is newer than they are has its default."""
+    """A manifest's settings, with defaults for the keys that were added since it was written."""
     flat = {**default_settings(), **settings}
     unused = _unused(flat)
     return {key: value for key, value in flat.items() if key in settings or _counts(key, unused)}
@@ -56,7 +56,7 @@ def _unused(flat: Mapping[str, Any]) -> list[str]:
 
 
 def effective(flat: Mapping[str, Any], secrets: Collection[str] = ()) -> dict[str, Any]:
-    """The same for the flat settings of a config.yaml."""
+    """Like `effective_settings`, for the flat settings of a config.yaml."""
     flat = {**default_settings(), **flat}
     unused = {*_unused(flat), *_resources(flat)}
     kept = {
@@ -70,7 +70,7 @@ def effective(flat: Mapping[str, Any], secrets: Collection[str] = ()) -> dict[st
 
 
 def _resources(flat: Mapping[str, Any]) -> list[str]:
-    """What recipes declare as operational, with the flow arguments that pass it on."""
+    """The keys that recipes declare as `resources`, which change no result, and their flow arguments."""
     names = {key.removesuffix("recipe.name"): name for key, name in flat.items() if key_in_source(key) == "recipe.name"}
     return [
         f"{source}{section}.{key}"
@@ -89,6 +89,6 @@ def _located(value: Any) -> Any:
 
 
 def full_path(name: str) -> str:
-    """A run's `best` is not followed, as it moves on."""
+    """The absolute path with links resolved, unless it goes through a run's `best`, whose target moves."""
     path = Path(name).expanduser()
     return os.path.abspath(path) if "best" in path.parts else os.path.realpath(path)

@@ -22,7 +22,7 @@ class Effect(Enum):
 TrainingOnly = Annotated[T, Effect.TRAINING]
 ValidationOnly = Annotated[T, Effect.VALIDATION]
 Operational = Annotated[T, Effect.NONE]
-"""It decides where, how fast or for how long a run works, and neither what it learns nor what it measures."""
+"""Marks a setting that decides where, how fast or how long a run works, and not what it learns or measures."""
 
 
 def as_list(value: Any) -> Any:
@@ -31,7 +31,7 @@ def as_list(value: Any) -> Any:
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Limit = Annotated[int, Field(ge=-1)]
-"""-1 (or 0) means never, or no limit."""
+"""A limit or a frequency, where -1 (or 0) means no limit, or never."""
 Names = Annotated[list[str], BeforeValidator(as_list)]
 UserSection = Annotated[dict[str, Any], AfterValidator(UserSettings), PlainSerializer(storable, when_used="json")]
 """Settings whose names and values are the user's own."""

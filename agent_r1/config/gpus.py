@@ -7,7 +7,7 @@ ANSWER_SECONDS = 30
 
 
 def nvidia_driver() -> str | None:
-    """The driver's version, if it has a GPU."""
+    """The NVIDIA driver's version, or None if nvidia-smi finds no GPU."""
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
         answer = subprocess.run(command, capture_output=True, check=True, text=True, timeout=ANSWER_SECONDS)
@@ -17,7 +17,7 @@ def nvidia_driver() -> str | None:
 
 
 def why_torch_sees_no_gpu() -> str | None:
-    """The cause and the remedy, on a machine that has a GPU."""
+    """Why torch cannot use this machine's GPU, with the remedy, or None if there is no GPU."""
     import torch
 
     if (driver := nvidia_driver()) is None:

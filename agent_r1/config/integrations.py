@@ -43,17 +43,17 @@ class BackendSpec:
     """What a back end can do, stated without importing it."""
 
     module: str
-    """It defines `check_config`, `check_machine` and `opened`, as backends/local/setup.py does."""
+    """The setup module, which defines `check_config`, `check_machine` and `opened` as backends/local/setup.py does."""
     in_process: bool = False
-    """Its learners run in the trainer's process, and its own sampler reads their weights."""
+    """Whether its learners run in the trainer's process, where its own sampler reads their weights."""
     samples_while_learning: bool = True
     shards_checkpoints: bool = False
-    """A checkpoint then fits only the number of ranks that wrote it."""
+    """Whether checkpoints are sharded, and so fit only the number of ranks that wrote them."""
     service: str | None = None
-    """Where it trains, if not on `trainer.device`."""
+    """The name of the service that it trains on, if not on `trainer.device`."""
     ignored_by_learners: tuple[str, ...] = ()
     ignored_by_sampler: tuple[str, ...] = ()
-    """Patterns of the keys that it has no use for. The second hold unless a vLLM server samples."""
+    """Patterns of the keys that its own sampler ignores, as the field above has those that its learners ignore."""
 
 
 BACKENDS = {
@@ -83,4 +83,4 @@ TRACKERS = {
     "wandb": "agent_r1.runs.trackers.libraries:WeightsAndBiases",
     "mlflow": "agent_r1.runs.trackers.libraries:MLflow",
 }
-"""By the name of the library's package, a class that follows `libraries.Tracker`."""
+"""The class of each tracker, by its library's package name. Each follows `libraries.Tracker`."""

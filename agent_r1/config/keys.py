@@ -51,7 +51,7 @@ def default_settings() -> Mapping[str, Any]:
 
 
 def is_section(key: str, value: Any) -> bool:
-    """A user's dict is one value where dotted keys could not give it back, as with {"gpt-4.1": 1} or {2: 1}."""
+    """Whether the value is a section to flatten. A user's dict that dotted keys would garble, as {2: 1}, is not."""
     if not isinstance(value, Mapping) or not is_users(key):
         return isinstance(value, Mapping)
     return type(value) is dict and bool(value) and all(type(name) is str and "." not in name for name in value)

@@ -30,7 +30,7 @@ from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import ConfigError, suggest
 
 MAX_RUNS = 1000
-"""In one sweep."""
+"""The most runs in one sweep."""
 GROUPS_DIR = Path(__file__).parent
 AGENT = "actor_rollout_ref.rollout.agent"
 DTYPE = "actor_rollout_ref.model.dtype"
@@ -53,7 +53,7 @@ def resolve_config(
     defaults: Mapping[str, Any] | None = None,
     auto_dtype: Callable[[str], str] | None = None,
 ) -> Config:
-    """A command's own `defaults` win over the recipe, and give way to all that the user wrote.
+    """`load_config` with a command's own `defaults`, which win over the recipe but not over the user.
 
     `default_profile` and `auto_dtype` answer in place of torch.
     """
@@ -115,7 +115,7 @@ def resolve_config(
 
 
 def read_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> dict[str, Any]:
-    """As flat settings under their full names."""
+    """The overrides as flat settings under their full names."""
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
     flat = {in_full(key): value for pair in pairs for key, value in flatten(dict([pair])).items()}
     return {
@@ -164,7 +164,7 @@ def _choose_groups(given: dict[str, Any], from_file: dict[str, Any]) -> None:
 
 
 def _with_reader_defaults(values: dict[str, Any]) -> dict[str, Any]:
-    """A service's tasks are run by agent_env_loop, unless a flow or workflow is named."""
+    """The settings with an env_service reader's defaults: agent_env_loop runs its tasks unless a flow is named."""
     if values.get("task_reader.type") != "env_service":
         return values
     flow = values.get(f"{AGENT}.default_agent_flow", "agent_env_loop")
@@ -183,7 +183,7 @@ def _validate(values: dict[str, Any], origins: dict[str, str]) -> Config:
 
 
 def live_settings(config: Config) -> dict[str, Any]:
-    """Flat, with the user's objects themselves."""
+    """The flat settings, with the user's Python objects themselves and no placeholders."""
     return flatten(_as_tree(config))
 
 
@@ -194,7 +194,7 @@ def flat_settings(config: Config) -> dict[str, Any]:
 
 
 def _as_tree(value: Any) -> Any:
-    """Unlike model_dump, it leaves the user's values as they are."""
+    """The config as nested dicts. Unlike model_dump, it leaves the user's values as they are."""
     if (
         isinstance(value, BaseModel)
         or type(value) is dict
@@ -288,7 +288,7 @@ def _default_profile() -> str:
 
 
 def _fastest_dtype(device: str) -> str:
-    """A CPU without instructions for bfloat16 is many times slower in it."""
+    """The dtype for `dtype=auto`: bfloat16, except on a CPU without its instructions, where it is many times slower."""
     import torch
 
     return "bfloat16" if device == "cuda" or torch.cpu._is_avx512_bf16_supported() else "float32"

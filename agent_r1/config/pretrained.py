@@ -13,12 +13,12 @@ TRUST_KEY = "actor_rollout_ref.model.trust_remote_code"
 
 
 def hub_name(path: str) -> str:
-    """Tinker offers a model with a longer context as `<name>:peft:<tokens>`."""
+    """The model's name on Hugging Face, without the `:peft:<tokens>` that Tinker adds for a longer context."""
     return path if Path(path).is_dir() else re.sub(r":peft(:\d+)?$", "", path)
 
 
 def absolute_path(path: str) -> str:
-    """For a model that is a folder: workers, and whoever opens a LoRA checkpoint, may stand in another."""
+    """A model's folder as an absolute path, or its hub name. Workers and LoRA checkpoints need it from anywhere."""
     path = hub_name(path)
     return str(Path(path).resolve()) if Path(path).is_dir() else path
 
@@ -43,7 +43,7 @@ def load_model_config(path: str, key: str, trust_remote_code: bool = False) -> A
 
 
 def raise_if_untrusted(path: str, error: Exception) -> None:
-    """transformers has no error class for a model that needs its own code."""
+    """Raise a ConfigError if the error is about trust_remote_code. transformers has no error class for that."""
     if "trust_remote_code=True" in str(error):
         raise ConfigError(
             f"'{path}' loads only by running Python code that comes with it. If you trust that code, set "

@@ -29,7 +29,7 @@ class RecipeFile:
     choices: dict[str, list[Any]]
     variants: list[Variant]
     resources: Sequence[str] = ()
-    """Own settings that change no result, and so not the run folder's name either."""
+    """The recipe's own settings that change no result, and so not the run folder's name either."""
 
     @property
     def own_keys(self) -> set[str]:
@@ -40,7 +40,7 @@ class RecipeFile:
         return apply_variants(self.settings, self.variants, groups, given)
 
     def without_copies(self, stored: Flat, overridden: Flat) -> Flat:
-        """A run's config.yaml holds what `${recipe.x}` came to, which must not outlast an override of recipe.x."""
+        """The stored settings without the resolved copies of `${recipe.x}`, where recipe.x is now overridden."""
         copies = {
             key
             for own in self.own_keys & stored.keys() & overridden.keys()
@@ -50,7 +50,7 @@ class RecipeFile:
         return {key: value for key, value in stored.items() if key not in copies}
 
     def with_own_types(self, values: Flat) -> Flat:
-        """A number or a truth value in quotes counts as one, as it does for every other key."""
+        """The values with quoted numbers and booleans converted to their defaults' types, as for every other key."""
         values = dict(values)
         for key in self.own_keys & values.keys():
             if isinstance(values[key], str) and isinstance(self.settings[key], int | float):
@@ -74,7 +74,7 @@ def installed_recipes() -> dict[str, Path]:
 
 
 def _candidates() -> list[tuple[str, Path]]:
-    """What is installed comes first, so that no folder where the user stands can hide it."""
+    """Every recipe's name and base.yaml. Installed ones come first, so that no local folder can hide them."""
     points = installed_under("agent_r1.recipes")
     packaged = [(point.name, folder / "base.yaml") for point in points for folder in _folders(point.value)]
     own = [each for folder in recipe_folders() if folder != BUILT_IN_RECIPES for each in _recipes_in(folder)]
@@ -125,7 +125,7 @@ def read_recipe(name: str | None) -> RecipeFile:
 
 
 def _task_files(names: Any, folder: Path) -> list[Any]:
-    """A task file that is not in the current folder may lie in the recipe's."""
+    """The task files, with each that is not in the current folder looked for in the recipe's."""
     beside = {name: folder / str(name) for name in as_list(names) if not Path(str(name)).exists()}
     return [str(beside[name]) if name in beside and beside[name].is_file() else name for name in as_list(names)]
 

@@ -267,7 +267,7 @@ class TrainerConfig(Section):
 
 
 class TaskSourceConfig(Section):
-    """Beside its weight, it holds the keys that are listed in task_sources.py."""
+    """The settings of one task source: its weight, and the keys that are listed in task_sources.py."""
 
     model_config = ConfigDict(extra="allow")
     weight: TrainingOnly[PositiveFloat] = 1.0
@@ -312,7 +312,7 @@ class Config(Section):
 
     @property
     def runs_without_reward(self) -> bool:
-        """Demonstrations, a teacher or a group reward are all that this run has."""
+        """Whether the run has no reward function or evaluator, and learns from SFT, a teacher or a group reward."""
         agent = self.actor_rollout_ref.rollout.agent
         has_none = not (self.custom_reward_function.path or agent.evaluator)
         return has_none and (self.algorithm.adv_estimator in ("imitation", "none") or bool(agent.group_reward))

@@ -18,7 +18,7 @@ HARMLESS_NAME = re.compile(
     r"|(bos|eos|end|mask|pad|sep|special|start|stop|think|unk)_token$"
 )
 PASSWORD_NAME = re.compile(r"(?i)(pass(wd|words?|phrase)?|pwd|secrets?)$")
-"""Under any other name a number is no secret, as in penalty_per_token=0.5."""
+"""The names under which even a number is a secret, unlike in penalty_per_token=0.5."""
 IN_TEXT = re.compile(
     r"(?i)://[^/\s:@$]*:([^/\s]+)@|(?:[?&;\s]|^)-{0,2}(?:[\w-]*[_-])?(?:api_?key|key|token|secret|password|pwd)=([^&;\s]+)"
     r"|\bBearer ([\w.~+/=-]{8,})"
@@ -26,15 +26,15 @@ IN_TEXT = re.compile(
 VARIABLE = re.compile(r"\$\{\s*oc\.env:\s*(\w+)")
 NUMBER = re.compile(r"-?\d{0,6}(\.\d*)?([eE]-?\d+)?")
 INTERPOLATION = re.compile(r"\$\{[^,}]*\}")
-"""Without a default, which would be the secret itself."""
+"""The pattern of a ${...} without a default, which would be the secret itself."""
 SHORTEST = 4
-"""Shorter ones are hidden in settings, but would garble other text."""
+"""The length of the shortest secret that is hidden outside settings. Shorter ones would garble other text."""
 SHORTEST_VARIABLE = 8
 LONG_ENOUGH_TO_BE_ONE = 12
 
 
 def without_secrets(flat: Mapping[str, Any], known: Collection[str] = ()) -> dict[str, Any]:
-    """Those that are `known` are also hidden where another setting has copied them."""
+    """The settings with secrets masked. The `known` ones are also masked where another setting has copied them."""
     copied = [text for text in known if len(text) >= LONG_ENOUGH_TO_BE_ONE]
     return {
         key: _masked(key, _replaced(value, copied) if isinstance(value, str) else value) for key, value in flat.items()
@@ -42,7 +42,7 @@ def without_secrets(flat: Mapping[str, Any], known: Collection[str] = ()) -> dic
 
 
 def with_secrets_hashed(flat: Mapping[str, Any], known: Collection[str] = ()) -> dict[str, Any]:
-    """What only looks like a secret may decide a result, so two values must still be told apart."""
+    """The settings with secrets hashed. What only looks like one may decide a result, so values must stay distinct."""
     masked = without_secrets(flat, known)
     return {key: value if masked[key] == value else _hashed(key, repr(value)) for key, value in flat.items()}
 
@@ -53,12 +53,12 @@ def is_hashed(value: Any) -> bool:
 
 @cache
 def _hashed(key: str, text: str) -> str:
-    """Slow and short, so that it does not give a weak password away."""
+    """A hash of the secret that is slow and short, so that it does not give a weak password away."""
     return MASK + hashlib.scrypt(text.encode(errors="replace"), salt=key.encode(), n=2**14, r=8, p=1, dklen=3).hex()
 
 
 def _masked(key: str, value: Any, found: set[str] | None = None) -> Any:
-    """`found` collects what was hidden."""
+    """The value with its secrets masked. `found` collects them."""
     found = set() if found is None else found
     if isinstance(value, Mapping):
         return {name: _masked(key if _is_secret(key) else f".{name}", each, found) for name, each in value.items()}
@@ -98,7 +98,7 @@ def secrets_in(typed: Mapping[str, Any], resolved: Mapping[str, Any]) -> set[str
 
 
 def _secret_variables(key: str, typed: Any) -> Iterator[str]:
-    """By the name of the setting or of the variable, or else by the looks of the value."""
+    """The secrets that a setting reads from the environment, judged by its name, the variable's, or the value."""
     for name in VARIABLE.findall(str(typed)):
         value = os.environ.get(name, "")
         if (_is_secret(key) and not NUMBER.fullmatch(value)) or _is_secret_variable(name, value) or _is_opaque(value):
@@ -106,7 +106,7 @@ def _secret_variables(key: str, typed: Any) -> Iterator[str]:
 
 
 def _is_secret_variable(name: str, value: str) -> bool:
-    """$PWD and $SSH_KEY hold paths."""
+    """Whether an environment variable holds a secret. A path, as in $PWD or $SSH_KEY, or a number is none."""
     return _is_secret(f".{name}") and not value.startswith(("/", "~")) and not NUMBER.fullmatch(value)
 
 
@@ -127,7 +127,7 @@ def hide(text: str, secrets: Collection[str]) -> str:
 
 
 def hide_known(text: str, secrets: Collection[str] = ()) -> str:
-    """Without these secrets and those of the environment, which a user's code may read by itself."""
+    """The text with these secrets masked, and those of the environment, which a user's code may read by itself."""
     return _replaced(text, [*secrets, *_of_environment(tuple(os.environ.items()))])
 
 
@@ -144,7 +144,7 @@ def _replaced(text: str, secrets: Collection[str]) -> str:
 
 @contextmanager
 def hidden_in_errors(secrets: Collection[str]) -> Iterator[None]:
-    """For an error that ends the run, and is printed with its causes."""
+    """Mask secrets in an error that leaves the block, and in its causes, which are printed with it."""
     try:
         yield
     except Exception as error:
@@ -158,7 +158,7 @@ def hidden_in_errors(secrets: Collection[str]) -> Iterator[None]:
 
 
 def lost_secrets(flat: Mapping[str, Any]) -> list[str]:
-    """The keys that a run's config.yaml holds only in part."""
+    """The keys whose secrets were masked in a run's config.yaml, and so must be given again."""
     found: dict[str, set[str]] = {key: set() for key in flat}
     for key, value in flat.items():
         _masked(key, value, found[key])

@@ -95,7 +95,7 @@ class TaskReaderConfig(Section):
 
 
 def respell(flat: dict[str, Any], source: str) -> dict[str, Any]:
-    """The section `jsonl_dataset_file` is another name for `dataset_file`."""
+    """The settings with the section `jsonl_dataset_file` renamed to `dataset_file`, for which it is an alias."""
     result: dict[str, Any] = {}
     for typed, value in flat.items():
         key = typed.replace("task_reader.jsonl_dataset_file.", "task_reader.dataset_file.")

@@ -30,7 +30,7 @@ REPLACES = {
     f"{AGENT}.evaluator": REWARD,
     f"{AGENT}.default_agent_flow": (f"{AGENT}.flow_args.*",),
 }
-"""A source that sets such a key inherits none of these from the run."""
+"""By key, the run's settings that a task source does not inherit if it sets that key."""
 
 
 def by_source(config: Config) -> dict[str, Config]:
@@ -89,7 +89,7 @@ def resolve_sources(
 
 
 def fit_to_sources(config: Config) -> None:
-    """The model's side of the run has to hold the longest of any source."""
+    """Set the run's length limits to the largest of any source, and refuse training files that none reads."""
     sources = by_source(config).values()
     if config.data.train_files and all(source.data.train_files != config.data.train_files for source in sources):
         raise ConfigError("data.train_files would not be read, as each task source has its own. Make it a source too.")

@@ -1,4 +1,4 @@
-"""The one check of a URL that a user has given."""
+"""Checking a URL that a user has given."""
 
 import re
 

@@ -13,7 +13,7 @@ PLACEHOLDER = re.compile(r"<Python object: [^>]*>")
 
 
 class UserSettings(dict[str, Any]):
-    """A copy of it shares the user's objects, which may hold a lock, a client or a model."""
+    """A dict of user settings whose deep copy shares the user's objects, such as a lock, a client or a model."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UserSettings":
         return UserSettings({name: _copied(value) for name, value in self.items()})
@@ -26,14 +26,14 @@ def _copied(value: Any) -> Any:
 
 
 def is_plain(value: Any) -> bool:
-    """Whether YAML gives it back as it is."""
+    """Whether the value survives a round trip through YAML."""
     if type(value) is dict:
         return all(type(name) in (str, int) and is_plain(each) for name, each in value.items())
     return all(map(is_plain, value)) if type(value) is list else type(value) in SCALARS
 
 
 def storable(value: Any) -> Any:
-    """With a placeholder for each object. That of a value such as a set or a path differs as the values do."""
+    """The value with a placeholder for each Python object. That of a set or a path, say, hashes its content."""
     if isinstance(value, UserSettings) or (type(value) is dict and all(type(name) in (str, int) for name in value)):
         return {name: storable(each) for name, each in value.items()}
     if type(value) is list:
@@ -55,7 +55,7 @@ def _spelled(value: Any) -> str:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """All that nested dicts, lists and tuples hold."""
+    """The leaf values of nested dicts, lists and tuples."""
     if isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
             yield from leaves(each)

@@ -15,12 +15,12 @@ Flat = dict[str, Any]
 class Variant:
     when: Flat
     unless_given: Sequence[str]
-    """The block is skipped if a layer above this file gives one of these keys a value."""
+    """The keys that turn the block off, if a layer above this file gives one of them a value."""
     settings: Flat
     variants: Sequence["Variant"]
 
     def converted(self, conditions: Callable[[Flat], Flat], settings: Callable[[Flat], Flat]) -> "Variant":
-        """With one function applied to the conditions and one to the settings, at every depth."""
+        """A copy with one function applied to the conditions and one to the settings, at every depth."""
         return Variant(
             conditions(self.when),
             list(conditions(dict.fromkeys(self.unless_given))),

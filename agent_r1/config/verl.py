@@ -1,4 +1,4 @@
-"""What commands written for verl and Agent-R1 say, in our settings. docs/migrating.md is the user's side of this."""
+"""Translating commands for verl and Agent-R1 into our settings. docs/migrating.md is the user's side of this."""
 
 import logging
 import re
@@ -24,7 +24,7 @@ WITHOUT_EFFECT = (
 
 
 def respell(flat: dict[str, Any], source: str) -> dict[str, Any]:
-    """Without the keys that change no result here, and with `clip_ratio` as the bounds that it stands for."""
+    """The settings without verl's keys that have no effect here, and with `clip_ratio` as its two bounds."""
     if idle := [key for key in flat if any(fnmatchcase(key, pattern) for pattern in WITHOUT_EFFECT)]:
         logging.getLogger(__name__).warning("Ignored in %s, as verl's own: %s.", source, ", ".join(idle))
     flat = {key: value for key, value in flat.items() if key not in idle}
@@ -37,7 +37,7 @@ def respell(flat: dict[str, Any], source: str) -> dict[str, Any]:
 
 
 def implied_algorithm(settings: dict[str, Any]) -> str | None:
-    """verl has no `algorithm=`: its commands say which they mean by the estimator and the loss."""
+    """The algorithm that a verl command implies by its estimator and loss, since verl has no `algorithm=`."""
     if (estimator := settings.get("algorithm.adv_estimator")) is None:
         return None
     by_step_ratio = settings.get(f"{ACTOR}.policy_loss.loss_mode") == "gspo"
@@ -46,7 +46,7 @@ def implied_algorithm(settings: dict[str, Any]) -> str | None:
 
 
 def with_recipe_files(settings: dict[str, Any], recipe: str | None) -> dict[str, Any]:
-    """Agent-R1 chooses a recipe by paths into its checkout. Where those files are not at hand, they mean ours."""
+    """The settings with Agent-R1's paths to recipe files, where those are missing, mapped to our recipe."""
     settings = dict(settings)
     reward, flows = (Path(str(settings.get(key))).expanduser() for key in (REWARD_FILE, FLOW_FILE))
     if not reward.exists() and (owner := _recipe_holding(reward, r"reward_fn\.py")) and owner == recipe:

@@ -25,14 +25,14 @@ def read_yaml(path: Path) -> Any:
 
 @lru_cache(64)
 def _parsed(text: str, path: Path) -> Any:
-    """Cached, since a command reads its recipe several times."""
+    """The file's parsed content, cached by its text, since a command reads its recipe several times."""
     if "*" in text and (root := yaml.compose(text, yaml.SafeLoader)):
         _check_aliases(root, path)
     return OmegaConf.to_container(OmegaConf.load(path))
 
 
 def _check_aliases(root: yaml.Node, path: Path) -> None:
-    """A few lines of aliases of aliases can stand for millions of values."""
+    """Refuse YAML whose aliases expand too far: a few lines can stand for millions of values."""
     pending, seen, visits = [root], set(), 0
     while pending:
         seen.add(node := pending.pop())

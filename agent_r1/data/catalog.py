@@ -35,12 +35,12 @@ def dataset_overrides(dataset: str) -> list[str]:
 
 @dataclass(frozen=True)
 class RecipeData:
-    """A recipe's data set is whatever its data_preprocess/process_<name>.py prepares."""
+    """A recipe's data set, which is whatever its data_preprocess/process_<name>.py prepares."""
 
     name: str
     script: Path
     data_dir: Path | None
-    """Where the recipe looks by itself, if it has the setting `recipe.data_dir`."""
+    """The recipe's default `recipe.data_dir`, or None if it has no such setting."""
 
     @property
     def folder(self) -> Path:
@@ -54,7 +54,7 @@ class RecipeData:
         return [path for paths in prepared_files(self.folder).values() for path in paths]
 
     def overrides_for(self, folder: Path) -> list[str]:
-        """What makes a run use the data that was pulled to this folder."""
+        """The overrides that make a run use the data that was pulled to this folder."""
         if self.data_dir:
             return [] if folder == self.data_dir else [f"recipe.data_dir={quoted(str(folder))}"]
         files = prepared_files(folder)

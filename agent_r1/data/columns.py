@@ -1,4 +1,4 @@
-"""Column names as people type them, and cells that hold no usable text."""
+"""Matching column names as people type them, and finding cells that hold no usable text."""
 
 import math
 import re
@@ -8,11 +8,11 @@ from typing import Any
 
 HALF_CHARACTER = re.compile("[\ud800-\udfff]")
 WRITTEN_BY_PROGRAMS = ("agent_name", "data_source")
-"""A spreadsheet's "Agent Name" is more likely the user's own column than the one that chooses the flow."""
+"""Columns that match only with their underscore: a spreadsheet's "Agent Name" is likely the user's own column."""
 
 
 def known_name(name: str, columns: tuple[str, ...]) -> str | None:
-    """A spreadsheet's "Task ID" is task_id."""
+    """The one of `columns` that `name` matches in any case and spacing, or None: "Task ID" is task_id."""
     known = name if name in columns else next((each for each in columns if _plain(each) == _plain(name)), None)
     return None if known in WRITTEN_BY_PROGRAMS and known != name.strip().lower() else known
 
@@ -48,13 +48,13 @@ def is_blank(value: Any) -> bool:
 
 
 def require_unicode(value: Any, column: str) -> None:
-    """JSON can spell half of a character, which no tokenizer or parquet file takes."""
+    """Raise a ValueError if a text holds a lone surrogate. JSON allows one, but no tokenizer or parquet file does."""
     if isinstance(value, str) and not value.isascii() and (half := HALF_CHARACTER.search(value)):
         raise ValueError(f"the column '{column}' holds {half[0]!a}, which is half of a character. Remove it.")
 
 
 def encodable(text: str) -> str:
-    """The text with a question mark for each half of a character."""
+    """The text with a question mark for each lone surrogate, so that it can be encoded as UTF-8."""
     return text.encode(errors="replace").decode()
 
 

@@ -12,7 +12,7 @@ from agent_r1.errors import DataError
 
 SEPARATORS = ",;\t|"
 CODE_FENCE = "```"
-"""The last line of a table that was copied from a chat."""
+"""A Markdown code fence, which may be the last line of a table that was copied from a chat."""
 MAX_TITLE_LINES = 20
 MAX_CONTENDER_CHARACTERS = 10_000
 MAX_CELL_CHARACTERS = 2**24
@@ -30,7 +30,7 @@ class _Header(NamedTuple):
 
     @property
     def is_spelled_out(self) -> bool:
-        """As "task_id" is. "Task ID" may as well be part of a title."""
+        """Whether a known column is written with its exact name, as "task_id" is. "Task ID" may be part of a title."""
         return any(cell.lower() in self.known for cell in self.cells)
 
 
@@ -67,7 +67,10 @@ def _cells_below(header: _Header, file: TextIO, path: Path) -> Iterator[tuple[st
 
 
 def _find_header(file: TextIO, path: Path, columns: tuple[str, ...], usual_separator: str) -> _Header:
-    """The first line that names a known column, unless a later one names those and more: a title may name some."""
+    """Find the header: the first line that names a known column, unless a later one names those and more.
+
+    A title above the header may name some too.
+    """
     best = _Header(0, usual_separator, [], set())
     for number, line in enumerate(islice(file, MAX_TITLE_LINES + 1), 1):
         if best.known and (len(line) > MAX_CONTENDER_CHARACTERS or line.count('"') % 2):

@@ -1,4 +1,4 @@
-"""What a table may hold that its owner did not mean as it is read."""
+"""Checks for likely mistakes in a task table: rows of totals, empty questions and missing answers."""
 
 import re
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ LIKE_AN_ANSWER = re.compile(
 
 
 def task_rows(table: Table, notify: Notify) -> list[Located]:
-    """Without a spreadsheet's totals."""
+    """The table's rows, without any rows of totals that a spreadsheet has added."""
     kept: list[Located] = [] if table_suffix(Path(table.source)) in (".csv", ".tsv") else table.rows
     block = 0
     for number, (place, row) in enumerate([] if kept else table.rows, 1):
@@ -38,7 +38,7 @@ def task_rows(table: Table, notify: Notify) -> list[Located]:
 
 
 def _adds_up(row: Record, above: list[Located]) -> bool:
-    """Whether it has no figure at all, or a formula, or the sum or the mean of a column."""
+    """Whether a row can be a total of those above: it has a formula, a column's sum or mean, or no figure at all."""
     figures = {name: value for name, value in row.items() if not is_blank(value) and _is_figure(value)}
     for name, value in figures.items():
         numbers = [number for _, other in above if (number := _number(other.get(name))) is not None]
@@ -69,7 +69,7 @@ def _is_figure(value: object) -> bool:
 
 
 def require_questions(source: str, placed: Sequence[tuple[str, Task]]) -> None:
-    """Where all are empty, they are stand-ins for what an environment will ask."""
+    """Raise if only some tasks have an empty question. If all do, an environment is taken to ask the questions."""
     empty = [place for place, task in placed if is_blank(task.instruction) and not is_seed(task.metadata)]
     if empty and any(not is_blank(task.instruction) for _, task in placed):
         raise DataError(
@@ -78,7 +78,10 @@ def require_questions(source: str, placed: Sequence[tuple[str, Task]]) -> None:
 
 
 def check_answers(source: str, placed: Sequence[tuple[str, Task]], notify: Notify) -> None:
-    """A data source without any answers is not odd: an environment or a judge may score it."""
+    """Raise if only some tasks of a data source lack an answer, and warn of other answers that seem to be missing.
+
+    A data source without any answers is allowed: an environment or a judge may score it.
+    """
     if not (missing := [(place, task) for place, task in placed if is_blank(task.ground_truth)]):
         return
     answered = {(task.data_source, task.get("agent_name")) for _, task in placed if not is_blank(task.ground_truth)}

@@ -40,7 +40,7 @@ class Sampled:
     response_ids: np.ndarray
     response_mask: list[int] | None
     prompt_end: str
-    """As text, by which another tokenizer shows."""
+    """The last characters of the prompt's text, by which ids from another tokenizer are detected."""
 
 
 def is_demonstration(task: Task) -> bool:
@@ -49,12 +49,15 @@ def is_demonstration(task: Task) -> bool:
 
 
 def can_roll_out(task: Task, config: Config) -> bool:
-    """A held-out demonstration is rolled out too if its row says which answer is right."""
+    """Whether a task can be rolled out. A demonstration can only if it has a ground truth and the run has a reward."""
     return not is_demonstration(task) or (task.ground_truth is not None and not config.runs_without_reward)
 
 
 def from_conversation(row: Record, may_be_a_task: bool = False) -> Record | None:
-    """The row with its steps, and with the messages before its first trained reply as its prompt."""
+    """Turn a row with a conversation into a demonstration, or return None if it has none.
+
+    The row gains a step for each trained reply, and the messages before the first of those as its prompt.
+    """
     row = with_known_names(row, (*CONVERSATION_COLUMNS, "tools", "system"))
     column = next((name for name in CONVERSATION_COLUMNS if not is_blank(row.get(name))), None)
     if column is None:
@@ -76,7 +79,10 @@ def from_conversation(row: Record, may_be_a_task: bool = False) -> Record | None
 
 
 def successes(run: Path) -> list[Located]:
-    """Of a training run, only what it trained on: its validation tasks must stay unseen."""
+    """A run's correct episodes, as rows of demonstrations.
+
+    A training run gives only its training episodes: its validation tasks must stay unseen.
+    """
     kind = "val" if (run / "report.json").is_file() else "train"
     found: dict[int, Located] = {}
     for path in sorted(run.glob(f"rollouts/{kind}_*.parquet")):

@@ -24,7 +24,7 @@ def rows_digest(rows: Sequence[Mapping[str, Any]]) -> str:
 
 
 def as_json(value: Any, depth: int = MAX_DEPTH) -> Any:
-    """What stands for any value in JSON, with no memory address in it and its sets and dicts in a fixed order."""
+    """A JSON stand-in for any value, with no memory address in it and its sets and dicts in a fixed order."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, bytes):

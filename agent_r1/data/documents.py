@@ -44,7 +44,7 @@ def _read(path: Path) -> str:
 
 
 def _passages(text: str, size: int) -> Iterator[str]:
-    """Whole lines, up to `size` characters. A longer line is cut between words."""
+    """Cut a text into passages of whole lines, up to `size` characters each. A longer line is cut between words."""
     passage = ""
     for line in map(str.rstrip, text.splitlines()):
         for piece in [line] if len(line) <= size else textwrap.wrap(line, size):

@@ -19,12 +19,12 @@ def download_dataset_files(repository: str, pattern: str) -> list[Path]:
 
 
 def download_named_files(repository: str, names: list[str]) -> Path:
-    """The folder in which these files then lie."""
+    """Download these files of a Hugging Face data set, and return the folder that holds them."""
     return _snapshot(repository, [glob.escape(name) for name in names])
 
 
 def list_dataset_files(repository: str) -> dict[str, int]:
-    """Each file's size in bytes."""
+    """The paths of a Hugging Face data set's files, each with its size in bytes."""
     from huggingface_hub import list_repo_tree
     from huggingface_hub.hf_api import RepoFile
 

@@ -1,4 +1,4 @@
-"""Telling near-duplicates by their wording, which needs no model and works in any script."""
+"""Detecting near-duplicate texts by their wording, which needs no model and works in any script."""
 
 import re
 import unicodedata
@@ -11,7 +11,7 @@ GRAM_LENGTH = 3
 
 
 class DuplicateFilter:
-    """Similarity is the Jaccard index of two texts' character trigrams, letter case and punctuation aside."""
+    """Filters out near-duplicates, by the Jaccard index of character trigrams. Case and punctuation are ignored."""
 
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
@@ -19,7 +19,7 @@ class DuplicateFilter:
         self._texts_with: defaultdict[str, array[int]] = defaultdict(lambda: array("i"))
 
     def admit(self, text: str) -> bool:
-        """Remember the text, unless it is as similar as the threshold to one admitted before."""
+        """Whether the text is less similar than the threshold to all admitted before. If so, it is remembered."""
         grams = _grams(text)
         shared = np.bincount(np.concatenate([self._texts_with[gram] for gram in grams]), minlength=len(self._sizes))
         if np.any(shared / (np.array(self._sizes) + len(grams) - shared) >= self._threshold):

@@ -52,7 +52,7 @@ def _generate(
     config: DataGenerationConfig,
     notify: Notify,
 ) -> None:
-    """Add to `rows`. They are stored after each round of requests, so a failure loses little of what was paid for."""
+    """Add generated tasks to `rows` until there are enough. They are stored each round, so a failure loses little."""
     # Imported here, as the openai SDK is slow to load.
     from agent_r1.data.task_writer import TaskWriter
 

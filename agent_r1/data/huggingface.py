@@ -52,7 +52,7 @@ class _Dataset:
     config: HuggingFaceConfig
     sizes: dict[str, int]
     folder: Path | None
-    """Where the files lie, unless they have to be downloaded."""
+    """The local folder with the files, or None if they have to be downloaded."""
 
     def splits(self) -> Splits:
         config, files = self.config, data_files(self.sizes)

@@ -18,7 +18,7 @@ from agent_r1.data.layouts import ANSWER_COLUMNS, KEY_COLUMN, PROMPT_COLUMNS
 from agent_r1.trajectory import Task
 
 DEMONSTRATION = "demonstration"
-"""The column of a task that holds its shown steps."""
+"""The column of a task that holds the steps to imitate."""
 STORED_KEY = "stored_task_key"
 """The column in which an episode from a run's folder keeps the key of its task."""
 SAYS_WHERE_FROM = re.compile(r"(?i)data_source|ability|split|unnamed: \d+|__index_level_\d+__")
@@ -51,7 +51,10 @@ def _seeds(row: dict[str, Any]) -> list[str]:
 
 
 def _rest(task: Task) -> list[Any]:
-    """Without an answer, a row's number may be what its environment goes by."""
+    """The fields that tell apart tasks with one question: the answer, and the columns that an environment may read.
+
+    A row's number counts only if there is no answer, since its environment may then go by that number.
+    """
     if DEMONSTRATION in task.metadata or not is_blank(task.get(KEY_COLUMN)):
         return []
     has_answer, fields = not is_blank(task.ground_truth), {**(task.get("extra_info") or {}), **task.metadata}
@@ -71,7 +74,7 @@ def _telling(columns: tuple[Any, ...], has_answer: bool) -> list[Any]:
 
 
 class Identities:
-    """Which of a run's tasks are one and the same."""
+    """Gives each of a run's tasks an identity, which is equal for rows that are the same task."""
 
     def __init__(
         self, splits: Iterable[Sequence[Task]], is_only_its_prompt: Callable[[Task], bool], stored: Collection[str] = ()
@@ -98,7 +101,7 @@ class Identities:
             if self._known[id(task)] in self._shared:
                 self._known[id(task)] = task_key(task)
         self._tasks = every
-        """Held, so that no id is used again."""
+        """The tasks, kept alive so that their `id()` is not reused."""
 
     def of(self, task: Task) -> str:
         return self._known[id(task)]

@@ -1,4 +1,4 @@
-"""The values in a JSON list, or on the lines of a file: tools write either under either name."""
+"""Reading JSON lists and JSON Lines. The content decides which a file is, as tools write either under either name."""
 
 import codecs
 import gzip
@@ -56,7 +56,7 @@ def _long_list(file: TextIO, path: Path) -> Iterator[Any]:
 
 
 def _streamed_items(file: BinaryIO, path: Path) -> Iterator[Any]:
-    """Not ijson.items, whose memory grows with the square of the nesting."""
+    """Stream the items of a JSON list. The memory of `ijson.items` would grow with the square of the nesting."""
     import ijson
 
     _skip_byte_order_mark(file)

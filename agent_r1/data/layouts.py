@@ -1,4 +1,4 @@
-"""The layouts of a row, all brought into verl's, so that a row means the same in each."""
+"""Converting every supported row layout to verl's, so that a row means the same in each."""
 
 import json
 import re
@@ -26,7 +26,10 @@ AS_JSON = "From Python, write such cells with json.dumps."
 
 
 def with_prompt(row: Record, raw_columns: Sequence[str]) -> Record:
-    """The fields of `metadata` become columns. A recipe's raw row is left for the recipe to word."""
+    """The row with a `prompt` built from its other columns, and with the fields of `metadata` as columns.
+
+    A recipe's raw row gets none: the recipe writes its prompt.
+    """
     for name, known in _other_spellings(tuple(row)):
         row = {known: row[name]} | row
     if "metadata" in row:
@@ -53,7 +56,7 @@ def with_prompt(row: Record, raw_columns: Sequence[str]) -> Record:
 
 @lru_cache(maxsize=64)
 def _other_spellings(columns: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Such a column also stays under the name that its file gives it."""
+    """Pairs of a column's name in the file and the known name that it spells, such as ("Task ID", "task_id")."""
     names = ((name, known_name(name, (*READER_COLUMNS, *CONVERSATION_COLUMNS, KEY_COLUMN))) for name in columns)
     return [(name, known) for name, known in names if known and known not in columns]
 
@@ -68,7 +71,7 @@ def _with_metadata(row: Record) -> Record:
 
 
 def _unanswered(messages: list[Message], column: str) -> list[Message]:
-    """A conversation that ends in a reply would give it away, so it is cut after its last question."""
+    """The conversation, cut after its last question if it ends in a reply, which would give the answer away."""
     if messages and messages[-1]["role"] != "assistant":
         return messages
     questions = [
@@ -82,21 +85,21 @@ def _unanswered(messages: list[Message], column: str) -> list[Message]:
 
 
 def with_system_message(messages: list[Message], row: Record) -> list[Message]:
-    """ShareGPT keeps it in a column beside the conversation."""
+    """The messages with the row's `system` column, as ShareGPT has it, in front, unless they have a system message."""
     if messages and not is_blank(row.get("system")) and messages[0]["role"] != "system":
         return [{"role": "system", "content": str(row["system"])}, *messages]
     return messages
 
 
 def is_seed(row: Record) -> bool:
-    """Such a row needs no prompt: its flow or environment makes one."""
+    """Whether the row has a seed or `env_kwargs`. It then needs no prompt: its flow or environment makes one."""
     fields = {**(row.get("extra_info") or {}), **row}
     seeds = (value for name, value in fields.items() if re.split("[ _-]", name.lower())[-1] == SEED)
     return bool(row.get("env_kwargs")) or not all(map(is_blank, seeds))
 
 
 def with_reward_inputs(row: Record) -> Record:
-    """A reward function sees only `ground_truth` and `extra_info`, so they default to the answer and the columns."""
+    """The row with defaults for what a reward function sees: the answer as `ground_truth`, columns as `extra_info`."""
     defaults: Record = {}
     if not row.get("extra_info"):
         defaults["extra_info"] = {key: value for key, value in row.items() if key not in NOT_EXTRA}

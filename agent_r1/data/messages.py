@@ -1,4 +1,4 @@
-"""Messages as data sets spell them, brought into the one layout that every chat template takes."""
+"""Converting the message formats of data sets to the one layout that every chat template takes."""
 
 import json
 from typing import Any
@@ -25,7 +25,7 @@ def prompt_messages(prompt: Any, column: str = "prompt") -> list[Message]:
 
 
 def read_message(given: Any, column: str) -> Message:
-    """A null field is an absent one: data sets that have been through Arrow give each message the fields of all."""
+    """One message in the standard layout. Null fields are dropped: Arrow gives each message the fields of all."""
     if not isinstance(given, dict):
         raise ValueError(f"the column '{column}' must hold a list of {{role, content}}, but has {given!r:.60}.")
     named = with_known_names(given, ("role", "content", "from", "value"))

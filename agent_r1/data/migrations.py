@@ -22,11 +22,11 @@ from agent_r1.trajectory import Task
 
 POLICY, TOOL_FORMAT = "actor_rollout_ref.model.path", "actor_rollout_ref.model.tool_format"
 UNKNOWN = "unknown"
-"""What the key begins with of an episode whose file has none."""
+"""The prefix of the task key of an episode whose rollout file stores none."""
 
 
 def manifest_of_version_1(folder: Path) -> dict[str, Any]:
-    """The fields of its manifest. Its code and weights are unknown, so the first resume takes them as it finds them."""
+    """The manifest's fields for a version 1 run folder. Code and weights are unknown, so the first resume sets them."""
     settings = flatten(read_yaml(folder / "config.yaml"))
     description, data = (_read(folder / name) for name in ("run.json", "data.json"))
     settings = {key: _with_new_names(value) for key, value in settings.items()}
@@ -62,7 +62,7 @@ def _read(file: Path) -> dict[str, Any]:
 
 
 def trained_on_other_tasks(folder: Path, tasks: Sequence[Task]) -> bool:
-    """Whether none of the tasks of its last batch is among these."""
+    """Whether none of the tasks of the run's last batch is among `tasks`."""
     files = sorted(folder.glob("rollouts/train_*.parquet"))
     if not files or "task_key" not in pq.read_schema(files[-1]).names:
         return False
@@ -71,7 +71,7 @@ def trained_on_other_tasks(folder: Path, tasks: Sequence[Task]) -> bool:
 
 
 def first_prompts(folder: Path) -> str:
-    """Those that it trained on, for checkpoints that list no tasks."""
+    """The first prompts of a run's training episodes, joined by NULs. They stand in for a missing list of tasks."""
     files = sorted(folder.glob("rollouts/train_*.parquet"))
     tables = (pq.read_table(file, columns=["prompt_text"], filters=[("step_index", "=", 0)]) for file in files)
     return "\0".join({prompt for table in tables for prompt in table["prompt_text"].unique().to_pylist()})
@@ -86,7 +86,7 @@ def is_among(task: Task, keys: Collection[str]) -> bool:
 
 
 def _possible_keys(task: Task) -> Iterator[str]:
-    """Such a key stood for a prompt, or for a whole row before the reader added its defaults."""
+    """The version 1 keys that a task may have had: that of its prompt, or of its row before defaults were added."""
     yield _key([task.messages, task.get("env_kwargs") or None])
     row = task.metadata
     copied = {*(row["metadata"] if isinstance(row.get("metadata"), dict) else ())}
@@ -105,7 +105,7 @@ def _key(content: object) -> str:
 
 
 def was_asked(task: Task, prompts: str) -> bool:
-    """Whether its question stands in these prompts. One without an answer may be a stand-in that many share."""
+    """Whether the task's question occurs in `prompts`. Never for a task without an answer: many may share its text."""
     question = task.instruction if prompts and task.ground_truth is not None else ""
     return bool(question and question in prompts and re.search(rf"(?<!\w){re.escape(question)}(?!\w)", prompts))
 
@@ -115,7 +115,7 @@ def held_out_by_position(tasks: list[Task], cap: int) -> list[Task]:
 
 
 def give_keys(episodes: Sequence[Task], tasks: Sequence[Task]) -> None:
-    """In place. An episode from such a folder takes the key of the task that it was run on, if that is here."""
+    """Give episodes with version 1 keys the current key of their task, if it is among `tasks`. Works in place."""
     if not (old := [each for each in episodes if "-" not in each.get(STORED_KEY, "-")]):
         return
     by_old_key = {key: task for task in tasks for key in _possible_keys(task)}
@@ -128,7 +128,7 @@ def give_keys(episodes: Sequence[Task], tasks: Sequence[Task]) -> None:
 
 
 def adapts_experts(policy: Path) -> bool:
-    """Whether this adapter is from when `all-linear` included the routers and fused experts of a mixture."""
+    """Whether a LoRA adapter covers a MoE model's routers or fused experts, as `all-linear` did in older releases."""
     lora = _read(policy / "adapter_config.json")
     routers = re.search(r"\b(gate|router|shared_expert_gate|router\.layer)'", str(lora.get("target_modules")))
     return bool(lora.get("target_parameters") or routers)

@@ -1,4 +1,4 @@
-"""Lists and objects as JSON has them, whether they come from parquet, a CSV cell or numpy."""
+"""Converting nested values from parquet, CSV cells and numpy to plain lists and dicts."""
 
 import ast
 import json
@@ -16,7 +16,10 @@ PRINTED_BY_PYTHON = re.compile(r"\[?\{'[^']*': .*\}\]?|\['[^']*'(, .*)?\]", re.D
 
 
 class Struct(dict[str, Any]):
-    """Parquet cannot tell a null field from an absent one. So it is left out, and `struct[name]` still gives None."""
+    """A parquet struct as a dict without its null fields, for which `struct[name]` still gives None.
+
+    Parquet cannot tell a null field from an absent one.
+    """
 
     nulls: Collection[str] = ()
 
@@ -26,7 +29,7 @@ class Struct(dict[str, Any]):
 
 
 def from_arrow(kind: pa.DataType) -> Callable[[Any], Any]:
-    """What turns a value of this type, as `to_pylist` gives it, into the one that was written."""
+    """A function that turns a value of this Arrow type, as `to_pylist` gives it, into the one that was written."""
     convert = _converter(kind)
     return lambda value: None if value is None else convert(value)
 
@@ -55,7 +58,7 @@ def _struct(fields: dict[str, Any], optional: set[str]) -> dict[str, Any]:
 
 
 def from_numpy(value: Any) -> Any:
-    """pandas gives a list as an array."""
+    """The value with numpy's arrays and scalars as plain lists and numbers. pandas gives a list as an array."""
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if type(value) is dict:
@@ -64,7 +67,10 @@ def from_numpy(value: Any) -> Any:
 
 
 def decode_json_columns(rows: Sequence[dict[str, Any]], texts: Collection[str]) -> None:
-    """In place. A column holds lists or objects if all its cells do: "[1, 2]" among other answers stays a text."""
+    """Decode, in place, each column outside `texts` whose filled cells are all lists or objects written as text.
+
+    "[1, 2]" among other answers stays a text.
+    """
     for column in {name for row in rows for name in row}.difference(texts):
         filled = [row for row in rows if not is_blank(row.get(column))]
         if filled and all(row[column].startswith(("[", "{")) for row in filled):
@@ -74,5 +80,5 @@ def decode_json_columns(rows: Sequence[dict[str, Any]], texts: Collection[str]) 
 
 
 def _decoded(cell: str) -> Any:
-    """pandas writes a list or a dict as Python prints it."""
+    """Parse a cell as JSON, or as a Python literal, which is how pandas writes a list or a dict."""
     return ast.literal_eval(cell) if PRINTED_BY_PYTHON.fullmatch(cell) else json.loads(cell)

@@ -8,7 +8,7 @@ from agent_r1.trajectory import Task
 
 
 class TaskOrder:
-    """Each epoch visits every task once. Its last batch may be smaller than the others."""
+    """Hands out batches of tasks, each task once per epoch. An epoch's last batch may be smaller than the others."""
 
     def __init__(self, tasks: Sequence[Task], batch_size: int, seed: int, shuffle: bool) -> None:
         self._tasks = tasks
@@ -19,7 +19,7 @@ class TaskOrder:
         self.epoch = self.taken = 0
         """Whole epochs done, and tasks taken in this one."""
         self.put_back: list[Task] = []
-        """Taken before a stop and never trained on. They come first."""
+        """Tasks that were taken before a stop and never trained on. They are handed out first."""
         self._order: tuple[int, list[Task]] | None = None
 
     def take(self, most: int | None = None) -> list[Task]:
@@ -56,7 +56,7 @@ class TaskOrder:
         self.epoch, self.taken, self.put_back = epoch, taken, [by_id[name] for name in pending if name in by_id]
 
     def go_to_step(self, step: int, batch_size: int) -> None:
-        """For a checkpoint that does not say where the order stood."""
+        """Set the position from a step number, for a checkpoint that does not store the position."""
         self.epoch, batches = divmod(step, -(-self._length // batch_size))
         self.taken = batches * batch_size
 
@@ -69,9 +69,10 @@ class TaskOrder:
 
 
 class WeightedOrder(TaskOrder):
-    """An epoch has as many tasks as all sources together, shared out by weight and evenly interleaved.
+    """A task order that mixes several sources by weight, evenly interleaved.
 
-    Each source goes through all its tasks before it repeats one, across epochs too.
+    An epoch has as many tasks as all sources together. Each source goes through all its tasks before it repeats one,
+    across epochs too.
     """
 
     def __init__(

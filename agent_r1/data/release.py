@@ -71,7 +71,7 @@ def require_data(
 
 
 def default_data_dir(base_yaml: Path) -> Path | None:
-    """Where a recipe looks unless told otherwise, if it has the setting `recipe.data_dir`."""
+    """A recipe's default `recipe.data_dir`, or None if it has no such setting."""
     folder = flatten(read_yaml(base_yaml)).get("recipe.data_dir") if base_yaml.is_file() else None
     return Path(folder).expanduser().absolute() if folder else None
 
@@ -92,7 +92,7 @@ def _hub() -> Any:
 
     class Anonymous(HubConfig):
         def get_session_id(self) -> str:
-            """The SDK's own is a lasting id of this installation, which it sends as telemetry."""
+            """A constant session id. The SDK's own identifies this installation, and is sent as telemetry."""
             return "0" * 32
 
     return HubApi(Anonymous())
@@ -127,7 +127,7 @@ def _hub_errors(folder: str, target: Path) -> Iterator[None]:
 
 
 def _program() -> str:
-    """An example script may run in an environment that the user's shell does not have on its path."""
+    """The command `agent-r1`, with its full path if it is not on PATH, as when an example script runs it."""
     return "agent-r1" if shutil.which("agent-r1") else str(Path(sys.executable).with_name("agent-r1"))
 
 

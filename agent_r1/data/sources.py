@@ -38,7 +38,7 @@ def training_tables(config: Config, notify: Notify) -> list[Table]:
 
 
 def validation_tables(config: Config, notify: Notify) -> list[Table]:
-    """Without rows where the source has no validation split."""
+    """The tables of validation rows. There are no rows where the source has no validation split."""
     reader = config.task_reader
     if config.data.val_files:
         return _file_tables(config.data.val_files, config)
@@ -53,7 +53,10 @@ def validation_tables(config: Config, notify: Notify) -> list[Table]:
 
 
 def validates_on_recipe(config: Config, on_demonstrations: bool) -> bool:
-    """A user's own tasks validate on some of their own. Their demonstrations validate on the recipe's tasks."""
+    """Whether the run validates on its recipe's tasks: it trains on those, or imitates the user's demonstrations.
+
+    A user's own tasks validate on some of their own.
+    """
     data = config.data
     if data.val_files or config.task_reader.section:
         return False

@@ -40,7 +40,7 @@ def usual_validation_split(splits: Collection[str]) -> str | None:
 
 
 def subsets_in_card(card: Path, files: list[str]) -> dict[str, Splits]:
-    """What the `configs` at the top of a README.md declare. The one marked as such is also named "default"."""
+    """The subsets and splits that a data set card's `configs` declare. The default one is also named "default"."""
     header = re.match(r"\s*---[^\S\n]*\n(.*?)\n---", card.read_text(encoding="utf-8-sig", errors="replace"), re.DOTALL)
     subsets = {}
     try:
@@ -68,7 +68,7 @@ def _declared_splits(entry: dict[str, Any], files: list[str]) -> Splits:
 
 
 def subsets_by_name(files: list[str], wanted_splits: Collection[str] = ()) -> dict[str, Splits]:
-    """A subset is a folder. Where no file names a split, all are for training."""
+    """The subsets and splits that the file names imply: a subset is a folder. If no name gives a split, all train."""
     known = ("train", *VALIDATION_SPLITS, *wanted_splits)
     folders = defaultdict(list)
     for name in files:
@@ -78,7 +78,10 @@ def subsets_by_name(files: list[str], wanted_splits: Collection[str] = ()) -> di
 
 
 def _named_splits(files: list[str], wanted_splits: Collection[str]) -> Splits:
-    """train.jsonl, train-00001.parquet and train/a.csv count. my_train.csv does only where there is none of those."""
+    """Group files into splits by their names, such as train.jsonl, train-00001.parquet and train/a.csv.
+
+    A looser name, such as my_train.csv, counts only where the split has none of those.
+    """
     known = dict.fromkeys([*wanted_splits, "train", *VALIDATION_SPLITS])
     exact: Splits = defaultdict(list)
     loose: Splits = defaultdict(list)
@@ -95,7 +98,7 @@ def _named_splits(files: list[str], wanted_splits: Collection[str]) -> Splits:
 
 
 def one_format(names: list[str]) -> list[str]:
-    """Of files that differ only in their ending, such as train.csv and train.parquet, one is read."""
+    """The names, keeping only one of those that differ only in their ending, such as train.csv and train.parquet."""
     chosen: dict[tuple[PurePosixPath, str], str] = {}
     for name in sorted(names, key=_preference):
         path = PurePosixPath(name)

@@ -35,9 +35,9 @@ PARQUET_BATCH_ROWS = 512
 
 class Table(NamedTuple):
     source: str
-    """What errors call it."""
+    """The table's name in error messages."""
     label: str
-    """What the ids of its tasks start with."""
+    """The prefix of its tasks' ids."""
     rows: list[Located]
 
 
@@ -100,7 +100,7 @@ def write_rows(rows: Sequence[Record], path: Path) -> None:
 
 
 def rewrite_rows(rows: Sequence[Record], path: Path) -> None:
-    """For a file of our own that only grows."""
+    """Write rows as parquet over an earlier file, keeping no backup. It is for a file of our own that only grows."""
     with atomic(path) as partial:
         pq.write_table(_prepared_table(rows), partial)
 

@@ -1,4 +1,4 @@
-"""The one split: which tasks train and which validate, decided by their identities before anything trains."""
+"""The train/validation split, which is decided by the tasks' identities before anything trains."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -24,34 +24,34 @@ TRAINING_ACCURACY = "This is a training accuracy: the model is trained on the ta
 
 @dataclass(frozen=True)
 class History:
-    """What the weights, and the run that they come from, bring to a split."""
+    """What a split must know of earlier training: the tasks that the weights have seen, and those held out."""
 
     seen: Collection[str] = ()
     """The keys of the tasks that the weights were trained on."""
     seen_prompts: str = ""
-    """Of weights that list no keys."""
+    """The first prompts that the weights were trained on, where they list no keys."""
     held_out: Collection[str] = ()
     held_out_by_position: int | None = None
     """The data.val_max_samples of a run that stored no keys."""
     is_same_run: bool = False
-    """It then holds out what it did before, and nothing else."""
+    """Whether this is that run itself, which then holds out what it did before, and nothing else."""
     validates_on_recipe: bool = False
 
 
 @dataclass
 class Split:
     train: list[Task] = field(default_factory=list)
-    """A row each, so a task may stand several times."""
+    """The training tasks, one per row, so a task may occur several times."""
     val: list[Task] = field(default_factory=list)
     held_out: set[str] = field(default_factory=set)
-    """The keys of the training rows that validate."""
+    """The keys of the training rows that are held out for validation."""
     seen: set[str] = field(default_factory=set)
     """The keys of the tasks that the weights were trained on."""
     notes: list[str] = field(default_factory=list)
-    """What must be said wherever a validation figure is shown."""
+    """Caveats to show beside every validation figure."""
     validates_on_recipe: bool = False
     digests: dict[str, str] = field(default_factory=dict)
-    """Of the rows that were read, for training and for validation."""
+    """The digests of the rows that were read, for training and for validation."""
     identity: Callable[[Task], str] = task_key
 
     def describe(self) -> str:
@@ -60,7 +60,7 @@ class Split:
         return f"{count} training tasks{rows}, {len(self.val)} validation tasks"
 
     def of_training_tasks(self, cap: int) -> "Split":
-        """With these in the place of validation, each once."""
+        """A copy whose `val` is a sample of up to `cap` distinct training tasks."""
         tasks = list({self.identity(task): task for task in reversed(self.train)}.values())[::-1]
         sample = fair_sample(tasks, cap, self.identity)
         return replace(self, val=sample, notes=[f"These are {len(sample)} of the {len(tasks)} training tasks."])
@@ -77,7 +77,7 @@ def load_validation_tasks(config: Config, notify: Notify) -> list[Task]:
 
 
 def split_tasks(config: Config, notify: Notify, history: History | None = None, only_validation: bool = False) -> Split:
-    """With `only_validation`, the training tasks are read only if some have to be held out."""
+    """Read and split the tasks. With `only_validation`, training tasks are read only where validation needs them."""
     history = history or History()
     sources = [_Source.read(name, own, notify, history, only_validation) for name, own in by_source(config).items()]
     splitter = _Splitter(sources, history, notify)
@@ -141,7 +141,7 @@ class _Splitter:
         self._old_seen, self._old_held = migrations.old_keys(history.seen), migrations.old_keys(history.held_out)
 
     def _is_only_its_prompt(self, task: Task) -> bool:
-        """An episode from a run's folder was run by a flow that is not known here."""
+        """Whether the flow sees only the task's prompt. Never for a stored episode, whose flow is unknown."""
         return STORED_KEY not in task.metadata and self._agents[task.source].sends_only_the_prompt(
             task.get("agent_name")
         )
@@ -179,7 +179,10 @@ class _Splitter:
                 source.val = unseen
 
     def _hold_out(self, source: _Source, split: Split, own_rows: list[Task] | None = None) -> None:
-        """The same tasks for every seed and order of rows. `own_rows` has the rows to roll them out from."""
+        """Hold out training tasks for validation, the same ones for every seed and order of rows.
+
+        If `own_rows` is given, the held-out tasks are rolled out from those rows.
+        """
         tasks = {self.of(task): task for task in reversed(source.train)}
         if len(tasks) < 2:
             raise DataError(
@@ -259,7 +262,10 @@ class _Splitter:
 
 
 def fair_sample(tasks: list[Task], cap: int, identity: Callable[[Task], str]) -> list[Task]:
-    """Each file and data source has its share, and at least one task. A larger sample holds every smaller one."""
+    """A fixed sample of up to `cap` tasks, stratified by file and data source.
+
+    Each stratum gets a task before any gets two. A larger sample holds every smaller one.
+    """
     if not 0 < cap < len(tasks):
         return tasks
     strata = defaultdict(list)
@@ -274,5 +280,5 @@ def fair_sample(tasks: list[Task], cap: int, identity: Callable[[Task], str]) ->
 
 
 def _shuffled(identity: str) -> str:
-    """A key to sort by. Tasks that share a question do not come side by side."""
+    """A sort key that shuffles identities in a fixed order, and keeps apart tasks that share a question."""
     return identity.rpartition("-")[2] + identity

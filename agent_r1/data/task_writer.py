@@ -17,7 +17,7 @@ KEY = "task_reader.data_generation"
 RETRIES = 3
 MAX_REPLY_CHARACTERS = 50_000
 MAX_OBJECTS = 200
-"""Tried per reply, since each costs a pass over it."""
+"""The most JSON objects to try in a reply, since each costs a pass over it."""
 REQUEST = (
     "Write one new question that the passage below answers. It must make sense to someone who cannot see the passage, "
     'and have a short answer. Reply with one JSON object: {"question": "...", "answer": "..."}'
@@ -35,7 +35,7 @@ class TaskWriter:
         )
 
     def write(self, passage: str, examples: Sequence[str], taken: Sequence[str]) -> Record | None:
-        """None if the reply holds no task."""
+        """Ask the model for one task about the passage. Returns None if the reply holds no task."""
         lists = {"Follow the style of these questions": examples, "Ask something other than": taken}
         parts = [f"{title}:\n- " + "\n- ".join(questions) for title, questions in lists.items() if questions]
         return _task_in(self._ask("\n\n".join([REQUEST, *parts, f"Passage:\n{passage}"])))
@@ -64,7 +64,7 @@ class TaskWriter:
 
 
 def _task_in(reply: str) -> Record | None:
-    """The last JSON object that is a task, as models reason, and add prose and code fences, around it."""
+    """The reply's last JSON object that is a task. Models put reasoning, prose and code fences around it."""
     reply = reply[-MAX_REPLY_CHARACTERS:]
     for opening in reversed(list(re.finditer(r'\{\s*"', reply))[-MAX_OBJECTS:]):
         try:

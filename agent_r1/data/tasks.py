@@ -1,4 +1,4 @@
-"""From rows to tasks."""
+"""Converting the rows of task tables to `Task` objects."""
 
 import json
 import re
@@ -36,16 +36,16 @@ from agent_r1.trajectory import Task
 class TaskList:
     tasks: list[Task]
     digest: str
-    """Of the rows as they were read."""
+    """The digest of the rows as they were read."""
 
 
 def load_training_tasks(config: Config, notify: Notify) -> list[Task]:
-    """All of them, before any are held out."""
+    """All training tasks, before any are held out for validation."""
     return read_tasks("train", config, notify).tasks
 
 
 def read_tasks(split: str, config: Config, notify: Notify, source: str = "") -> TaskList:
-    """Those of `train`, of `val`, or of the `recipe`'s own validation."""
+    """Read the tasks of a split: "train", "val", or "recipe" for the recipe's own validation tasks."""
     try:
         if split == "recipe":
             tables = [recipe_table("val", config)]
@@ -96,13 +96,13 @@ def _laid_out(row: Record, prepare: Callable[..., Record] | None, config: Config
 
 
 def _prepared(row: Record, prepare: Callable[..., Record], config: Config) -> Record:
-    """The row's own key wins over the recipe's."""
+    """The row after the recipe's `prepare_row`. A `task_key` in the row wins over the recipe's."""
     own = {} if is_blank(row.get(KEY_COLUMN)) else {KEY_COLUMN: row[KEY_COLUMN]}
     return from_numpy(prepare(row, config.recipe)) | own
 
 
 def _with_own_ids(tasks: list[Task]) -> list[Task]:
-    """Rollouts are grouped by id, so a row's task_id replaces its place only where no other task has it."""
+    """The tasks with their row's `task_id` as their id, where that is unique: rollouts are grouped by id."""
     own_ids = ["" if (given := task.metadata.get("task_id")) is None else str(given).strip() for task in tasks]
     uses = Counter([*own_ids, *(task.id for task in tasks)])
     return [replace(task, id=own) if own and uses[own] == 1 else task for task, own in zip(tasks, own_ids, strict=True)]

@@ -18,9 +18,9 @@ ANALYZER = "english"
 WRITER_BYTES = 128_000_000
 MAX_WORD_BYTES = 40
 MAX_QUERY_CHARACTERS = 4096
-"""The rest of a longer query is ignored."""
+"""The length at which a query is cut."""
 SCORE_DECIMALS = 4
-"""Beyond these, a score depends on the order in which its terms were added up."""
+"""The decimals to which scores are rounded. Further ones depend on the order in which the terms were added up."""
 
 
 class Hit(NamedTuple):
@@ -76,7 +76,7 @@ class TextIndex:
         return [Hit(self._searcher.doc(address)["id"][0].decode(), score) for (score, address), _ in ranked[:limit]]
 
     def _any_word(self, query: str) -> Any:
-        """Built from terms, so that nothing in the text is read as query syntax."""
+        """A query that matches any word of the text. It is built from terms, so nothing is read as query syntax."""
         tantivy = self._tantivy
         words = Counter(_analyzer().analyze(encodable(query[:MAX_QUERY_CHARACTERS])))
         clauses = []
@@ -86,7 +86,7 @@ class TextIndex:
         return tantivy.Query.boolean_query(clauses)
 
     def _with_ties(self, query: Any, limit: int) -> list[tuple[float, Any]]:
-        """The best `limit` and all that tie with the last: tantivy's own order of ties differs between builds."""
+        """The best `limit` hits, and all that tie with the last: tantivy's own order of ties differs between builds."""
         wanted = 2 * limit
         while True:
             hits = self._searcher.search(query, wanted, count=False).hits

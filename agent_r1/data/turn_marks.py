@@ -24,7 +24,7 @@ REMEDY = "Mark a reply with weight 0 to leave it out, and remove that field."
 
 
 def take_marks(message: Message) -> bool:
-    """Whether the turn is trained. Its marks are taken out of it."""
+    """Remove a message's loss marks, such as `weight`, and return whether it is trained."""
     is_reply, verdicts = message["role"] == "assistant", {}
     for name in [name for name in message if name not in ("role", "content", "tool_calls")]:
         plain, truth = str(name).strip().lower(), _truth(message[name])
@@ -44,7 +44,7 @@ def take_marks(message: Message) -> bool:
 
 
 def refuse_other_marks(row: dict[str, Any], messages: list[Any]) -> None:
-    """Those on the whole row, or on a part of a message."""
+    """Raise if the row, or a part of a message, has a field that may be a loss mark. Only a message's own count."""
     contents = (message.get("content") for message in messages if isinstance(message, dict))
     parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
     found = [name for part in parts for name, value in part.items() if value is not None and MAY_BE_A_MARK.search(name)]

@@ -1,4 +1,4 @@
-"""LoRA adapters: new ones, and stored ones, of which every tensor must find its place."""
+"""Creating, loading and merging LoRA adapters. Every stored tensor must fit the model."""
 
 import re
 from pathlib import Path
@@ -26,7 +26,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def add_adapter(model: Any, config: ModelConfig) -> Any:
-    """The adapter goes into `model`, and its peft wrapper is returned."""
+    """Add a new or a stored LoRA adapter to `model` in place, and return its peft wrapper."""
     if config.lora_adapter_path:
         key, adapter = "lora_adapter_path", load_adapter(model, starting_adapter(config))
     else:
@@ -64,7 +64,7 @@ def lora_targets(model: Any, config: ModelConfig) -> str | list[str]:
 
 
 def starting_adapter(config: ModelConfig) -> str:
-    """Where `lora_adapter_path` points, once it is known to suit the run."""
+    """The absolute path of `lora_adapter_path`, after checking that the adapter's rank is the run's."""
     path = absolute_path(str(Path(str(config.lora_adapter_path)).expanduser()))
     try:
         lora = read_settings(path)
@@ -103,7 +103,7 @@ def load_adapter(model: Any, path: str) -> Any:
 
 
 def restore_adapter(adapter: Any, path: str) -> None:
-    """An older checkpoint may also hold adapters for the towers, which no gradient ever reached."""
+    """Load a checkpoint's adapter weights. An older one may hold untrained ones for the towers, which are skipped."""
     unused = towers(adapter.get_base_model())
     tensors = {name: tensor for name, tensor in _read_tensors(path).items() if not in_towers(name, unused)}
     _fill(adapter, tensors, path, unused)
@@ -131,7 +131,7 @@ def _wrap(model: Any, lora: Any, left_out: list[str]) -> Any:
 
 
 def _fill(adapter: Any, tensors: Tensors, path: str, may_lack: list[str] | None = None) -> None:
-    """peft passes over a tensor whose name it does not know, which leaves the base model as it was."""
+    """Load the tensors into the adapter, and raise if any is extra or missing. peft would skip those silently."""
     own = [*get_peft_model_state_dict(adapter, save_embedding_layers=False), *adapter.state_dict()]
     try:
         result = set_peft_model_state_dict(adapter, renamed(tensors, own))

@@ -52,7 +52,7 @@ def _obstacle_in_probe(model: Any, max_length: int, value_head: torch.nn.Module 
 
 @contextmanager
 def _narrow_windows(model: Any, max_length: int) -> Iterator[None]:
-    """Lets the probe's short rows outgrow the window: some models do not tell their attention function of it."""
+    """Shrink sliding windows so that the probe's short rows exceed them: some models do not tell attention theirs."""
     owners = [each for module in model.modules() for each in (module, getattr(module, "config", module))]
     windows = [(owner, vars(owner).get("sliding_window")) for owner in owners]
     windows = [(owner, window) for owner, window in windows if isinstance(window, int) and 0 < window < max_length]

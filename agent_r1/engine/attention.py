@@ -22,31 +22,31 @@ from agent_r1.engine.onednn_attention import onednn_attention, suits_onednn
 
 TREE_ATTENTION = "agent_r1_tree"
 GPU_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's, which plans anew for each shape, and hardly any two blocks have the same."""
+"""The SDPA kernels allowed on a GPU. cuDNN's plans anew for each shape, and hardly any two blocks have the same."""
 EXPLICIT_QUERIES = 256
 ONEDNN_QUERIES = 384
 
 
 class Scoring(NamedTuple):
-    """How one layer weighs the keys on a token's path."""
+    """One layer's attention settings: the scale, sliding window, soft cap and sinks."""
 
     scale: float
     window: int | None
-    """A token sees only this many, itself included."""
+    """The sliding window: how many keys a token sees, itself included."""
     cap: float | None
     sinks: torch.Tensor | None
-    """Per head, the score of one more key, whose value is zero."""
+    """The attention sinks: per head, the score of one more key, whose value is zero."""
 
 
 class AttentionMetadata(Protocol):
-    """Knows which keys the tokens of one forward pass see."""
+    """Computes attention for one forward pass, knowing which keys each of its tokens sees."""
 
     device: torch.device
 
     def attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
     ) -> torch.Tensor:
-        """From states shaped (heads, tokens, head size) to the output, shaped (tokens, heads, head size)."""
+        """One layer's attention, from states shaped (heads, tokens, head size) to (tokens, heads, head size)."""
 
 
 def attend_blocks(
@@ -56,7 +56,7 @@ def attend_blocks(
     masks: Sequence[torch.Tensor],
     scoring: Scoring,
 ) -> torch.Tensor:
-    """Each block of consecutive queries has its keys, its values and an additive mask, which includes any window."""
+    """Attention for blocks of consecutive queries, each with its keys, values and additive mask (window included)."""
     queries = query.to(keys[0].dtype).split([len(mask) for mask in masks], dim=1)
     with sdpa_kernel(GPU_KERNELS) if query.is_cuda else nullcontext():
         return torch.cat([_attend(*block, scoring) for block in zip(queries, keys, values, masks, strict=True)])
@@ -73,7 +73,7 @@ def softmax_with_sinks(scores: torch.Tensor, sinks: torch.Tensor | None) -> torc
 
 
 def stays_in_float32(device: torch.device) -> bool:
-    """On these processors, SDPA takes up to twice as long in bfloat16."""
+    """Whether attention ignores autocast on this device. On these CPUs, SDPA takes up to twice as long in bfloat16."""
     return device.type == "cpu" and onednn_is_faster()
 
 

@@ -14,10 +14,10 @@ from agent_r1.engine.row_cache import PER_ROW, PER_TOKEN, RowCache, State, gathe
 from agent_r1.engine.state_store import StateStore
 
 MIN_REQUESTS = 8
-"""This many run together, however small the cache."""
+"""The number of requests that may run together, however small the cache."""
 MIN_SHARED_PREFIX = 32
 MAX_SINGLE_STEPS, MAX_UNEVENNESS = 32, 8
-"""For a model that adds only one token at a time to a state: the most to add to a kept state, and to a new one."""
+"""Limits on the tokens prefilled singly, for a model that needs that: after a kept state, and after a new one."""
 
 Tokens = tuple[int, ...]
 
@@ -36,7 +36,10 @@ class RowCost:
 
 
 class ChainEngine:
-    """The running batch takes up to half of `cache_bytes`. The rest keeps states for later turns."""
+    """An engine that decodes all requests in one batch.
+
+    That batch takes up to half of `cache_bytes`. The rest keeps states for later turns.
+    """
 
     capacity = sys.maxsize
 
@@ -98,7 +101,7 @@ class ChainEngine:
         self._batch = gather([states[request] for request in running]) if running else RowCache([])
 
     def _prefill(self, prompts: list[Tokens]) -> dict[Tokens, State]:
-        """Prompts advance together by as much as the shortest lacks, so that no input needs padding."""
+        """Compute each prompt's state. Prompts advance together by what the shortest lacks, so none needs padding."""
         states: dict[Tokens, State] = {}
         missing = {prompt: len(prompt) for prompt in prompts}
         for prompt in prompts:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 MIN_FILL = 0.75
-"""A chain is padded to a longer one's length only if it fills this much of it."""
+"""The share of a longer chain's length that a chain must fill to be padded into its batch."""
 
 
 def shared_length(first: np.ndarray, second: np.ndarray) -> int:
@@ -16,7 +16,7 @@ def shared_length(first: np.ndarray, second: np.ndarray) -> int:
 
 
 def chains(sequences: Sequence[np.ndarray]) -> Iterator[list[int]]:
-    """Every index once, in runs in which each sequence extends the one before: a run costs only its last member.
+    """Group the indices into chains, in which each sequence extends the one before: a chain costs only its last.
 
     The order is a depth-first walk of the prefix tree, so a sequence shares its longest prefix with its neighbour.
     """
@@ -31,7 +31,7 @@ def chains(sequences: Sequence[np.ndarray]) -> Iterator[list[int]]:
 
 
 def _sorted(sequences: Sequence[np.ndarray]) -> list[int]:
-    """The steps of a growing episode are views of one array, so only the longest of them is held as a key."""
+    """The sequences' indices in depth-first order. Of the views of one array, only the longest is held as a key."""
 
     def key(tokens: np.ndarray) -> bytes:
         return tokens.astype(">u4").tobytes()

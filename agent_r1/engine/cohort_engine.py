@@ -12,7 +12,7 @@ from agent_r1.engine.row_cache import RowCache
 
 MIN_REQUESTS, MAX_REQUESTS = 8, 64
 MAX_TOKENS = 2**15
-"""Of all the requests together, once there are more than the minimum. The size of such a cache is not known."""
+"""The token limit for all requests together, beyond MIN_REQUESTS. The size of such a cache in bytes is not known."""
 
 
 class CohortEngine:

@@ -16,14 +16,14 @@ PACKED_ROWS = 16
 PACK_AFTER_CALLS = 12
 MIN_ONEDNN_WEIGHTS = 2**16
 MAX_FROZEN_COPY_BYTES = 2**31
-"""A faster copy of a larger frozen model would double the memory that freezing it was meant to save."""
+"""The largest frozen model that gets a faster copy. Copying more would double the memory that freezing saves."""
 CACHED_KERNELS = 32
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
 
 
 @cache
 def onednn_decodes_faster() -> bool:
-    """On AMD's processors, oneDNN multiplies a few rows by a rearranged copy of the weights faster than MKL does."""
+    """Whether oneDNN, on a repacked copy of the weights, multiplies a few rows faster than MKL, as on AMD's CPUs."""
     processors = Path("/proc/cpuinfo")
     is_amd = processors.exists() and "AuthenticAMD" in processors.read_text()
     return is_amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -31,7 +31,7 @@ def onednn_decodes_faster() -> bool:
 
 @cache
 def onednn_is_faster() -> bool:
-    """On those with AVX-512, MKL's large products also take twice as long as oneDNN's."""
+    """Whether oneDNN also beats MKL on large products: it is twice as fast on AMD's CPUs with AVX-512."""
     return torch.backends.cpu.get_cpu_capability() == "AVX512" and onednn_decodes_faster()
 
 
@@ -86,7 +86,7 @@ def onednn_product(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tenso
 
 
 def linear(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """torch's, by the faster library."""
+    """torch's `linear`, through oneDNN where that is faster."""
     is_large = weight.numel() >= MIN_ONEDNN_WEIGHTS and inputs.numel() >= FEW_ROWS.stop * weight.shape[1]
     is_float32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     if weight.is_cpu and is_large and is_float32 and onednn_is_faster():
@@ -119,7 +119,7 @@ def speed_up_training(model: torch.nn.Module) -> None:
 def speed_up_decoding(
     model: torch.nn.Module, longest_reply: int, dtype: str = "float32", is_required: bool = False
 ) -> list[PackedLayers]:
-    """Each of the returned layers must be told to forget its weights before they change."""
+    """Patch the linear layers for faster CPU decoding. Call `forget_weights` on each result before weights change."""
     layers, is_long = _linear_layers(model), longest_reply >= 2 * PACK_AFTER_CALLS
     may_copy = is_required or _frozen_bytes(layers) <= MAX_FROZEN_COPY_BYTES
     if may_copy and ((is_long and onednn_decodes_faster()) if dtype == "float32" else can_pack(dtype)):
@@ -130,7 +130,7 @@ def speed_up_decoding(
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large freed blocks back to the system, and each new tensor then pays for fresh pages."""
+    """Make glibc keep freed memory. It would return large blocks, and each new tensor would pay for fresh pages."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_ARENA_MAX, 1)

@@ -33,7 +33,7 @@ class _PathAttention:
 
 
 class CudaForwardRunner:
-    """A small pass is padded to one of a few sizes, and replays that size's CUDA graph.
+    """Runs the sampler's passes on a GPU, padding a small one to one of a few sizes to replay its CUDA graph.
 
     A graph holds addresses. So the pool is never freed, and the graphs follow the weights, which change in place.
     """
@@ -47,7 +47,7 @@ class CudaForwardRunner:
         self._can_record = runner.device.type == "cuda"
 
     def clear(self) -> None:
-        """Nothing to do: a slot is written before any path holds it."""
+        """Do nothing: a slot is written before any path holds it."""
 
     def run(self, entries: list[Entry], tokens: list[int], positions: list[int]) -> None:
         table = self._paths.slots

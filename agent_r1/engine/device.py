@@ -1,4 +1,4 @@
-"""Working with a GPU without waiting for it."""
+"""Helpers for avoiding host-device synchronization on a GPU."""
 
 import threading
 import warnings
@@ -12,13 +12,13 @@ SYNC_WARNING = "called a synchronizing"
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """The array on the device. A copy from ordinary memory would first wait for all the kernels before it."""
+    """Copy an array to the device without blocking. From unpinned memory, it would wait for all earlier kernels."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
 def waits_for_device(work: Callable[[], object]) -> bool:
-    """Whether the work reads a result on the host. torch reports that of every thread, such as a retriever's."""
+    """Whether `work` synchronizes with the GPU. torch also reports other threads' syncs, which are ignored."""
     own_thread, waits = threading.get_ident(), []
     with warnings.catch_warnings():
         show = warnings.showwarning

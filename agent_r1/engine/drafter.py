@@ -1,4 +1,4 @@
-"""Guessing a reply's next tokens, from its own context and from earlier replies, for a pass to verify."""
+"""Speculative decoding's drafts: n-gram guesses at the next tokens, from the context and from earlier replies."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -10,20 +10,20 @@ MAX_DRAFT = 8
 ORDERS = (1, 2, 3, 4, 6)
 """The lengths of the contexts that are looked up."""
 FREE_ROWS = {"cpu": 32, "cuda": 256}
-"""So many rows cost a pass as much as reading the weights does."""
+"""By device, the number of rows that cost a forward pass as much as reading the weights does."""
 LEAST_CHANCE = 0.3
 MAX_CONTEXTS = 200_000
 FADE = 0.5
-"""What is left of each count when the weights change."""
+"""The factor by which each count decays when the weights change."""
 TRIAL_EVERY = 8
-"""While no kind of guess is good enough to draft, one reply token in so many is still guessed, to see if that holds."""
+"""The interval, in reply tokens, of trial guesses while no kind of guess is good enough to draft."""
 EVIDENCE = 256
 
 
 class Guess(NamedTuple):
     token: str
     kind: tuple[object, ...]
-    """What spoke for it. Guesses of one kind are taken to be right equally often."""
+    """The evidence for the guess. Guesses of one kind are taken to be right equally often."""
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Context:
 
     text: str = ""
     guesses: list[list[Guess]] = field(default_factory=list)
-    """For each position from the end of the text on, until they have been checked."""
+    """The guesses not yet checked, for each position from the end of the text on."""
 
 
 class Drafter:
@@ -42,10 +42,10 @@ class Drafter:
         self._hits: dict[tuple[object, ...], float] = defaultdict(float)
         self._tries: dict[tuple[object, ...], float] = defaultdict(float)
         self._fruitless = 0
-        """The guesses since the last draft."""
+        """The number of attempts since the last one that gave a draft."""
 
     def least_chance(self, rows: int) -> float:
-        """A guess costs a row. One that is right saves a row, and that row's share of a pass."""
+        """The lowest chance at which a guess pays: it costs a row, and if right saves a row and its share of a pass."""
         return max(LEAST_CHANCE, rows / (rows + self._free_rows))
 
     def draft(self, request: Request, context: Context, least_chance: float, most: int) -> list[int]:
@@ -78,7 +78,7 @@ class Drafter:
             self._remember(_as_text(request.tokens[-len(request.logprobs) - ORDERS[-1] :]), len(request.logprobs))
 
     def fade(self) -> None:
-        """Make room for what a new policy says. A context that was seen once is dropped after two iterations."""
+        """Decay the counts for a new policy. A context that was seen once is dropped after two iterations."""
         faded = (
             (context, {token: count * FADE for token, count in counts.items() if count > FADE**2})
             for context, counts in self._followers.items()

@@ -1,4 +1,4 @@
-"""Drawing tokens from logits, each at a request's own quantile."""
+"""Sampling tokens from logits by inverse CDF, each at its request's own random quantile."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +13,7 @@ from agent_r1.engine.logprobs import LOGITS_PER_CHUNK
 from agent_r1.engine.request import Request
 
 BLOCK = 128
-"""A token is found by its block first, so that no running sum spans the vocabulary."""
+"""The tokens per block of the vocabulary. The search finds the block first, so no running sum spans all of it."""
 BELOW_ONE = 1 - 1e-12
 
 

@@ -21,7 +21,7 @@ TRIAL_BYTES = 2**40
 
 
 def engine_without_tree(runner: ModelRunner, cache_bytes: float) -> Engine:
-    """The fastest that samples as plain transformers does in a trial."""
+    """The fastest engine without a tree that, in a trial, samples as plain transformers does."""
     config = runner.model.config
     # Both depend on the length of the batch's longest row, which a short trial would not show.
     if rope_switch(config) or getattr(config.get_text_config(), "attn_temperature_tuning", False):
@@ -41,7 +41,7 @@ def engine_without_tree(runner: ModelRunner, cache_bytes: float) -> Engine:
 
 
 def _trial_gap(engine: Engine, runner: ModelRunner) -> float:
-    """Two turns of prompts of several lengths."""
+    """The engine's largest log-prob gap to plain transformers, over two turns of prompts of several lengths."""
     prompts = [row.tokens.tolist() for row in probe_rows(runner.model)]
     requests: list[Request] = []
     for _ in range(2):

@@ -1,4 +1,4 @@
-"""Engines advance a changing set of requests by at least a token at a time."""
+"""The sampling engine's interface, and the engine that samples on a prefix tree."""
 
 import importlib.util
 import sys
@@ -55,12 +55,12 @@ def _make_forward_runner(runner: ModelRunner, capacity: int) -> ForwardRunner:
 
 @dataclass
 class _Path:
-    """How far into the cache a request has come."""
+    """A request's path through the prefix cache."""
 
     node: Node
     slots: np.ndarray
     promised: int
-    """The slots that it may still take."""
+    """The number of slots that are still reserved for the request."""
     is_long: bool
     length: int = 0
     draft: list[Node] = field(default_factory=list)
@@ -69,7 +69,7 @@ class _Path:
 
 
 class TreeEngine:
-    """One forward pass per step, over the tokens that no request has computed yet, be they prompt or reply.
+    """An engine that takes one forward pass per step, over the prompt and reply tokens not yet in its prefix cache.
 
     A pass also takes guesses at the next tokens, as further nodes. Each position is drawn with the request's own random
     number, and a guess counts only while it equals the draw, so the reply is the one that it would be without guesses.

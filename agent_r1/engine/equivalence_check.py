@@ -11,7 +11,7 @@ from agent_r1.engine.frozen_weights import widened
 
 PROBE_ROWS = [[5, 6, 7, 8, 9, 3], [5, 6, 7, 4, 3, 8, 9], [5, 6, 9, 7, 7], [4, 6, 7, 8]]
 PROBE_TOLERANCE = 1e-2
-"""On these unlikely tokens, rounding alone has moved a fine-tuned 135M model's log-probs by 0.004."""
+"""The largest log-prob gap that passes. On these unlikely tokens, rounding moved a fine-tuned 135M model's by 0.004."""
 
 
 def probe_rows(model: Any) -> list[TrainingSample]:

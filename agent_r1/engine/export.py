@@ -1,4 +1,4 @@
-"""A checkpoint as a plain transformers folder, held to the log-probs of the policy that trained."""
+"""Exporting a checkpoint as a plain transformers folder, checked against the trained policy's log-probs."""
 
 import shutil
 from pathlib import Path
@@ -22,7 +22,7 @@ WEIGHT_FILES = ("*.safetensors", "*.bin", "*.index.json", "config.json", "adapte
 def export_policy(
     policy: Path, output: Path, origin: str | None, dtype: str | None, trust_remote_code: bool, notify: Notify
 ) -> float:
-    """`origin` is the model that the run began with. Returns the export's distance from the policy."""
+    """Export a checkpoint's policy, and return the export's log-prob gap. `origin` is the run's starting model."""
     is_adapter = (policy / "adapter_config.json").is_file()
     if is_adapter:
         from agent_r1.engine.adapters import load_adapter, merged, read_settings
@@ -64,7 +64,7 @@ def export_policy(
 
 
 def _base_as_trained(origin: str, policy: Path, trust_remote_code: bool) -> Any:
-    """An adapter has learned around the errors of a quantized base, so those are part of the policy."""
+    """Load an adapter's base model, with the quantization errors that the adapter was trained around."""
     quantization = recorded.quantization if (recorded := read_fingerprint(policy)) else None
     base = load_model(origin, "cpu", trust_remote_code, quantization=quantization)
     return base.dequantize() if quantization else base
@@ -82,7 +82,7 @@ def _as_trained(model: Any, policy: Path, tokenizer: Any, notify: Notify) -> Fin
 
 
 def _in_original_architecture(model: Any, origin: str | None, trust_remote_code: bool, notify: Notify) -> Any:
-    """An older checkpoint of a model such as Qwen3.5 holds its language model alone."""
+    """Put a text-only checkpoint, such as an older one of Qwen3.5, back into its original multimodal model."""
     if not model.config.model_type.endswith("_text"):
         return model
     stays = f"If this {type(model).__name__} was part of a multimodal model, the export lacks the rest"

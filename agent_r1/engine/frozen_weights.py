@@ -1,4 +1,4 @@
-"""Weights that are never trained, held in two bytes or in four bits."""
+"""Holding frozen weights in bfloat16 or in 4-bit NF4."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ from agent_r1.errors import ConfigError, install_advice
 
 
 def hold_in_two_bytes(model: Any) -> None:
-    """Keep in bfloat16 what autocast would cast in every pass, and the rest in float32, so that results stay."""
+    """Store in bfloat16 the weights that autocast would cast anyway, and the rest in float32. No result changes."""
     narrow = {id(weight) for block in _blocks(model) for weight in _matrices(block)}
     embedding = model.get_input_embeddings()
     if type(embedding) is torch.nn.Embedding:
@@ -41,7 +41,7 @@ def is_in_two_bytes(model: Any) -> bool:
 
 @contextmanager
 def widened(model: Any) -> Iterator[None]:
-    """For a trial pass in float32: each block's weights have four bytes while it runs."""
+    """Upcast each block's weights to float32 while it runs, for a trial pass."""
     with ExitStack() as stack:
         for block in _blocks(model):
             narrow = [(weight, weight.data) for weight in block.parameters() if weight.dtype == torch.bfloat16]
@@ -74,7 +74,7 @@ def _matrices(block: torch.nn.Module) -> Iterator[torch.Tensor]:
 
 
 def nf4_settings(skeleton: Any) -> Any:
-    """For `from_pretrained`, which then quantizes each linear layer of the language model as it reads it."""
+    """The BitsAndBytesConfig with which `from_pretrained` quantizes the language model's linear layers to NF4."""
     if not find_spec("bitsandbytes"):
         raise ConfigError(f"actor_rollout_ref.model.quantization needs bitsandbytes. {install_advice('quantization')}")
     head = skeleton.get_output_embeddings()
@@ -85,7 +85,7 @@ def nf4_settings(skeleton: Any) -> Any:
 
 
 def keep_trainable_through(model: Any) -> None:
-    """On a CPU with bfloat16, bitsandbytes would repack a weight at its first pass into a form that has no gradient."""
+    """Stop bitsandbytes from repacking weights on a CPU with bfloat16, into a form that passes no gradient."""
     for layer in _quantized(model):
         layer.support_avx512bf16_for_cpu = False
 

@@ -13,7 +13,7 @@ from agent_r1.engine.sparse_attention import COST_PER_KEY, SparsePaths
 BLOCK_QUERIES = 256
 COST_PER_BLOCK = 1300
 COST_OF_READING = 5
-"""Of each key of a block. Costs are counted in scores of one query against one key."""
+"""The cost of reading each key of a block. Costs are counted in scores of one query against one key."""
 GROWTH = 1.5
 
 Entry = tuple[np.ndarray, int]
@@ -22,7 +22,7 @@ Entry = tuple[np.ndarray, int]
 
 @torch.inference_mode()
 def bytes_per_token(runner: ModelRunner) -> int:
-    """Measured, since heads differ from layer to layer in some models, and from what the config says in others."""
+    """The cache's bytes per token, measured by a pass: heads may differ between layers, or from the config."""
     passes = MaskedForwardRunner(runner, 1)
     with runner.autocast():
         passes.run([(np.zeros(1, dtype=np.int64), 1)], [0], [0])
@@ -30,7 +30,7 @@ def bytes_per_token(runner: ModelRunner) -> int:
 
 
 class KVPool:
-    """Slots fill from 0 upwards, so no gap is ever unwritten."""
+    """Named buffers with a row per cache slot. Slots fill from 0 upwards, so no gap is ever unwritten."""
 
     def __init__(self, capacity: int, dtype: torch.dtype) -> None:
         self.capacity = capacity
@@ -79,7 +79,7 @@ class MaskedForwardRunner:
 
 
 class PoolAttention:
-    """New tokens see their paths in the pool."""
+    """Attention for one pass, in which each new token sees its own path in the pool."""
 
     def __init__(self, pool: KVPool, entries: list[Entry], runner: ModelRunner) -> None:
         self.device = runner.device
@@ -104,7 +104,7 @@ class PoolAttention:
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _choose_readers(self, window: int) -> "list[tuple[SparsePaths | MaskedPaths, int]]":
-        """Each with its number of queries. The entries that decode come first, and may have a reader of their own."""
+        """How to compute attention: readers, each with its number of queries. Decoding entries may get a sparse one."""
         entries = [(path[-(new + window - 1) :], new) for path, new in self._entries]
         count = next((at for at, (_, new) in enumerate(entries) if new > MAX_DRAFT + 1), len(entries))
         (decoding, cost), (reading, _) = _cut(entries[:count]), _cut(entries[count:])
@@ -117,7 +117,7 @@ class PoolAttention:
 
 
 class MaskedPaths:
-    """A block of new tokens reads all the keys that one of them sees."""
+    """Masked attention over the pool, in which a block of new tokens reads all the keys that any of them sees."""
 
     def __init__(self, blocks: list[list[Entry]], window: int, device: torch.device) -> None:
         self._keys: list[slice | torch.Tensor] = []
@@ -150,7 +150,7 @@ class MaskedPaths:
 
 
 def _cut(entries: list[Entry]) -> tuple[list[list[Entry]], int]:
-    """Blocks, and their cost. Neighbours join where they share enough keys to make that cheaper."""
+    """Cut the entries into blocks, and give the total cost. Neighbours join where shared keys make that cheaper."""
     blocks: list[list[Entry]] = []
     latest_block = np.full(max((path.max() + 1 for path, _ in entries), default=0), -1)
     queries = keys = total = 0

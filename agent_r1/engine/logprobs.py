@@ -8,7 +8,7 @@ from agent_r1.engine.cpu_tuning import linear
 
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
 KEPT_LOGITS = 2**26
-"""Up to this many are kept for the backward pass. The rest are computed again."""
+"""The most logits that are kept for the backward pass. The rest are computed again."""
 
 
 class Head:
@@ -54,7 +54,7 @@ def _chunks(hidden: torch.Tensor, weight: torch.Tensor, sources: torch.Tensor) -
 def _log_softmax(
     hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, temperature: float, cap: float | None
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Also the slope of the cap at each logit."""
+    """The log-softmax of the capped and tempered logits, and the soft cap's derivative at each, if there is a cap."""
     logits, slope = linear(hidden, weight, bias).float(), None
     if cap:
         slope = 1 - logits.div_(cap).tanh_().square()
@@ -63,7 +63,7 @@ def _log_softmax(
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """Works a chunk at a time, in both passes, and adds each chunk's weight gradient in place."""
+    """The output layer's log-probs and entropy, a chunk at a time in both passes, with gradients added in place."""
 
     @staticmethod
     def forward(

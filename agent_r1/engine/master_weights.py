@@ -11,14 +11,14 @@ from contextlib import contextmanager
 import torch
 
 LOW_BITS = 0xFFFF
-"""Those of a float32 that a bfloat16 lacks."""
+"""The mask of the bits of a float32 that a bfloat16 lacks."""
 GOLDEN_STEP = 40503
 """2**16 over the golden ratio. Its multiples cover the interval evenly, in any stretch of a tensor."""
 EXPONENT_BITS = 0x7F800000
 
 
 def spread(weights: Iterable[torch.Tensor]) -> None:
-    """Move each tensor that holds only bfloat16 values off them, in place. Others, such as trained ones, stay."""
+    """Spread each tensor that holds only bfloat16 values over their rounding intervals, in place. Others stay."""
     for bits in map(_bits, weights):
         if not (bits & LOW_BITS).any():
             bits += _offsets(bits)
@@ -26,7 +26,7 @@ def spread(weights: Iterable[torch.Tensor]) -> None:
 
 @contextmanager
 def untrained_as_published(weights: Iterable[torch.Tensor]) -> Iterator[None]:
-    """For saving: meanwhile, the tensors that no update has changed have their published values."""
+    """Temporarily restore the published values of the tensors that no update has changed, for saving."""
     untrained = [weight for weight in weights if _is_untrained(_bits(weight))]
     for weight in untrained:
         weight.detach().copy_(weight.detach().bfloat16())

@@ -48,7 +48,7 @@ class ModelRunner:
         return torch.autocast(self.device.type, dtype=self.dtype, enabled=self.dtype != torch.float32)
 
     def keeping_casts(self) -> AbstractContextManager[Any]:
-        """For passes between which the weights stay as they are: torch keeps its casts until the outermost autocast."""
+        """A context that keeps CPU autocast's weight casts between passes. The weights must not change within it."""
         return torch.autocast("cpu", enabled=False) if self.device.type == "cpu" else nullcontext()
 
     def trainable(self) -> dict[str, torch.nn.Parameter]:
@@ -56,7 +56,7 @@ class ModelRunner:
         return {name: weight for name, weight in [*self.model.named_parameters(), *head] if weight.requires_grad}
 
     def micro_batches(self, rows: Sequence[TrainingSample]) -> Iterator[tuple[list[int], Outputs]]:
-        """The indices of some rows, and the outputs at their targets, end to end; until every row has had its turn."""
+        """Run the rows a micro-batch at a time, and yield its rows' indices and their targets' outputs, end to end."""
         if self.uses_tree:
             batches, run = tree_members(inputs_of(rows), self.max_tokens), self._on_tree
         elif self._batches_chains:
@@ -71,7 +71,7 @@ class ModelRunner:
     def _across_rope_switch(
         self, run: Callable[[list[TrainingSample]], Outputs], rows: list[TrainingSample]
     ) -> Outputs:
-        """As in sampling, a token is predicted with the encoding of the tokens before it, whatever follows."""
+        """Run the targets before and after the LongRoPE switch apart, so each has the encoding it was sampled with."""
         switch = rope_switch(self.model.config) or sys.maxsize
         is_late = np.concatenate([row.targets > switch for row in rows])
         if is_late.all() or not is_late.any():
@@ -92,7 +92,7 @@ class ModelRunner:
         return read_out(self.model, hidden, tree.predictors, tree.labels, self.temperature, self.value_head)
 
     def _on_chains(self, rows: list[TrainingSample]) -> Outputs:
-        """Padded on the right, where no real token sees it."""
+        """Run the rows as one batch of chains, padded on the right, where no real token sees the padding."""
         inputs = inputs_of(rows)
         found, width = list(chains(inputs)), max(map(len, inputs))
         leaves = [inputs[chain[-1]] for chain in found]
@@ -105,7 +105,7 @@ class ModelRunner:
 
     @cached_property
     def _batches_chains(self) -> bool:
-        """False for a model that padding disturbs, or that does something unknown to its logits."""
+        """Whether chains can share a batch: not if padding disturbs the model, or it alters logits in unknown ways."""
         rows, trial = probe_rows(self.model), ModelRunner(self.model, False, self.max_tokens)
 
         def gap() -> float:
@@ -128,7 +128,7 @@ class ModelRunner:
         return torch.as_tensor(array, dtype=torch.long, device=self.device)
 
     def within_memory(self, work: Callable[[], T]) -> T:
-        """Does the work again, with passes of half the size from then on, each time that it runs out of memory."""
+        """Run `work`. Each time that it runs out of memory, halve the tokens per pass for good, and try again."""
         while True:
             try:
                 return work()

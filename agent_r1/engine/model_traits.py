@@ -14,13 +14,13 @@ def unusual_layers(config: Any) -> str | None:
 
 
 def rope_switch(config: Any) -> int | None:
-    """With LongRoPE, a forward pass that reaches beyond this many tokens encodes all its positions differently."""
+    """The length beyond which a LongRoPE model encodes all of a pass's positions differently, or None."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def packing_obstacle(config: Any) -> str | None:
-    """Why rows that are laid end to end, and told apart only by their positions, would affect each other."""
+    """Why packed rows, told apart only by their positions, would affect each other in this model, or None."""
     if reason := unusual_layers(config):
         return f"{reason}, which run on from one row into the next"
     if config.model_type == "gpt_oss":

@@ -23,7 +23,7 @@ def auto_class(config: Any) -> Any:
 
 
 def skeleton_of(config: Any, trust_remote_code: bool = False) -> Any:
-    """The model without memory for its weights."""
+    """The model on the meta device, with no memory for its weights."""
     with torch.device("meta"):
         return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
 
@@ -37,7 +37,7 @@ def load_model(
     in_two_bytes: bool = False,
     quantization: str | None = None,
 ) -> Any:
-    """Weights are float32 unless they stay frozen: a small step would vanish in bfloat16.
+    """Load a model in eval mode, in float32 unless it stays frozen: a small update would vanish in bfloat16.
 
     Unless it must be `complete`, transformers warns of a weight that the files lack, and draws it at random.
     """
@@ -68,7 +68,7 @@ def load_model(
 
 
 def copy_weights(source: Any, target: Any) -> None:
-    """`source` may be the language model alone, in which case the towers stay as they are."""
+    """Copy `source`'s weights into `target`. If `source` is the language model alone, the towers stay as they are."""
     own, unused = target.state_dict(), towers(target)
     kept = {name: weight for name, weight in own.items() if in_towers(name, unused)}
     try:

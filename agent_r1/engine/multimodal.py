@@ -23,7 +23,7 @@ def is_multimodal(config: Any) -> bool:
 
 
 def towers(model: Any) -> list[str]:
-    """The names of the outermost modules that text does not pass through."""
+    """The names of the outermost modules that text does not pass through, such as a vision tower."""
     if not is_multimodal(model.config):
         return []
     modules = dict(model.named_modules())
@@ -41,7 +41,7 @@ def _within(name: str, module: str) -> bool:
 
 
 def bare(name: str) -> str:
-    """What a weight is called whether or not a multimodal model or an adapter wraps its language model."""
+    """A weight's name without the prefixes that a multimodal model or an adapter adds to it."""
     return re.sub(r"^((base_model|model|language_model)\.)+", "", name)
 
 
@@ -53,7 +53,7 @@ def renamed(stored: Mapping[str, T], own_names: Iterable[str]) -> dict[str, T]:
 
 
 def copy_processor(source: str, folder: Path) -> None:
-    """As files, since loading a processor needs image libraries."""
+    """Copy a model's processor files into `folder`. Loading the processor itself would need image libraries."""
     for name in PROCESSOR_FILES:
         with suppress(OSError):
             if not (folder / name).exists() and (file := cached_file(absolute_path(source), name)):

@@ -1,4 +1,4 @@
-"""Attention by oneDNN's products, for the processors on which MKL's, which SDPA uses, take twice as long."""
+"""Attention through oneDNN's matmuls, for the CPUs on which MKL's, which SDPA uses, take twice as long."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 from agent_r1.engine.cpu_tuning import onednn_is_faster, onednn_product
 
 MIN_SCORES = 2**18
-"""Per key head. Fewer do not repay the making of kernels for their shape."""
+"""The fewest scores per key head for which oneDNN is used. Fewer do not repay building kernels for their shape."""
 
 
 def suits_onednn(grouped: torch.Tensor, key: torch.Tensor) -> bool:
@@ -18,7 +18,7 @@ def suits_onednn(grouped: torch.Tensor, key: torch.Tensor) -> bool:
 def onednn_attention(
     grouped: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor, scale: float
 ) -> torch.Tensor:
-    """`grouped` and the result are shaped (key heads, query heads of each, tokens, head size)."""
+    """Masked attention through oneDNN. `grouped` and the result are (key heads, group size, tokens, head size)."""
     output = _Attention.apply(grouped.flatten(1, 2) * scale, key.contiguous(), value.contiguous(), mask)
     return output.unflatten(1, grouped.shape[1:3])
 
@@ -28,7 +28,7 @@ def _weights(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor) -> torc
 
 
 class _Attention(torch.autograd.Function):
-    """Works a key head at a time, and computes the weights again for the backward pass."""
+    """Attention a key head at a time, which computes the attention weights again for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, *inputs: torch.Tensor) -> torch.Tensor:

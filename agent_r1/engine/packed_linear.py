@@ -7,11 +7,11 @@ from functools import partial
 import torch
 
 FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-"""Neighbours that take the same inputs."""
+"""The sibling layers that take the same inputs, and so share one matmul."""
 USUAL_ROWS = 16
 Product = Callable[[torch.Tensor], torch.Tensor]
 Pack = Callable[[torch.Tensor, torch.Tensor | None], Product]
-"""From a weight and a bias to their product with a matrix of rows."""
+"""A function that packs a weight and a bias, and returns their product as a function of the input rows."""
 
 
 def can_pack(dtype: str) -> bool:
@@ -32,7 +32,7 @@ def _int8_scales(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def _int8_product(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
-    """Each row of the weights and of the inputs has its own scale, so no request depends on its neighbours."""
+    """A layer's product in int8. Each weight row and input row has its own scale, so requests stay independent."""
     scales = _int8_scales(weight := weight.float())
     packed = torch.ops.onednn.qlinear_prepack((weight / scales).round_().to(torch.int8), [USUAL_ROWS, weight.shape[1]])
     weights = packed, scales.flatten(), torch.zeros(len(weight), dtype=torch.long)
@@ -51,7 +51,7 @@ def _int8_product(weight: torch.Tensor, bias: torch.Tensor | None) -> Product:
 
 
 class PackedLayers:
-    """In inference mode, one product serves all these layers. The copy is made when it is first needed."""
+    """Linear layers that, in inference mode, share one product on a packed copy of their weights, made on first use."""
 
     def __init__(self, layers: Sequence[torch.nn.Linear], pack: Pack) -> None:
         self._layers = layers

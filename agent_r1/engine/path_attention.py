@@ -8,7 +8,7 @@ from agent_r1.engine.attention import Scoring
 
 KEYS_PER_TURN = 64
 BYTES_PER_TURN = {2: 2**15, 4: 2**14}
-"""By the bytes of a number. Wide heads take fewer keys at a time, to fit the shared memory."""
+"""The most bytes of keys per loop turn, by dtype size. Wide heads take fewer keys, to fit the shared memory."""
 MIN_TILE = 16
 """The smallest matrix side that `tl.dot` takes."""
 
@@ -80,7 +80,7 @@ def attend_paths(
     positions: torch.Tensor,
     scoring: Scoring,
 ) -> torch.Tensor:
-    """Token i sees the slots `paths[starts[i] : starts[i] + positions[i] + 1]`, or the last of them in a window.
+    """Attention in which token i sees the slots `paths[starts[i] : starts[i] + positions[i] + 1]`, within any window.
 
     `query` is shaped (heads, tokens, size), `keys` and `values` (key heads, slots, size), the result (tokens, heads,
     size).

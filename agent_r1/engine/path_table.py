@@ -12,7 +12,10 @@ FIRST_SHAPE = 256, 2048
 
 
 class PathTable:
-    """A row for each request. A request is known by the array that its paths are views of, and leaves with it."""
+    """A table of slots on the device, with a row per request.
+
+    A request is known by the array that its paths are views of, and its row is freed with that array.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.slots = torch.empty(0, dtype=torch.int32, device=device)

@@ -15,12 +15,12 @@ class Node:
 
 
 class PrefixCache:
-    """Nodes that a request holds stay. The others are reused when slots run out, least recently used first."""
+    """A trie of cached tokens. When slots run out, nodes that no request holds are evicted in LRU order."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.roots = Node(None, -1, -1), Node(None, -1, -1)
-        """The second is for sequences that have outgrown the model's first position encoding."""
+        """The trie's two roots. The second is for sequences past the model's LongRoPE switch."""
         self._size = 0
         self._free: list[int] = []
         self._idle: OrderedDict[Node, None] = OrderedDict()

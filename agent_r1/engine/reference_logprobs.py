@@ -1,4 +1,4 @@
-"""A policy's log-probs on a short text, stored with its checkpoint: what an export is later held to."""
+"""A checkpoint's fingerprint: the policy's log-probs on a short text, against which an export is checked."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -21,12 +21,12 @@ MAX_TOKENS = 32
 class Fingerprint:
     tokens: list[int]
     logprobs: list[float]
-    """Of every token but the first."""
+    """The log-prob of every token but the first."""
     temperature: float
     dtype: str
-    """The compute dtype that gave them."""
+    """The compute dtype of the log-probs."""
     quantization: str | None = None
-    """That of the base on which the adapter was trained."""
+    """The quantization of the base model on which the adapter was trained."""
 
 
 def trial_tokens(tokenizer: Any) -> list[int]:

@@ -1,4 +1,4 @@
-"""A reply in the making."""
+"""A sampling request, with the reply's tokens so far."""
 
 import math
 import random
@@ -26,7 +26,7 @@ class Request:
         self._quantiles: list[float] = []
 
     def quantile(self, ahead: int = 0) -> float:
-        """The random number of the next token, or of one that far behind it. Asking uses none up."""
+        """The random quantile for the next token, or for the one `ahead` places later. Asking does not consume it."""
         while len(self._quantiles) <= len(self.logprobs) + ahead:
             self._quantiles.append(self._random.random())
         return self._quantiles[len(self.logprobs) + ahead]

@@ -25,7 +25,10 @@ KNOWN_LAYERS = {
 
 @dataclass(eq=False)
 class RowCache:
-    """The keys and values of shorter rows are padded on the left. Inputs never are: a state would take that in."""
+    """A transformers cache with its rows' lengths.
+
+    The keys and values of shorter rows are padded on the left. Inputs never are: a recurrent state would take that in.
+    """
 
     lengths: list[int]
     cache: Any = None

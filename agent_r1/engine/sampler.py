@@ -1,4 +1,4 @@
-"""The async face of an engine: requests join and leave between its steps."""
+"""The built-in sampler: an async front end to an engine, whose requests join and leave between steps."""
 
 import asyncio
 import time
@@ -13,13 +13,13 @@ from agent_r1.errors import RunError
 from agent_r1.model_input import ModelInput
 
 FULL_PASS = 16
-"""A step for this many requests takes little longer than a step for one."""
+"""The number of requests that is worth waiting for: a step for so many takes little longer than one for one."""
 MAX_WAITS = 4
 LONGEST_WAIT = 0.05
 
 
 class LocalSampler:
-    """Steps run on `executor`, so that the event loop stays free for environments."""
+    """A sampler that runs an engine's steps on `executor`, so that the event loop stays free for environments."""
 
     def __init__(
         self, engine: Engine, eos_ids: Collection[int], decode: Callable[[list[int]], str], executor: Executor
@@ -58,7 +58,7 @@ class LocalSampler:
             await self._driver
 
     def drop_cache(self) -> None:
-        """Call between rollouts: while their event loop is not running, or after `drain`."""
+        """Clear the engine and cancel all requests. Call it while their event loop is not running, or after `drain`."""
         self._executor.submit(self.engine.clear).result()
         for result in [*self._active.values(), *(result for _, result in self._waiting)]:
             result.cancel()

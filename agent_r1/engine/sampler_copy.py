@@ -1,4 +1,4 @@
-"""A GPU sampler's copy of the trained linear layers in two bytes, which spares each pass their casts."""
+"""A GPU sampler's 16-bit copy of the trained linear layers, which spares each pass their casts."""
 
 from functools import partial
 
@@ -8,7 +8,7 @@ from agent_r1.engine.packed_linear import Product
 
 
 class SamplerCopy:
-    """It serves passes in inference mode. Its addresses never change, since CUDA graphs hold them."""
+    """Cast copies of the linear weights, for inference mode. Their addresses never change, as CUDA graphs hold them."""
 
     def __init__(self, model: torch.nn.Module, dtype: torch.dtype) -> None:
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []

@@ -13,13 +13,13 @@ from torch.nn.functional import embedding_bag
 from agent_r1.engine.attention import Scoring, soft_cap, softmax_with_sinks
 
 COST_PER_KEY = 5
-"""Of a key that is looked up by its slot, in keys of a masked block."""
+"""The cost of a key that is looked up by its slot, in keys of a masked block."""
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta state", module=__name__)
 
 
 class SparsePaths:
-    """One per forward pass: its layers share the indices."""
+    """Sparse attention over each token's own path, built once per forward pass so that layers share the indices."""
 
     def __init__(self, paths: Sequence[np.ndarray]) -> None:
         self._real = np.arange(max(map(len, paths))) < np.array([len(path) for path in paths])[:, None]
@@ -29,7 +29,7 @@ class SparsePaths:
         self._shape: tuple[int, int, int] | None = None
 
     def attend(self, query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, scoring: Scoring) -> torch.Tensor:
-        """From (heads, tokens, head size) and the pool's buffers to (tokens, heads, head size)."""
+        """One layer's attention over the pool, from (heads, tokens, head size) to (tokens, heads, head size)."""
         heads, tokens, size = query.shape
         key_heads, capacity, _ = keys.shape
         if self._shape != (heads, key_heads, capacity):

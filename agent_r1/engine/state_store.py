@@ -27,7 +27,7 @@ class StateStore:
         return self._rows[key], 0
 
     def shrink(self, max_bytes: float) -> None:
-        """The least recently used go first."""
+        """Evict the least recently used states until the rest fit in `max_bytes`."""
         while self._rows and self._bytes > max_bytes:
             self._bytes -= self._rows.popitem(last=False)[1].nbytes()
 

@@ -13,12 +13,15 @@ from agent_r1.engine.chains import chains, shared_length
 MIN_BLOCK_QUERIES = {"cpu": 128, "cuda": 2048}
 BLOCKS_PER_DEPTH = 4
 SHARED_PREFIX_MARGIN = 1.5
-"""A prompt that fills the budget by itself would otherwise be computed again for every reply."""
+"""How far a tree may exceed the token budget, as a multiple of its shared prefix.
+
+A prompt that fills the budget by itself would otherwise be computed again for every reply.
+"""
 
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """Nodes in depth-first order: node i is an ancestor of node j, or j itself, when i <= j < subtree_ends[i]."""
+    """A token tree in depth-first order: node i is an ancestor of node j, or j itself, if i <= j < subtree_ends[i]."""
 
     tokens: np.ndarray
     positions: np.ndarray
@@ -76,7 +79,7 @@ def _build(sequences: Sequence[np.ndarray], members: list[int]) -> PrefixTree:
 
 
 class TreeAttention:
-    """Each node sees its ancestors and itself."""
+    """Attention over a prefix tree, in which each node sees its ancestors and itself."""
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self.device = device

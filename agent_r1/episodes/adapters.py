@@ -35,10 +35,10 @@ class Policy:
 class Flow(Protocol):
     @property
     def idle_seconds(self) -> float:
-        """After so long without a call, the episodes that wait for its share of the sampler's cache go ahead."""
+        """How long the sampler may sit idle before an episode stops waiting for room in its cache."""
 
     async def run(self, episode: Episode, policy: Policy) -> None:
-        """Roll out the episode's task. It fills in the episode, which so keeps its steps if the flow raises."""
+        """Roll out the episode's task. The episode is filled in place, so it keeps its steps if the flow raises."""
 
 
 def adapt(flow: AgentFlowBase | Rollout) -> Flow:
@@ -48,8 +48,8 @@ def adapt(flow: AgentFlowBase | Rollout) -> Flow:
 @dataclass(frozen=True)
 class FunctionFlow:
     flow: Rollout
+    # Short, since existing agents often hold a lock or a semaphore while they call.
     idle_seconds = 0.1
-    """Short, since existing agents often hold a lock or a semaphore while they call."""
 
     async def run(self, episode: Episode, policy: Policy) -> None:
         settings = {"is_validation": policy.is_validation, "sampling_params": policy.recorder.sampling_params}
@@ -60,8 +60,8 @@ class FunctionFlow:
 @dataclass(frozen=True)
 class ClassFlow:
     flow: AgentFlowBase
+    # Longer than an environment's step.
     idle_seconds = 5.0
-    """Longer than an environment's step."""
 
     async def run(self, episode: Episode, policy: Policy) -> None:
         flow, task, recorder = self.flow, episode.task, policy.recorder

@@ -13,7 +13,7 @@ from agent_r1.trajectory import Task
 
 
 def check_agent(config: Config) -> Scorers:
-    """Building the scorers is their check. A judge may load a model, so the run goes on with these."""
+    """Check the agent's settings, and return the scorers built for that. A judge may load a model, so reuse them."""
     role_endpoints(config)
     scorers = {}
     for name, own in by_source(config).items():
@@ -29,7 +29,7 @@ def check_agent(config: Config) -> Scorers:
 
 
 def cannot_be_scored(config: Config) -> bool:
-    """Whether nothing can say if an episode is correct. Other flows than these may give rewards themselves."""
+    """Whether nothing gives a reward: no evaluator, no reward function, and a flow that only sends the prompt."""
     agent = config.actor_rollout_ref.rollout.agent
     return agent.sends_only_the_prompt() and not (agent.evaluator or config.custom_reward_function.path)
 

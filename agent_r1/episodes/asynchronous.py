@@ -20,7 +20,7 @@ POLL_SECONDS = 0.05
 
 
 class VersionedSampler:
-    """Weights change between requests and never during one, so each reply comes from one version of them."""
+    """A sampler that syncs weights only between requests, and tags each reply with its weights' version."""
 
     def __init__(self, sampler: Sampler, sync: WeightSync) -> None:
         self._sampler = sampler
@@ -61,7 +61,7 @@ class VersionedSampler:
 
 
 async def uninterrupted(work: Callable[[], object]) -> None:
-    """On a thread, so that episodes go on meanwhile. A cancellation waits for it."""
+    """Run `work` on a thread, so that episodes continue. A cancellation waits for it to finish."""
     done = asyncio.get_running_loop().run_in_executor(None, work)
     try:
         await asyncio.shield(done)
@@ -78,12 +78,12 @@ class _Group:
     started: float = field(default_factory=time.monotonic)
     episodes: list[Episode] = field(default_factory=list)
     seconds: float | None = None
-    """Once all its episodes have ended."""
+    """How long the group took, or None until all its episodes have ended."""
 
 
 @dataclass
 class Lookahead:
-    """An iteration trains on its own batch. A straggler's group is left for the first iteration after its end."""
+    """Rolls out up to `depth` batches ahead. A straggler's group moves to the first iteration after it ends."""
 
     runner: EpisodeRunner
     order: TaskOrder
@@ -98,7 +98,7 @@ class Lookahead:
 
     @property
     def pending(self) -> list[Task]:
-        """Taken from the order, and not yet given to an iteration."""
+        """The tasks that were taken from the task order, and not yet given to an iteration."""
         return [group.task for group in self._groups]
 
     async def batch(self, step: int) -> list[Episode]:
@@ -147,7 +147,7 @@ class Lookahead:
 
 
 def staleness(episodes: Sequence[Episode], version: int) -> dict[str, float]:
-    """How many iterations behind the learner's weights the steps were sampled."""
+    """Metrics of how many iterations behind the learner's weights the steps were sampled."""
     versions = (step.weights_version for episode in episodes for step in episode.steps)
     behind = [version - each for each in versions if each is not None] or [0]
     return {"rollout/staleness": fmean(behind), "rollout/staleness_max": max(behind)}

@@ -22,7 +22,7 @@ from agent_r1.trajectory import Episode, Task
 
 
 class GatewayClients:
-    """One per batch. The gateway starts with the first episode that needs it, and stops with `stack`."""
+    """Runs one batch's `@rollout` flows against a gateway, which starts on first use and stops with `stack`."""
 
     def __init__(self, config: Config, stack: AsyncExitStack, notify: Callable[[str], None]) -> None:
         self._notify = notify
@@ -99,7 +99,7 @@ def role_endpoints(config: Config) -> dict[str, Endpoint]:
 
 
 def _turn_off_dspy_cache(notify: Callable[[str], None]) -> None:
-    """It is on by default, and its keys leave out the URL: one episode's reply would answer for the others."""
+    """Turn off DSPy's default cache. Its keys leave out the URL, so one episode's reply would answer for others."""
     if configure := getattr(sys.modules.get("dspy"), "configure_cache", None):
         configure(enable_disk_cache=False, enable_memory_cache=False)
         notify("DSPy's cache is now off in this process, since a cached reply was not sampled.")

@@ -16,7 +16,7 @@ RESULT = re.compile(r"<tool_response>\n(.*?)\n</tool_response>", re.DOTALL)
 
 
 def shown_episode(task: Task, chat: ChatFormat, limits: DataConfig, flows_tools: Tools | None) -> Episode | None:
-    """None for one that is too long, where the config says to drop those."""
+    """The demonstration as an episode, or None if it is too long and the config says to drop those."""
     turns = Turns()
     try:
         steps = [
@@ -54,7 +54,7 @@ def _said(said: TextDemonstration, chat: ChatFormat, flows_tools: Tools | None, 
 
 
 def _structured(messages: list[Message]) -> list[Message]:
-    """Calls and results that are spelled in Hermes, as an endpoint's are, for a model with a format of its own."""
+    """The messages with Hermes-text calls and results as structured ones, for a model with another call format."""
     converted: list[Message] = []
     for message in messages:
         results = RESULT.findall(message["content"]) if message["role"] == "user" else []

@@ -1,4 +1,4 @@
-"""An episode's handle on a model behind someone else's endpoint."""
+"""An episode's handle on a model behind an external endpoint."""
 
 from collections.abc import Mapping
 from numbers import Integral
@@ -14,7 +14,7 @@ from agent_r1.trajectory import Step
 
 
 class EndpointRecorder:
-    """In a Recorder's place, for flows that call `generate`. Its steps hold text and no tokens."""
+    """The Recorder of an external endpoint, for flows that call `generate`. Its steps hold text and no tokens."""
 
     unused_calls = 0
     write_call = staticmethod(hermes.write_call)

@@ -38,7 +38,7 @@ class FlowFactory:
 
     @cached_property
     def _of_verl(self) -> dict[str, type[AgentFlowBase]]:
-        """Not registered, so that users stay free to give these names to flows of their own."""
+        """The flows behind verl's agent names. They are not registered, so users may take these names."""
         flows: dict[str, type[AgentFlowBase]] = {"single_turn_agent": SingleStepAgentFlow, "tool_agent": _ToolAgent}
         taken = {*FLOWS.names(), *(name for name, entry in self._declared.items() if "_target_" in entry)}
         return {name: flow for name, flow in flows.items() if name not in taken}
@@ -82,7 +82,7 @@ class FlowFactory:
 
 
 class _ToolAgent(AgentEnvLoop):
-    """verl's `tool_agent` offers all the tools that it was configured with. Here those are the registered ones."""
+    """verl's `tool_agent`: a tool loop that by default offers every registered tool."""
 
     def __init__(self, env_type: str = "tool", **args: Any) -> None:
         super().__init__(env_type, **{"tools": TOOLS.names(), **args})

@@ -28,7 +28,7 @@ class HistoryBudget:
             self._finished += 1
 
     async def reserve(self, tokens: int, idle_seconds: float) -> int:
-        """Wait, first come first served, and return the amount to release later."""
+        """Wait for room in the cache, first come first served, and return the number of tokens to release later."""
         tokens = min(tokens, self._capacity)
         async with self._queue:
             while self._free < tokens:

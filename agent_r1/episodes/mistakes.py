@@ -11,10 +11,10 @@ from agent_r1.gateway.structured import MisfitError
 from agent_r1.trajectory import Episode, Outcome, Termination
 
 LAST_REPLY = "last_reply"
-"""The artifact of a failed episode for which a reply may be to blame."""
+"""The key of the artifact that holds a failed episode's last reply, if that reply may be to blame."""
 CAUSE_CHARACTERS = 1000
 PARTICULARS = re.compile(r"""\b(?![45]\d\d\b)[\w-]*\d[\w-]*|\breq[_-]\w+|(?<=: )(['"])[^\n]*\1$""")
-"""A status such as 503 is a cause of its own."""
+"""The parts of an error message that vary by episode. An HTTP status such as 503 is not one: it names a cause."""
 OUTAGES = (AgentR1Error, ConnectionError, MemoryError)
 OUTAGES_OF_CLIENTS = ("APIConnectionError", "InternalServerError", "RateLimitError", "TransportError")
 
@@ -25,7 +25,7 @@ def cause_of(error: str) -> str:
 
 
 def by_cause(episodes: Sequence[Episode]) -> list[list[Episode]]:
-    """Those that failed, with the most common cause first."""
+    """The failed episodes grouped by cause, the most common first."""
     causes = defaultdict(list)
     for episode in episodes:
         if episode.error:
@@ -38,7 +38,7 @@ def is_outage(error: BaseException) -> bool:
 
 
 def ending_of_mistake(error: BaseException, policy_errors: Sequence[str]) -> Termination | None:
-    """For an error that followed a reply. Frameworks wrap what they raise, so its causes count too."""
+    """The termination for an error that is the policy's mistake, or None. Frameworks wrap errors, so causes count."""
     if any(isinstance(each, PromptTooLongError) for each in _with_causes(error)):
         return Termination.PROMPT_TOO_LONG
     is_named = isinstance(error, MisfitError) or any(_is_named(each, policy_errors) for each in _with_causes(error))
@@ -48,7 +48,7 @@ def ending_of_mistake(error: BaseException, policy_errors: Sequence[str]) -> Ter
 
 
 def end_in_mistake(episode: Episode, ending: Termination, reward: float | None) -> None:
-    """Without a `reward`, it is charged as any episode without an answer is."""
+    """End the episode as the policy's mistake. Without a `reward`, it gets the usual no-answer penalty."""
     for trajectory in episode.policy_trajectories:
         trajectory.reward = reward or 0.0
         trajectory.steps[-1].reward += trajectory.reward
@@ -68,7 +68,7 @@ def advice(failed: Episode) -> str:
 
 
 def _is_named(error: BaseException, names: Sequence[str]) -> bool:
-    """A name is that of a class or its base, alone or after its package: `ValidationError`, `json.JSONDecodeError`."""
+    """Whether the error's class or a base is in `names`, written as `ValidationError` or `json.JSONDecodeError`."""
     wanted = [name.replace(":", ".").split(".") for name in names]
     return any(
         parts[-1] == kind.__name__ and (len(parts) == 1 or parts[0] == kind.__module__.partition(".")[0])

@@ -17,10 +17,10 @@ class RewardScale:
     is_zero_to_one: bool = True
     states_correctness: bool = False
     counts: list[str] = field(default_factory=list)
-    """Keys that have left the range from 0 to 1, as a number of tests `passed` does, and so are no verdict."""
+    """The correctness keys that have left the range 0 to 1, as a count of tests `passed` does, and are ignored."""
     lowest_last_reward: float = 0.0
     lowest_penalties: float = 0.0
-    """These two are of the training episodes that answered, and never above 0."""
+    """The lowest sum of penalties. Like the field above, it covers answered training episodes, and is at most 0."""
 
     @property
     def has_accuracy(self) -> bool:
@@ -59,7 +59,7 @@ class RewardScale:
         return self.is_zero_to_one and not outcome.is_mistake and (outcome.reward or 0.0) >= 1 - ROUNDING
 
     def charge_unanswered(self, episodes: Sequence[Episode]) -> None:
-        """Lower each episode without an answer to where the worst answer would have left it."""
+        """Penalize each episode without an answer, down to the reward that the worst answer would have given it."""
         for outcome in (each.outcome for each in episodes if not each.error and each.outcome.answered):
             self.lowest_last_reward = min([self.lowest_last_reward, *outcome.last_rewards])
             self.lowest_penalties = min([self.lowest_penalties, *outcome.penalties])
@@ -80,12 +80,12 @@ class RewardScale:
 
 @dataclass
 class RewardScales:
-    """The scale of each source of a run."""
+    """The reward scale of each task source of a run."""
 
     by_source: dict[str, RewardScale] = field(default_factory=dict)
 
     def settle(self, episodes: Sequence[Episode], is_validation: bool) -> None:
-        """Give a batch its verdicts and its last rewards. It may be settled again, with more episodes."""
+        """Set a batch's `is_correct` and no-answer penalties. It may be called again with more of the batch."""
         groups = defaultdict(list)
         for episode in episodes:
             groups[episode.task.source_name].append(episode)
@@ -97,7 +97,7 @@ class RewardScales:
 
 
 def record_outcome(episode: Episode, has_reward: bool = True) -> None:
-    """Keep the rewards as their author gave them, before a group reward or a charge is added."""
+    """Record the rewards as user code gave them, before a group reward or a no-answer penalty is added."""
     outcome = episode.outcome
     rewards = [[step.reward for step in each.steps] for each in episode.policy_trajectories] or [[0.0]]
     outcome.reward = episode.reward if has_reward else None

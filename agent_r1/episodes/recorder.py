@@ -27,7 +27,7 @@ class Call:
     sample: Sample
     reply: Reply
     given: AgentFlowStep
-    """What the flow got, and may since have given a reward and an anchor."""
+    """The step that the flow was handed, on which it may since have set a reward and an anchor."""
 
 
 class Recorder:
@@ -72,7 +72,10 @@ class Recorder:
         seed: str | None = None,
         template_arguments: Mapping[str, Any] | None = None,
     ) -> AgentFlowStep:
-        """`prefill` begins the reply, as part of the prompt. Without a `seed`, calls draw theirs in turn."""
+        """Sample a reply and record the call.
+
+        `prefill` begins the reply, as part of the prompt. Without a `seed`, calls draw theirs in turn.
+        """
         text = self._render(prompt, tools, template_arguments)
         # Calls that a flow makes at once draw their seeds in order, however long each takes to tokenize.
         async with self._in_turn:
@@ -111,7 +114,7 @@ class Recorder:
         return await self._sampler.sample(model_input, params)
 
     async def _reserve_history(self, prompt: ModelInput) -> None:
-        """At the first prompt that extends the one before, on the guess that each turn will add as much."""
+        """Reserve cache room at the first prompt that extends the last, assuming that each turn adds as much."""
         previous = self.calls[-1].prompt if self.calls else prompt
         growth = len(prompt) - len(previous)
         if self._reserved is None and growth > 0 and prompt.starts_with(previous):
@@ -127,7 +130,7 @@ class Recorder:
         return self._chat.write_call(name, arguments)
 
     def _render(self, prompt: Any, tools: Tools | None, arguments: Mapping[str, Any] | None) -> str | None:
-        """None for a prompt of ids."""
+        """The prompt as text from the chat template, or None for a prompt of token ids."""
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if len(prompt) == 0 or isinstance(prompt[0], Integral):
@@ -135,7 +138,7 @@ class Recorder:
         return self._chat.render(prompt, tools, arguments)
 
     def _known_ids(self, prompt: Any) -> list[int]:
-        """An id that the model lacks would fail every request in its batch, or the whole sampler."""
+        """The prompt's ids, checked against the vocabulary. A bad one would fail its whole batch, or the sampler."""
         ids = [int(token) for token in prompt]
         if ids and not 0 <= min(ids) <= max(ids) < self._chat.vocab_size:
             raise ValueError(
@@ -166,7 +169,7 @@ class Recorder:
         ]
 
     def verified(self, step: AgentFlowStep) -> Step:
-        """The step with the sampler's log-probs, if each trained token was sampled after the tokens before it."""
+        """The flow's step with the sampler's log-probs. Raises unless each trained token was sampled in its context."""
         prompt, response = step.prompt, list(step.response_ids)
         mask = None if step.response_mask is None else [int(flag) for flag in step.response_mask]
         if mask is not None and len(mask) != len(response):
@@ -192,7 +195,7 @@ class Recorder:
         return None
 
     def _covering_calls(self, prompt: ModelInput, response: list[int], mask: list[int] | None) -> list[float]:
-        """For a step that holds part of a reply, or several replies with masked tokens between them."""
+        """The log-probs of a step that holds part of a reply, or several replies with masked tokens between them."""
         tokens = ModelInput.of([*prompt.array.tolist(), *response])
         sampled: dict[int, float] = {}
         for index, made in enumerate(self.calls):
@@ -214,7 +217,7 @@ class Recorder:
 
 
 class ScriptedRecorder(Recorder):
-    """A scripted policy answers in the model's place. Its replies have no log-probs."""
+    """A Recorder in which a scripted policy answers in the model's place. Its replies have no log-probs."""
 
     script: Callable[[list[Message]], Any]
 

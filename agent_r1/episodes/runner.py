@@ -41,7 +41,7 @@ FAILURE_ENDINGS = {TimeoutError: Termination.TIMEOUT, PromptTooLongError: Termin
 
 @dataclass(frozen=True)
 class _Source:
-    """How the tasks of one source are rolled out."""
+    """The config, flows and scorer of one task source."""
 
     config: Config
     flows: FlowFactory
@@ -58,7 +58,7 @@ class _Batch:
 
 
 class EpisodeRunner:
-    """The policy is a sampler with its chat format or, for evaluation only, an endpoint."""
+    """Rolls out and scores tasks, on a sampler with its chat format or, for evaluation only, on an endpoint."""
 
     def __init__(
         self,
@@ -95,9 +95,9 @@ class EpisodeRunner:
         on_progress: Callable[[int, int], None] = lambda done, total: None,
         on_group: Callable[[list[Episode]], None] | None = None,
     ) -> list[Episode]:
-        """Every rollout of every task, in order. An episode that fails comes back with its error.
+        """Roll out every task, and return the episodes in order. An episode that fails comes back with its error.
 
-        A caller that takes groups as they end, through `on_group`, settles the batches that it makes of them.
+        A caller that takes groups as they end, through `on_group`, must call `RewardScales.settle` on its own batches.
         """
         attempts = self._rollout.val_kwargs.n if is_validation else self._rollout.n
         groups = [[Episode(id=f"{task.id}:{attempt}", task=task) for attempt in range(attempts)] for task in tasks]
@@ -141,7 +141,10 @@ class EpisodeRunner:
         return episodes
 
     def _check_roles(self, names: set[str]) -> None:
-        """A role may have its turn only later. One that is mistyped would be taken by the policy, and trained."""
+        """Refuse a name in `agent.roles` that looks mistyped, since the policy would take that role and be trained.
+
+        Any other unseen role gets only a warning, as its turn may come later.
+        """
         self._unseen_roles -= names
         for role in self._unseen_roles:
             if meant := get_close_matches(role, names - self._rollout.agent.roles.keys(), 1, TYPO_SIMILARITY):
@@ -152,7 +155,7 @@ class EpisodeRunner:
             self._notify_once(f"agent.roles names '{role}', but no trajectory so far has that name.")
 
     def _settle(self, episodes: list[Episode], seed: str, is_validation: bool) -> None:
-        """Runs with one seed are parts of one batch, and a later part may show more of the rewards' scale."""
+        """Settle these episodes with the earlier ones of the same seed: a batch's later part may change the scale."""
         earlier = (reference() for reference in self._earlier.get((seed, is_validation), []))
         batch = [*filter(None, earlier), *episodes]
         self._earlier = {(seed, is_validation): [weakref.ref(episode) for episode in batch]}
@@ -212,7 +215,7 @@ class EpisodeRunner:
         episode.trajectories, episode.metrics, episode.score, episode.outcome = [], {}, None, Outcome()
 
     def _was_a_mistake(self, episode: Episode, error: BaseException) -> bool:
-        """If so, the episode keeps its steps and gets the reward for that."""
+        """Whether the error is the policy's mistake. If so, the episode keeps its steps and is rewarded as one."""
         agent = self._sources[episode.task.source].config.actor_rollout_ref.rollout.agent
         if not episode.policy_steps or episode.termination in (Termination.ERROR, Termination.TIMEOUT):
             return False

@@ -31,7 +31,7 @@ class Scorer:
         return record_outcome(episode, has_reward=not (self._needs_no_reward and unscored))
 
     async def _score_as_a_whole(self, episode: Episode) -> None:
-        """A trajectory without a reward of its own gets the episode's. Either goes on its last step."""
+        """Score the whole episode. Each trajectory's last step gets its own reward, or else the episode's."""
         said_by_flow = episode.is_correct
         evaluated = await self._evaluate(episode)
         output = evaluated or EvalOutput(0.0)
@@ -60,7 +60,7 @@ class Scorer:
                 raise
 
     async def _evaluate(self, episode: Episode) -> EvalOutput | None:
-        """None in a run that needs no reward, and has none."""
+        """The episode's evaluation by the flow, the evaluator or the reward function, or None if the run needs none."""
         own = [each.reward for each in (*episode.trajectories, *episode.policy_trajectories) if each.reward is not None]
         if episode.score is None and self._evaluator:
             episode.outcome.answered = True
@@ -88,4 +88,4 @@ class Scorer:
 
 
 Scorers = dict[str, Scorer]
-"""By task source."""
+"""The scorer of each task source, by its name."""

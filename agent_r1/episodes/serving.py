@@ -17,7 +17,7 @@ from agent_r1.gateway.server import Gateway
 from agent_r1.gateway.session import Session
 
 REMEMBERED = 10_000
-"""Responses and their items, for previous_response_id."""
+"""How many responses and response items are kept for previous_response_id."""
 
 
 class PolicyServer(Gateway):

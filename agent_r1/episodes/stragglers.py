@@ -1,4 +1,4 @@
-"""Timing a batch's episodes, and naming those that hold it up while they still do."""
+"""Timing a batch's episodes, and warning of the stragglers while they still run."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ SLOW_FACTOR = 5
 MIN_SECONDS = 10.0
 LONG_CALL_SECONDS = 60.0
 SILENT_SECONDS = 600.0
-"""For a batch in which most episodes hang, so that there is nothing to compare with."""
+"""How long a batch may go without an episode ending before a warning, when most hang and give no typical time."""
 MAX_NAMED = 3
 
 

@@ -1,1 +1,1 @@
-"""What an agent is written against."""
+"""The API that agents are written against: flows, environments, tools and rewards."""

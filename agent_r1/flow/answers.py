@@ -1,4 +1,4 @@
-"""A reply's final answer, read as a person would: in plain text, Markdown or LaTeX. Nothing is evaluated."""
+"""Extracting a reply's final answer from plain text, Markdown or LaTeX. Nothing is evaluated."""
 
 import re
 import unicodedata
@@ -73,9 +73,9 @@ def without_latex(text: str) -> str:
 
 
 def final_number(reply: str) -> Decimal | None:
-    """The number that is marked last, else the one called the answer, else the last line's bold one, else the last.
+    """The reply's final number: the last marked one, else the stated answer, else a bold one, else the last.
 
-    "18 or 20" and a sum that was not worked out are no number.
+    A bold one must be on the last line that has a number. "18 or 20" and a sum that was not worked out are no number.
     """
     lines = [
         (found.start(), found[1])
@@ -117,7 +117,7 @@ def _plain(text: str) -> str:
 
 
 def _in_figures(answer: str) -> str:
-    """Where a number is expected, "1 250" and "twenty-one" are one."""
+    """The answer with its number in plain digits, also where it is written as "1 250" or "twenty-one"."""
     answer = re.sub(r"(?<=[0-9]) (?=[0-9]{3}(?![0-9/]))", ",", _plain(answer.strip()[-MAX_ANSWER_CHARACTERS:]))
     if NUMBER.search(answer):
         return answer
@@ -136,7 +136,7 @@ def _in_figures(answer: str) -> str:
 
 
 def _opens_with_number(line: str) -> bool:
-    """Unlike the Markdown heading "#### Step 3"."""
+    """Whether the line begins with a number, unlike the Markdown heading "#### Step 3"."""
     line = _in_figures(line)
     found = NUMBER.search(line)
     return bool(found and LEAD_IN.fullmatch(line[: found.start()]))

@@ -27,9 +27,9 @@ class AgentFlowStep(HasPrompt):
     response_mask: list[int] | None = None
     response_logprobs: list[float] | None = None
     reward_score: float | None = None
-    """None runs the reward function on this step's reply."""
+    """The step's reward. None runs the reward function on this step's reply."""
     extra_fields: dict[str, Any] = field(default_factory=dict)
-    """`anchor_obs` is the state for GiGPO; the numbers in `reward_extra_info` become metrics."""
+    """Extra data: `anchor_obs` is the state for GiGPO, and the numbers in `reward_extra_info` become metrics."""
     text: str = ""
     truncated: bool = False
 
@@ -41,9 +41,9 @@ class AgentFlowOutput:
     steps: list[AgentFlowStep]
     metrics: dict[str, Any] = field(default_factory=dict)
     termination: Termination | None = None
-    """By default `stop`, or `response_too_long` when the last reply was cut off."""
+    """Why the episode ended. By default `stop`, or `response_too_long` when the last reply was cut off."""
     answered: bool | None = None
-    """By default true, unless `termination` says that it was cut short and its last reward is 0."""
+    """Whether the episode gave an answer. By default true, unless it was cut short with a last reward of 0."""
 
 
 class ModelHandle(Protocol):
@@ -64,7 +64,7 @@ class AgentFlowBase(ABC):
 
     @abstractmethod
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentFlowOutput:
-        """`row` holds the task's columns, its messages as `raw_prompt`, and `is_validation`."""
+        """Run one episode. `row` holds the task's columns, its messages as `raw_prompt`, and `is_validation`."""
 
     async def generate(
         self,
@@ -77,7 +77,7 @@ class AgentFlowBase(ABC):
 
 
 FLOWS: Registry[Any] = Registry("agent flow", "agent_r1.agents")
-"""Subclasses of AgentFlowBase or Workflow, and @rollout functions."""
+"""The registered flows: subclasses of AgentFlowBase or Workflow, and @rollout functions."""
 register_flow = FLOWS.register
 """`@register_flow(name)` lets `agent.default_agent_flow`, or a row's `agent_name`, choose a flow by that name."""
 

@@ -18,7 +18,7 @@ from agent_r1.processes.supervisor import start
 from agent_r1.trajectory import Episode, Task
 
 OUTPUT_BYTES = 2**20
-"""Of a longer output, the end is kept."""
+"""How much of the end of a command's output is kept."""
 INHERITED = (
     *("PATH", "HOME", "USER", "LOGNAME", "SHELL", "TERM", "TZ", "LANG", "LANGUAGE", "LC_*", "TMPDIR", "TEMP", "TMP"),
     *("XDG_*_HOME", "XDG_*_DIRS", "XDG_RUNTIME_DIR", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "DYLD_FALLBACK_*_PATH"),
@@ -29,7 +29,7 @@ INHERITED = (
     *("CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS", "NO_PROXY", "no_proxy", "CUDA_VISIBLE_DEVICES", "*_NUM_THREADS"),
     *("HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK"),
 )
-"""The variables that say where and how programs run. None holds a credential, as a proxy's URL may."""
+"""The environment variables that a command inherits. None holds a credential, as a proxy's URL may."""
 
 
 class CommandFailed(Exception):
@@ -37,7 +37,7 @@ class CommandFailed(Exception):
 
 
 class _Folder(str):
-    """It is deleted once nothing refers to it, so the evaluator can still look inside."""
+    """The path of an episode's folder, deleted only once nothing refers to it, so the evaluator can look inside."""
 
 
 @rollout(register="command")
@@ -86,7 +86,7 @@ async def run_command(
 
 
 def _arguments(command: str | list[str]) -> list[str]:
-    """It runs in another folder, so the files that it names are given in full."""
+    """The command's argv, with file names made absolute, since it runs in another folder."""
     words = shlex.split(command) if isinstance(command, str) else map(str, command)
     return [os.path.abspath(word) if os.path.isfile(word) else word for word in words]
 
@@ -96,7 +96,7 @@ def _names(given: str | Sequence[str]) -> list[str]:
 
 
 def _shown(task: Task, columns: list[str]) -> dict[str, Any]:
-    """Any column may give the answer away, so the program sees only those that the user names."""
+    """The task as the program sees it. Any column may give the answer away, so it gets only the named ones."""
     named = {name: task[name] for name in columns if name in task.metadata}
     return {"id": task.id, "messages": task.messages, "prompt": task.messages} | named
 

@@ -31,7 +31,7 @@ class CommandEnv(ToolEnv):
         return observation
 
     async def run_command(self, action: Action) -> str:
-        """The tool's response, or what kept the reply from reaching it."""
+        """Run the reply's first call, and return the tool's response or a message on why it could not run."""
         calls = read_reply(action.text).calls[:1]
         if action.truncated and not (calls and isinstance(calls[0], hermes.ToolCall)):
             self.tool_metrics["truncated_replies"] += 1
@@ -42,5 +42,5 @@ class CommandEnv(ToolEnv):
         return self._malformed(f"the reply held no call of {self._tool_name}")[0]
 
     async def _reward_if_cut_short(self) -> float:
-        """Every step has had its reward, and there is no answer to wait for."""
+        """No late reward and no penalty: every step has had its reward, and there is no answer to wait for."""
         return 0.0

@@ -22,7 +22,10 @@ SET_BY_THE_RUN = {*AgentFlowBase.__annotations__, "_env_class", "_env_args"}
 
 @register_flow("agent_env_loop")
 class AgentEnvLoop(AgentFlowBase):
-    """Reset, then generate and step until done. A row's `env_kwargs` override the environment's arguments."""
+    """A flow that resets an environment, then samples and steps until it is done.
+
+    A row's `env_kwargs` override the environment's arguments.
+    """
 
     def __init__(
         self, env_type: str | type[AgentEnv] | None = None, max_steps: int | None = None, **env_args: Any
@@ -99,7 +102,7 @@ class AgentEnvLoop(AgentFlowBase):
 
 
 def place_env(kind: type[AgentEnv], build: Callable[[], AgentEnv]) -> AgentEnv:
-    """In a worker, if the run has any. A plain ToolEnv sends only its tools there."""
+    """Build the environment, in a worker process if the run has any. A plain ToolEnv sends only its tools there."""
     workers = WORKERS.get()
     if workers is None or kind is tool_env.ToolEnv or getattr(kind, "stays_in_trainer", False):
         return build()
@@ -124,7 +127,7 @@ async def close_env(env: AgentEnv) -> None:
 
 
 def _read(observation: Observation) -> tuple[Prompt, str]:
-    """The prompt and the anchor."""
+    """The observation's prompt and anchor."""
     if not isinstance(observation, Observation):
         raise TypeError(f"An environment must give an Observation until it is done, but gave {observation!r:.80}.")
     if observation.messages == []:

@@ -1,4 +1,4 @@
-"""What an environment is."""
+"""The environment interface: observations, actions and `AgentEnv`."""
 
 import random
 from abc import ABC, abstractmethod
@@ -31,46 +31,46 @@ class Action:
     """The model's reply, as an environment's `step` is given it."""
 
     text: str
-    """`read_reply(action.text)` gives its reasoning, content and calls."""
+    """The reply's text. `read_reply(action.text)` gives its reasoning, content and calls."""
     token_ids: list[int]
     truncated: bool = False
-    """The reply was cut off at the length limit."""
+    """Whether the reply was cut off at the length limit."""
 
 
 Transition = tuple[Observation | None, float | None, bool, dict[str, Any]]
-"""The next observation (unused once done), the reward (None runs the reward function on the reply), done, and info.
+"""What `step` returns: the next observation, the reward, done, and info.
 
-Numbers in info become the episode's metrics, the latest winning. A key such as `acc` or `success` says whether the
-episode succeeded, and `termination` replaces the reason `env_done`. The viewer shows `tool_results`, a list of texts,
-under the reply's calls.
+The observation is unused once done. A reward of None runs the reward function on the reply. Numbers in info become the
+episode's metrics, the latest winning. A key such as `acc` or `success` says whether the episode succeeded, and
+`termination` replaces the reason `env_done`. The viewer shows `tool_results`, a list of texts, under the reply's calls.
 """
 
 
 class AgentEnv(ABC):
-    """A game or a simulator, built for each episode. Each method may be async; a blocking one runs in a thread."""
+    """An environment, such as a game, built for each episode. A method may be async, or else runs in a thread."""
 
     tool_schemas: list[dict[str, Any]] | None = None
     rng: random.Random
-    """Set before `reset`, and seeded per episode: randomness drawn from it repeats when a run is resumed."""
+    """The episode's seeded generator, set before `reset`. What is drawn from it repeats when a run is resumed."""
     write_call: hermes.WriteCall = staticmethod(hermes.write_call)
-    """Also set before `reset`: a tool's name and arguments as this model writes a call, for an example in a prompt."""
+    """Writes a tool call in this model's format, for an example in a prompt. It is set before `reset`."""
     stays_in_trainer = False
-    """True keeps it and its tools out of the workers, for one that only talks to a service or shares the run's data."""
+    """Whether to keep it and its tools out of worker processes, as for one that calls a service or shares data."""
 
     @abstractmethod
     def reset(self, **row: Any) -> Observation | Awaitable[Observation]:
-        """The first prompt. `row` holds the task's columns, its messages as `raw_prompt`, and `is_validation`."""
+        """Return the first prompt. `row` has the task's columns, its messages as `raw_prompt`, and `is_validation`."""
 
     @abstractmethod
     def step(self, action: Action) -> Transition | Awaitable[Transition]:
-        """The next observation, the reward, whether the episode is done, and a dict whose numbers become metrics."""
+        """Apply the reply, and return the next observation, the reward, done, and a dict of metrics."""
 
     async def _reward_if_cut_short(self) -> float | None:
-        """Added to the last step of an episode that is cut short. None has it charged for giving no answer."""
+        """The reward to add to the last step if the episode is cut short. None gives it the no-answer penalty."""
         return None
 
     async def close(self) -> None:  # noqa: B027
-        """Called when the episode ends, for whatever reason."""
+        """Release the environment's resources. It is called when the episode ends, for whatever reason."""
 
 
 ENVS: Registry[type[AgentEnv]] = Registry("environment")

@@ -39,10 +39,10 @@ class EvalOutput:
 
     reward: float
     is_correct: bool | None = None
-    """By default, on a scale from 0 to 1, whether the reward is 1."""
+    """Whether the episode is correct. By default, on a scale from 0 to 1, whether the reward is 1."""
     signals: Sequence[Signal] = ()
     metadata: dict[str, Any] | None = None
-    """Added to the episode's artifacts."""
+    """Entries to add to the episode's artifacts."""
 
 
 Evaluator = Callable[[Episode], Awaitable[EvalOutput]]
@@ -51,7 +51,10 @@ _JUDGES_OF_WORKER: dict[str, Callable[..., Any]] = {}
 
 
 def evaluator(function: Callable[..., Any] | None = None, /, *, register: str | None = None) -> Any:
-    """Mark `function(task, episode)`, which returns an EvalOutput, a bool, a number or (reward, is_correct)."""
+    """Mark `function(task, episode)` as an evaluator.
+
+    It returns an EvalOutput, a bool, a number or (reward, is_correct).
+    """
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         if register:
@@ -77,7 +80,7 @@ def load_evaluator(config: Config) -> Evaluator | None:
 
     @cache
     def is_sent(checks_state: bool) -> bool:
-        """Otherwise each worker builds a judge of its own."""
+        """Whether the evaluator itself is sent to the workers. Otherwise each builds a judge of its own."""
         return function is found or (checks_state and is_picklable(function))
 
     async def evaluate(episode: Episode) -> EvalOutput:

@@ -14,27 +14,27 @@ if TYPE_CHECKING:
 
 DEFAULT_ROLE = "agent"
 NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-"""The gateway speaks plain HTTP, and loading certificates is most of what a client costs."""
+"""An SSL context without certificates, which are slow to load and which the gateway's plain HTTP does not need."""
 
 
 @dataclass(kw_only=True)
 class AgentConfig:
-    """What one episode of a `@rollout` flow gets. Its URLs work until the flow returns."""
+    """The gateway's URLs and the settings for one episode of a `@rollout` flow. The URLs work until it returns."""
 
     base_url: str
     model: str
     session_uid: str
     is_validation: bool
     sampling_params: dict[str, Any]
-    """For information: the gateway samples with these, whatever a request says."""
+    """The run's sampling parameters, for information: the gateway uses these, whatever a request says."""
     rng: random.Random
     url_for: Callable[[str], str]
-    """Each call gives the URL of a new trajectory with that name."""
+    """A function that gives, at each call, the base URL of a new trajectory with that name."""
     api_key: str = "unused"
     _http_client: Any = field(default=None, repr=False)
 
     def async_client(self, name: str | None = None) -> "AsyncOpenAI":
-        """A client for `base_url`, or for a new trajectory. It takes far less time to build than one of your own."""
+        """An OpenAI client for `base_url`, or for a new trajectory `name`. It is far quicker to build than your own."""
         from openai import AsyncOpenAI
 
         url = self.base_url if name is None else self.url_for(name)
@@ -54,7 +54,7 @@ def _shared_client_class() -> Any:
     from openai import DefaultAsyncHttpxClient
 
     class SharedClient(DefaultAsyncHttpxClient):
-        """An episode's clients share it, so one that is closed must leave it open."""
+        """The HTTP client that an episode's OpenAI clients share. Closing one of those leaves it open."""
 
         close_for_all = DefaultAsyncHttpxClient.aclose
 
@@ -74,7 +74,7 @@ class Rollout:
         self.function = function
         self.name = name
         self.trained = trained
-        """The only names of trajectories to train, if there is such a list."""
+        """The names of the trajectories to train. None trains all."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)

@@ -92,7 +92,7 @@ def _build_with_tools(tools: dict[str, Any], build: Callable[[], AgentEnv]) -> A
 
 
 def _refuse_further_use(env: AgentEnv, shared: SharedObjects) -> None:
-    """A flow that has kept what its `make_env` made would read a state that no step changes."""
+    """Make reads of this copy of an environment raise: its steps run in a worker, so its state would be stale."""
     kind = type(env)
 
     def read(self: AgentEnv, name: str) -> Any:
@@ -113,7 +113,7 @@ def _call_method(method: str, args: Any, kwargs: Any, env: AgentEnv) -> Any:
 
 
 class ToolCaller:
-    """Runs one episode's tools within their time, wherever the episode has them run."""
+    """Runs one episode's tool calls under their timeout, in this process or in a worker."""
 
     def __init__(self, seconds: float, objects: dict[str, ToolSpec], may_leave: bool) -> None:
         self._seconds, self._may_leave = seconds, may_leave

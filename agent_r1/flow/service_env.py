@@ -13,7 +13,10 @@ from agent_r1.trajectory import Message
 
 @register_env("env_service")
 class ServiceEnv(AgentEnv):
-    """The prompt is the whole conversation so far. The only reward is the service's evaluation, on the last step."""
+    """An environment behind an HTTP service.
+
+    The prompt is the whole conversation so far. The only reward is the service's evaluation, on the last step.
+    """
 
     stays_in_trainer = True
 

@@ -33,15 +33,15 @@ class ToolEnv(AgentEnv):
     """Lets the model call tools until it gives a reply without a call, which is the only one that is scored."""
 
     task_row: dict[str, Any]
-    """What `reset` was given."""
+    """The task's row, as `reset` was given it."""
     tool_metrics: dict[str, Any]
     """The episode's counts of calls and errors, and what its tools have reported."""
     results_if_malformed: str
-    """The last reply's results if a call was malformed, and otherwise empty. It serves prompts without a history."""
+    """The last reply's tool results if a call was malformed, else empty. It is for prompts without a history."""
     last_reply: str | None = None
-    """What `step` was last given."""
+    """The text of the reply that `step` was last given."""
     _episode_task: Task | None = None
-    """Set in a worker process, which has no current task."""
+    """The episode's task in a worker process, where CURRENT_TASK is not set."""
     _task_copy: Task | None = None
 
     def __init__(
@@ -127,7 +127,7 @@ class ToolEnv(AgentEnv):
         self._caller.release()
 
     def _short_calls_in(self, text: str) -> list[hermes.Call]:
-        """Lines such as `search[words]`, which cost a small model a few tokens where JSON costs thirty."""
+        """The calls written as lines such as `search[words]`, which cost a few tokens where JSON costs thirty."""
         lines = [line for line in SHORT_CALL.findall(text) if line[0] in self._short_calls] if self._short_calls else []
         found = [(*self._short_calls[verb], argument) for verb, argument in lines[: hermes.MAX_CALLS]]
         return [self._short_call(*each) for each in found]

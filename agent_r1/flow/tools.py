@@ -24,7 +24,7 @@ class ToolResponse:
 
 
 class ToolError(Exception):
-    """Raise it when the model's call is at fault: the model is shown the message. Anything else fails the episode."""
+    """An error in the model's call, whose message the model is shown. Any other exception fails the episode."""
 
 
 ToolResult = tuple[ToolResponse, float | None, dict[str, Any]]
@@ -37,11 +37,11 @@ class BaseTool(ABC):
     name: str
     description: str
     parameters: dict[str, Any]
-    """A JSON Schema. Arguments are checked against it before `execute` sees them."""
+    """The JSON Schema of the arguments, which are checked against it before `execute` sees them."""
 
     @abstractmethod
     async def execute(self, args: dict[str, Any], **kwargs: Any) -> ToolResult:
-        """The response, a reward or None, and metrics. `kwargs` holds the `tools_kwargs` and the task's `row`."""
+        """Run a call, and return the response, a reward or None, and metrics. `kwargs` has `tools_kwargs` and `row`."""
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -54,7 +54,7 @@ class FunctionTool(BaseTool):
         self._function = function
         self.name = name
         self.stands_alone = _stands_alone(function)
-        """False for a method or a closure, which may share its environment's state."""
+        """Whether it is a top-level function. A method or a closure may share its environment's state."""
         self.description = inspect.getdoc(function) or ""
         hints = get_type_hints(function, include_extras=True)
         fields: dict[str, Any] = {}
@@ -118,7 +118,7 @@ def find_tool(spec: ToolSpec) -> Any:
 
 
 def make_tool(spec: ToolSpec) -> BaseTool:
-    """From a registered name, a `module:object` reference, a tool, its class, or a function."""
+    """Build a tool from a registered name, a `module:object` reference, a tool, its class, or a function."""
     found = find_tool(spec)
     if isinstance(found, BaseTool):
         return found

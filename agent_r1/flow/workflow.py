@@ -1,4 +1,4 @@
-"""Workflows and judges: the class-shaped face of `@rollout` flows and evaluators."""
+"""AgentJet-style workflows and judges: the class-based forms of `@rollout` flows and evaluators."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -42,7 +42,7 @@ class GymEnv:
         self._info: dict[str, Any] = {}
 
     async def step(self, reply: str) -> tuple[list[Message], float, bool, dict[str, Any]]:
-        """The whole next prompt, the reward, whether the episode is done, and the environment's info."""
+        """Apply a reply, and return the whole next prompt, the reward, done, and the environment's info."""
         observation, reward, done, info = await call(self._env.step, Action(reply, []))
         reward = finite_reward(reward, "The environment")
         self._info |= info
@@ -68,22 +68,22 @@ class WorkflowOutput:
     """What a workflow returns."""
 
     reward: float | None = None
-    """None leaves it to the judge."""
+    """The episode's reward. None leaves it to the judge."""
     is_success: bool | None = None
     metadata: dict[str, Any] = field(default_factory=dict)
-    """For the judge."""
+    """Data to pass to the judge."""
     log_metrics: dict[str, float] = field(default_factory=dict)
 
 
 class Tuner:
-    """A workflow's ways to the model. All calls under one `agent_name` form one trajectory."""
+    """A workflow's source of model clients. All calls under one `agent_name` form one trajectory."""
 
     def __init__(self, config: AgentConfig) -> None:
         self._config = config
         self._urls = {DEFAULT_ROLE: config.base_url}
 
     def as_oai_baseurl_apikey(self, agent_name: str = DEFAULT_ROLE) -> tuple[str, str]:
-        """A URL and a key, for any client."""
+        """The base URL and API key of the model, for any OpenAI-compatible client."""
         if agent_name not in self._urls:
             self._urls[agent_name] = self._config.url_for(agent_name)
         return self._urls[agent_name], self._config.api_key
@@ -107,7 +107,7 @@ class Tuner:
 
 
 class Workflow(ABC):
-    """A flow in AgentJet's shape. Each episode builds one with `agent.flow_args`."""
+    """A flow with AgentJet's interface. Each episode builds one with `agent.flow_args`."""
 
     trainable_targets: Sequence[str] | None = None
     """The agent names that are trained; None trains all."""

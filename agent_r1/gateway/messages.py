@@ -1,4 +1,4 @@
-"""Anthropic's Messages API, as a dialect of chat completions."""
+"""Translating Anthropic's Messages API to and from chat completions."""
 
 import json
 from collections.abc import Iterator, MutableMapping
@@ -39,7 +39,7 @@ def to_chat(fields: Json, memory: MutableMapping[str, Any]) -> Json:
 
 
 def _with_thread(fields: Json, memory: MutableMapping[str, Any]) -> Json:
-    """A request that continues a thread holds only the new turns. The SDK's tool runner does so by default."""
+    """The request with the earlier turns of the thread that it continues. The SDK's tool runner sends only new ones."""
     if not (previous := fields.get("thread", {}).get("previous_message_id")):
         return fields
     if previous not in memory:

@@ -1,4 +1,4 @@
-"""From what a flow returned, and the calls that the gateway recorded, to trajectories of sampled steps."""
+"""Building an episode's trajectories from what its flow returned and the calls that the gateway recorded."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,10 @@ NO_CALL = (
 
 
 def fill(episode: Episode, result: Any, session: Session) -> None:
-    """Steps that the flow lists are found by their id. If it lists none, each URL's calls are one trajectory."""
+    """Fill in the episode from the flow's result and the session's recorded calls.
+
+    Steps that the flow lists are found by their id. If it lists none, each URL's calls are one trajectory.
+    """
     if not isinstance(result, Episode | Trajectory | None):
         raise TypeError(f"A @rollout flow must return an Episode, a Trajectory or nothing, not {result!r:.80}.")
     given = result if isinstance(result, Episode) else Episode(trajectories=[result] if result else [])
@@ -57,7 +60,7 @@ def _last_call_of_policy(lane: Lane) -> int:
 
 
 def _name_after_urls(trajectories: list[Trajectory], lanes: list[Lane]) -> None:
-    """A trajectory that was given no name takes that of the URL that took its calls, or else the flow's."""
+    """Name each unnamed trajectory after the URL that took its calls, or else after the flow."""
     names = {call.id: lane.name for lane in lanes for call in lane.calls}
     for trajectory in trajectories:
         if trajectory.name == DEFAULT_ROLE:
@@ -84,7 +87,7 @@ def _claim(step: Step, available: dict[str, Step]) -> Step:
 
 
 def _described(recorded: list[Trajectory], given: list[Trajectory]) -> list[Trajectory]:
-    """Trajectories without steps lend their reward to the recorded ones, where it is plain which is meant."""
+    """The recorded trajectories, with the rewards of those that the flow gave without steps. Ambiguity raises."""
     if len(given) == len(recorded) == 1:
         return [replace(given[0], steps=recorded[0].steps)]
     for each in given:

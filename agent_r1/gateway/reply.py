@@ -11,7 +11,7 @@ from agent_r1.gateway.request import ChatRequest
 
 
 class ClientReply:
-    """A reply as the API gives it. Arguments are the model's own text where they are not valid JSON."""
+    """A reply's reasoning, content and tool calls for the client. Arguments that are not valid JSON stay as sampled."""
 
     def __init__(self, request: ChatRequest, reply: Reply) -> None:
         self.reasoning, self.content = reply.reasoning, reply.visible
@@ -46,7 +46,7 @@ def completion(call_id: str, model: str, choice: dict[str, Any], usage: dict[str
 
 
 def event_stream(whole: dict[str, Any], with_usage: bool) -> str:
-    """The message as one delta, then its finish reason, then the usage."""
+    """A chat completion as server-sent events: the message as one delta, then its finish reason, then the usage."""
     (choice,) = whole["choices"]
     delta = dict(choice["message"])
     if delta.get("tool_calls"):

@@ -19,7 +19,7 @@ WITHOUT_EFFECT = {
 }
 SET_BY_THE_RUN = ("temperature", "top_p", "top_k")
 LEFT_OFF = {"frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1, "min_p": 0}
-"""Taken at any value and never applied, since training would be off-policy."""
+"""Sampling penalties and filters, each with its neutral value. Others are accepted but ignored, to stay on-policy."""
 NEUTRAL = {
     "n": 1,
     "background": False,
@@ -27,12 +27,12 @@ NEUTRAL = {
     "top_logprobs": 0,
     "modalities": ["text"],
 }
-"""Options that would change sampling at any other value."""
+"""Options that are accepted only at these values, since any other would change sampling."""
 REASONING = AliasChoices("reasoning_content", "reasoning")
 
 
 class Refusal(Exception):
-    """An error in OpenAI's terms."""
+    """An HTTP error for the client, with a body in OpenAI's format."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None, status: int = 400) -> None:
         super().__init__(message)
@@ -96,7 +96,7 @@ class ChatRequest(BaseModel):
 
     @property
     def anchor(self) -> str:
-        """The flow's own, or the messages that arrived since the last reply."""
+        """The step's anchor: `metadata.anchor` if the flow gives one, or else the messages since the last reply."""
         last = next((at for at in reversed(range(len(self.messages))) if self.messages[at].role == "assistant"), -1)
         return str(self.metadata.get("anchor", "\n".join(message.content for message in self.messages[last + 1 :])))
 
@@ -124,7 +124,10 @@ class ChatRequest(BaseModel):
             raise Refusal("tool_choice is 'required', but there are no tools.", "tool_choice")
 
     def plain_messages(self, as_sampled: Callable[[str], str] = lambda text: text) -> list[Message]:
-        """Only roles and texts, which every chat template takes. Arguments stay text, so invalid JSON does no harm."""
+        """The messages as only roles and texts, which every chat template takes, with tool calls in Hermes format.
+
+        Arguments stay text, so invalid JSON does no harm.
+        """
         plain: list[Message] = []
         for role, run in groupby(self.messages, lambda message: message.role):
             if role == "tool":
@@ -141,7 +144,7 @@ class ChatRequest(BaseModel):
 
 
 def read_body(body: bytes) -> dict[str, Any]:
-    """Null means the same as absent."""
+    """Parse a request's JSON body, and drop its null fields."""
     try:
         fields = json.loads(body)
         if not isinstance(fields, dict):
@@ -161,7 +164,7 @@ def _present(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse(fields: dict[str, Any]) -> tuple[ChatRequest, dict[str, Any]]:
-    """The request, checked and as it came."""
+    """Validate a request, and return it both as a `ChatRequest` and as plain fields."""
     fields = _present(fields)
     try:
         match fields.get("tool_choice"):

@@ -51,20 +51,20 @@ class Answer:
     tool_calls: int = 0
     malformed_calls: int = 0
     misfit: str | None = None
-    """How it differs from the schema that was asked for."""
+    """How the reply fails the JSON schema that was asked for, if it does."""
 
 
 class OwnModel:
-    """One per episode."""
+    """Answers one episode's chat requests by sampling from the policy."""
 
     def __init__(self, recorder: Recorder, chat: ChatFormat, notify: Callable[[str], None]) -> None:
         self._recorder = recorder
         self._chat = chat
         self._notify = notify
         self._sampled_as: dict[str, str] = {}
-        """By the text that a reply's echo would give, the reply as it was sampled: its tokens are then kept."""
+        """Each reply as it was sampled, by the text that the client will echo for it, so that its tokens are kept."""
         self._arguments: dict[str | None, str] = {}
-        """By a tool call's id, as they were given to the client."""
+        """Each tool call's arguments as they were given to the client, by the call's id."""
         self._asked: Counter[str] = Counter()
         self._latest: dict[int, list[Message]] = {}
 
@@ -102,7 +102,7 @@ class OwnModel:
         return Answer(step, choice, sizes | {"total_tokens": sum(sizes.values())}, len(parsed), malformed, misfit)
 
     def _respell_arguments(self, request: ChatRequest) -> None:
-        """Many clients parse a call's arguments and write them anew, which would cost the turn its tokens."""
+        """Restore the text of tool call arguments that the client reformatted, so that the turn keeps its tokens."""
         for use in (use for message in request.messages for use in message.tool_calls or []):
             echoed, given = use.function.arguments, self._arguments.get(use.id, use.function.arguments)
             with suppress(ValueError, RecursionError):
@@ -127,7 +127,7 @@ class OwnModel:
             raise Refusal(f"The model's chat template refuses these messages: {error}", "messages") from error
 
     def _prefill(self, request: ChatRequest) -> str:
-        """What a forced tool call begins with. It ends the prompt, so it is never trained."""
+        """The opening of a forced tool call, or "". It ends the prompt, so it is never trained."""
         if isinstance(request.tool_choice, FunctionUse):
             return self._chat.call_opening(request.tool_choice.function.name)
         return self._chat.call_opening(None) if request.tool_choice == "required" else ""
@@ -145,7 +145,7 @@ class OwnModel:
 
 
 def _sharing(earlier: list[Message], messages: list[Message]) -> list[Message]:
-    """Each request repeats the conversation, and each step keeps its request: a repeated message is held once."""
+    """The messages, reusing the equal objects of `earlier`. It saves memory, as each step keeps its whole request."""
     return [old if old == new else new for old, new in zip(earlier, messages, strict=False)] + messages[len(earlier) :]
 
 
@@ -160,11 +160,11 @@ def _joined(messages: list[Message]) -> list[Message]:
 
 @dataclass(frozen=True)
 class OtherModel:
-    """Its steps hold text and no tokens, so they are never trained."""
+    """Answers chat requests from another endpoint. Its steps hold text and no tokens, so they are never trained."""
 
     endpoint: Endpoint
     params: SamplingParams | None = None
-    """The run's, where it stands in for the policy. A role's endpoint gets the request as it is."""
+    """The run's sampling parameters, if the endpoint stands in for the policy. None for a role's own endpoint."""
     template_arguments: Mapping[str, Any] | None = None
 
     async def answer(self, request: ChatRequest, fields: dict[str, Any], trajectory: int) -> Answer:

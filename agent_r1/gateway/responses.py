@@ -1,4 +1,4 @@
-"""OpenAI's Responses API, as a dialect of chat completions."""
+"""Translating OpenAI's Responses API to and from chat completions."""
 
 from collections.abc import Iterator, MutableMapping
 from typing import Any
@@ -44,7 +44,7 @@ def _conversation(fields: Json, memory: MutableMapping[str, Any]) -> list[Json]:
     is_open = False
 
     def reply() -> Json:
-        """Reasoning, text and calls are items of their own, and one turn."""
+        """The open assistant message, or a new one. Reasoning, text and calls are separate items of one turn."""
         if not is_open:
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]

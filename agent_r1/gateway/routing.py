@@ -55,7 +55,7 @@ def _bypass_proxy() -> None:
 
 
 def _mark_calls() -> None:
-    """Mark each request to an episode's URL with its sender. The SDKs all send through httpx clients of their own."""
+    """Patch httpx, which all the SDKs use, to mark each request to an episode's URL with the sending episode."""
     for module in map(import_module, filter(find_spec, ("httpx", "httpx2"))):
         for client in (module.Client, module.AsyncClient):
             client.send = _marking(client.send)

@@ -1,4 +1,4 @@
-"""The gateway's HTTP side, on loopback."""
+"""The gateway's HTTP server, which listens on loopback."""
 
 import json
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -21,7 +21,7 @@ from agent_r1.services.http import allow_many_connections
 MAX_BODY_BYTES = 16 * 2**20
 BACKLOG = 4096
 DIALECTS = {"chat/completions": None, "responses": responses, "messages": messages, "v1/messages": messages}
-"""Anthropic's SDK adds /v1 to a base URL that may have it already."""
+"""The module that translates each route's API. Anthropic's SDK adds /v1 to a base URL that may have it already."""
 
 
 class Gateway:

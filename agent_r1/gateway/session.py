@@ -24,7 +24,7 @@ class Call:
     id: str
     body_hash: int
     number: int
-    """Among all the calls of the episode."""
+    """The call's position among all the calls of the episode."""
     answer: Answer | None = None
     delivered: bool = False
     retried: bool = False
@@ -45,23 +45,23 @@ class Session:
         self.lanes: list[Lane] = []
         self.refusals: list[Refusal] = []
         self.failure: Exception | None = None
-        """The model's own fault. It fails the episode even if the flow carries on."""
+        """The first error raised while answering a call. It fails the episode even if the flow carries on."""
         self.mistake: PromptTooLongError | MisfitError | None = None
         """What was wrong with the latest call, if the policy is to blame."""
         self.memory: dict[str, Any] = {}
-        """By id, what later requests in another dialect may refer to."""
+        """Earlier responses and threads by id, to which later Responses or Messages requests may refer."""
         self._url = f"{gateway_url}/{self.token}"
         self._responder = responder
         self._answering: set[asyncio.Task[Answer]] = set()
 
     def url_for(self, name: str) -> str:
-        """Safe from any thread."""
+        """Open a new lane with this name, and return its base URL. It is thread-safe."""
         lane = Lane(name)
         self.lanes.append(lane)
         return f"{self._url}/{next(at for at, each in enumerate(self.lanes) if each is lane)}/v1"
 
     async def complete(self, number: int, fields: dict[str, Any], body_hash: int, is_retry: bool) -> tuple[Call, Json]:
-        """The call, and its chat completion."""
+        """Answer a request on the lane `number`, and return the recorded call and its chat completion."""
         self.mistake = None
         lane = self.lanes[number]
         request, fields = parse(fields)
@@ -109,7 +109,10 @@ class Session:
 
 
 def _mark_retried(lane: Lane, body_hash: int) -> None:
-    """A client that asks again did not get the reply, even if it was sent. One that we know was lost comes first."""
+    """Mark the earlier call that a retry repeats, preferring one that is known to be lost.
+
+    A client that asks again did not get the reply, even if it was sent.
+    """
     earlier = [call for call in lane.calls if call.body_hash == body_hash and not call.retried]
     if earlier:
         next((call for call in earlier if not call.delivered), earlier[-1]).retried = True

@@ -1,4 +1,4 @@
-"""Which thread is in which of users' calls, in memory that the watchdog's process reads while ours is frozen."""
+"""A table of which thread is in which call of users' code, in shared memory that the watchdog's process reads."""
 
 import mmap
 import struct

@@ -25,7 +25,7 @@ class Child:
         return self.wait(0)
 
     def wait(self, seconds: float | None = None) -> int | None:
-        """Its exit code, once no descendant is left either, or None if the time has passed."""
+        """Wait for the process and its descendants to end. Returns its exit code, or None after `seconds`."""
         poll = select.poll()
         poll.register(self._lifeline, select.POLLIN)
         if not poll.poll(None if seconds is None else 1000 * seconds):
@@ -68,7 +68,10 @@ class ForkServer:
         weakref.finalize(self, control.close).atexit = False
 
     def fork(self, descriptors: Sequence[int], grace: float = 0.0) -> Child:
-        """It blocks. A server that has ended raises ConnectionError, and one that hangs TimeoutError."""
+        """Have the server fork a child, and block until it has.
+
+        A server that has ended raises ConnectionError, and one that hangs TimeoutError.
+        """
         ours, theirs = socket.socketpair()
         try:
             with theirs, self._lock:
@@ -92,6 +95,6 @@ class ForkServer:
         return NUMBER.unpack(answer)[0]
 
     def close(self) -> None:
-        """The server then ends its children, and itself."""
+        """Disconnect, which makes the server end its children and then itself."""
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)

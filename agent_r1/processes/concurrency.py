@@ -61,7 +61,7 @@ async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 
 
 def then(result: Any, finish: Callable[[Any], Any]) -> Any:
-    """`finish(result)`, which is to be awaited if the result is."""
+    """Apply `finish` to a result. If the result is awaitable, return a coroutine that does so once it is there."""
 
     async def later() -> Any:
         return finish(await result)
@@ -81,7 +81,7 @@ def waiting_for(label: str) -> Iterator[None]:
 
 
 async def watched(work: Awaitable[Any], label: str) -> Any:
-    """Await users' code. It answers for the time that it blocks the loop, and so do the tasks that it starts."""
+    """Await users' code, and charge it the time for which it, or a task that it starts, blocks the event loop."""
     outer = _LABEL.get()
     _LABEL.set(label)
     try:
@@ -91,7 +91,7 @@ async def watched(work: Awaitable[Any], label: str) -> Any:
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
-    """A loop for episodes, on which the tasks that users' code starts are watched as that code is."""
+    """An event loop for episodes, on which the tasks that users' code starts are `watched` as that code is."""
     loop = asyncio.new_event_loop()
     loop.set_task_factory(_make_task)
     return loop
@@ -138,13 +138,16 @@ class _Watched(Coroutine[Any, Any, Any]):
         return self  # type: ignore[return-value]
 
     def __getattr__(self, name: str) -> Any:
-        """Libraries look into a task's coroutine."""
+        """Forward to the wrapped coroutine, since libraries inspect a task's coroutine."""
         return getattr(self._work, name)
 
 
 @asynccontextmanager
 async def deadline(seconds: float | None) -> AsyncIterator[Deadline]:
-    """As asyncio.timeout, but time for which others block the loop is not counted, and a late result is too late."""
+    """A time-out like `asyncio.timeout` that does not count the time for which others block the loop.
+
+    Code that overruns it by blocking the loop itself raises TimeoutError once it returns.
+    """
     loop, own, outer = asyncio.get_running_loop(), Deadline(), _DEADLINES.get()
     if seconds is None or seconds == math.inf:
         yield own
@@ -204,7 +207,7 @@ async def call_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, Any
 
 @cache
 def own_loop(name: str) -> asyncio.AbstractEventLoop:
-    """One of each name for the process, since users' clients belong to the loop that first used them."""
+    """The process's background event loop of this name. Users' clients belong to the loop that first used them."""
     loop = new_event_loop()
     threading.Thread(target=loop.run_forever, name=name, daemon=True).start()
     return loop
@@ -215,7 +218,10 @@ os.register_at_fork(after_in_child=own_loop.cache_clear)
 
 
 def portable(error: BaseException) -> BaseException:
-    """A future cannot carry StopIteration, and SystemExit or the like would tear down the event loop."""
+    """The error, wrapped in a RuntimeError if it is not safe to pass through a future.
+
+    A future cannot carry StopIteration, and SystemExit or the like would tear down the event loop.
+    """
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
     failure = RuntimeError(f"The function raised {error!r}.")

@@ -15,7 +15,7 @@ def main(control: int) -> None:
 
 
 def _execute(descriptors: list[int]) -> None:
-    """The first descriptor brings the order, and carries back an error. The others become 0, 1, 2 and so on."""
+    """Exec the command that arrives on the first descriptor, or send an error back. The others become 0, 1, 2, ..."""
     channel, *given = (fcntl.fcntl(each, fcntl.F_DUPFD_CLOEXEC, len(descriptors)) for each in descriptors)
     with open(channel, "rb", closefd=False) as file:
         command, environment, folder = pickle.load(file)

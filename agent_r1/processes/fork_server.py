@@ -22,9 +22,9 @@ from typing import NoReturn
 from agent_r1.processes import tree
 
 GRACE = struct.Struct("d")
-"""A request. With it come the child's lifeline, and then the descriptors for its job."""
+"""The format of a fork request: the seconds of grace. The child's lifeline and its job's descriptors come with it."""
 NUMBER = struct.Struct("q")
-"""The answer, which is the child's id or a negative errno. Also its exit code, which is sent on its lifeline."""
+"""The format of the answer, which is the child's pid or a negative errno, and of the exit code on its lifeline."""
 KILL = b"K"
 MAX_DESCRIPTORS = 16
 OPEN_FILES = 2**16
@@ -37,7 +37,7 @@ Job = Callable[[list[int]], object]
 @dataclass
 class _Child:
     lifeline: socket.socket
-    """When its other end closes, as it also does after kill -9, the child gets SIGTERM and `grace` seconds."""
+    """A socket to the client. When that end closes, even by kill -9, the child gets SIGTERM and `grace` seconds."""
     grace: float
     is_ending: bool = False
     deadline: float = math.inf
@@ -153,7 +153,7 @@ class _Server:
             os._exit(code)
 
     def _reap(self) -> None:
-        """An exit code is sent only once the child's descendants have gone too."""
+        """Collect ended children and kill their orphans. An exit code is sent only once those have gone too."""
         if not self._ended:
             self._last_report = time.monotonic()
         with suppress(ChildProcessError):

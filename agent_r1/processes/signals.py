@@ -15,7 +15,7 @@ from agent_r1.processes.active_calls import ACTIVE_CALLS
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 STUCK_SECONDS = 1.0
 ECHO_SECONDS = 1.0
-"""A SIGINT so soon after the first signal is the same request: `timeout` signals the process, and then its group."""
+"""How long after the first signal a SIGINT is the same request: `timeout` signals the process, then its group."""
 READER_SECONDS = 0.25
 
 _listeners: list[Callable[[int], object]] = []
@@ -32,7 +32,10 @@ class RunInterrupted(KeyboardInterrupt):
 
 @contextmanager
 def on_stop_signal(listener: Callable[[int], object]) -> Iterator[None]:
-    """The innermost listener is told of the first signal. Later ones leave the run to save, but for another Ctrl-C."""
+    """Call `listener` on the first stop signal, if this is the innermost such context.
+
+    Later signals leave the run to save, except for another Ctrl-C, which kills it.
+    """
     global _request
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -55,7 +58,7 @@ def on_stop_signal(listener: Callable[[int], object]) -> Iterator[None]:
 
 @contextmanager
 def interrupted_by_signals() -> Iterator[None]:
-    """Where nothing has to be finished first, a signal raises RunInterrupted."""
+    """A context in which a stop signal raises RunInterrupted, for where nothing has to be finished first."""
     received: list[int] = []
 
     def interrupt() -> None:
@@ -84,7 +87,7 @@ def interrupted_by_signals() -> Iterator[None]:
 
 @contextmanager
 def handlers_restored() -> Iterator[None]:
-    """Around a library that sets handlers of its own."""
+    """Restore the stop signals' handlers on exit, as a library may set its own."""
     is_main = threading.current_thread() is threading.main_thread()
     before = {number: signal.getsignal(number) for number in SIGNALS if is_main}
     try:
@@ -120,7 +123,10 @@ def _respond(number: int) -> None:
 
 
 def _discard_unread_output() -> None:
-    """The terminal may have closed, or the same signal may have ended `tee`, and printing would then raise."""
+    """Send stdout and stderr to the null device if their reader has gone, since printing would raise.
+
+    The terminal may have closed, or the same signal may have ended `tee`.
+    """
     for descriptor in (1, 2):
         with suppress(OSError):
             poll = select.poll()

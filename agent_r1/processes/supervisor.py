@@ -33,7 +33,7 @@ if module.startswith("recipes."):
     extend_recipes_package()
 getattr(__import__(module, fromlist=[name]), name)(*arguments)
 """
-"""Its first line is for whoever reads `ps`."""
+"""The program that `python_command` runs. Its first line names the target for whoever reads `ps`."""
 File = int | IO[Any] | socket.socket
 
 
@@ -73,7 +73,7 @@ def start(
 
 @contextmanager
 def supervised() -> Iterator[None]:
-    """For the length of a run. A signal to stop raises RunInterrupted, and what was started meanwhile is ended."""
+    """The context of a run: a stop signal raises RunInterrupted, and children started within are ended on exit."""
     earlier = weakref.WeakSet(_supervisor.children())
     with interrupted_by_signals():
         try:
@@ -83,7 +83,7 @@ def supervised() -> Iterator[None]:
 
 
 class _Supervisor:
-    """The run's handle on that process, which is started with the first child."""
+    """The run's handle on the supervisor's process, which is started with the first child."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -130,7 +130,7 @@ class _Supervisor:
 
 
 def _forget_in_fork() -> None:
-    """A fork of the run's process must neither use nor end the children of the original."""
+    """Reset the supervisor in a fork of the run's process, which must neither use nor end the original's children."""
     global _supervisor
     _supervisor = _Supervisor()
 

@@ -14,7 +14,7 @@ _prctl = ctypes.CDLL(None).prctl if IS_LINUX else lambda *arguments: -1
 
 
 def become_subreaper() -> bool:
-    """From now on this process inherits its orphaned descendants, also after an exec. False where Linux is not."""
+    """Make this process inherit its orphaned descendants, also after an exec. Returns False except on Linux."""
     return _prctl(PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1)) == 0
 
 
@@ -32,14 +32,17 @@ def own_children() -> set[int]:
 
 
 def has_zombies() -> bool:
-    """A subreaper gathers them from the orphans that it knows nothing of."""
+    """Whether this process has unreaped children. A subreaper gathers them from orphans that it knows nothing of."""
     with suppress(ChildProcessError):
         return IS_LINUX and os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
     return False
 
 
 def kill_tree(leader: int, is_subreaper: bool) -> None:
-    """A subreaper inherits those that had left the group, and kills them in turn. Others have to look for them."""
+    """Kill a process, its group and its descendants.
+
+    A subreaper need not look for those that have left the group: it inherits them, and kills them in turn.
+    """
     descendants = []
     if not is_subreaper:
         with suppress(psutil.Error):
@@ -58,7 +61,7 @@ def kill_group(leader: int) -> None:
 
 
 def memory_by_child(parent: int) -> dict[int, int]:
-    """For each child, its resident bytes, and those that its descendants do not share with it."""
+    """The memory of each child in bytes: its RSS, plus the USS of its descendants."""
     roots: dict[int, int] = {}
     sizes: dict[int, int] = {}
     with suppress(psutil.Error):

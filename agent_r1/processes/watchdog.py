@@ -32,7 +32,7 @@ _watchdog: Child | None = None
 
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
-    """For the time that the running event loop runs episodes."""
+    """Have the watchdog monitor the running event loop for the length of this context."""
     loop, signals = asyncio.get_running_loop(), _start()
     timer: asyncio.Handle
 
@@ -57,7 +57,7 @@ def watching() -> Iterator[None]:
 
 
 def _start() -> int:
-    """Gives the descriptor to which signals are to be written."""
+    """Start the watchdog unless it is running, and return the descriptor to which signals are to be written."""
     global _watchdog
     theirs, ours, memory = _channels(os.getpid())
     if _watchdog is None or _watchdog.poll() is not None:
@@ -109,7 +109,7 @@ def main(run: int) -> None:
 
 
 def _culprit(run: int) -> ActiveCall | None:
-    """The call that computes, and so holds the lock, or else the one that blocks the event loop."""
+    """The call that has frozen the run: the one that computes, and so holds the GIL, or else blocks the event loop."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(run)
         before = {thread.id: thread.user_time + thread.system_time for thread in process.threads()}

@@ -29,7 +29,7 @@ from agent_r1.trajectory import Task
 
 REFERENCE = re.compile(r"(.+\.py|[\w.]+)(:|->)\w+")
 NAMED_FILES = (".py", ".js", ".cjs", ".mjs", ".ts", ".sh", ".jinja", ".j2", ".yaml", ".yml", ".md")
-"""Of the files that a setting names, these count. Others may be logs or databases, which change as a run goes."""
+"""The suffixes of the files in settings that are fingerprinted. Others may be logs or databases, which change."""
 TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 WITHOUT_A_FILE = ("__main__", runtime_objects.__name__)
 
@@ -112,7 +112,7 @@ def _named_by_rows(tasks: Iterable[Task]) -> set[str]:
 
 
 def _files_in(text: str) -> Iterator[Path]:
-    """It may be a command."""
+    """The existing code and template files that a setting's text names, as a path or as words of a command."""
     with suppress(ValueError, OSError):
         for word in [text, *shlex.split(text)]:
             if word.endswith(NAMED_FILES) and (path := Path(word).expanduser()).is_file():
@@ -120,5 +120,5 @@ def _files_in(text: str) -> Iterator[Path]:
 
 
 def _fingerprint(name: str, value: Any) -> str:
-    """Of its code and of all the variables that this can reach."""
+    """The fingerprint of an object: its code, and all the variables that this can reach."""
     return digest(sorted(variable.digest for variable in State(name, value).variables.values()))

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 
 def damaged_file(checkpoint: Path, sizes: dict[str, int]) -> Path | None:
-    """`sizes` are those that the files had when they were written, if known."""
+    """The first missing or truncated file of a checkpoint, or None. `sizes` are the sizes as written, if known."""
     for name, size in sizes.items():
         if not (checkpoint / name).is_file() or (checkpoint / name).stat().st_size < size * _is_binary(name):
             return checkpoint / name
@@ -20,7 +20,7 @@ def sizes_in(folder: Path) -> dict[str, int]:
 
 
 def _is_binary(name: str) -> bool:
-    """Users edit the others, such as a config.json."""
+    """Whether a file's size can be checked. Users edit text files, such as a config.json."""
     return not name.endswith((".json", ".jinja", ".md"))
 
 

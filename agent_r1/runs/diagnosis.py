@@ -20,7 +20,7 @@ LARGE_LOGPROB_GAP = 0.05
 LARGE_CLIPPED_SHARE = 0.25
 SOLVED_ACCURACY = 0.9
 WINDOW = 5
-"""Iterations. A healthy run has a batch without signal now and then, and its entropy can triple between two."""
+"""The iterations to average over. A healthy batch lacks signal now and then, and entropy can triple between two."""
 COLLAPSED_SHARE = 0.1
 COLLAPSED_NATS = 0.01
 RUNAWAY_FACTOR = 2.5
@@ -35,7 +35,7 @@ class Finding:
 
 
 class Diagnosis:
-    """It keeps only the latest iterations and two figures, so a long run's is as quick as a short one's."""
+    """Finds training problems in a stream of metrics. It keeps only the latest iterations and two entropies."""
 
     def __init__(self, history: Iterable[Metrics] = ()) -> None:
         self._latest: deque[Metrics] = deque(maxlen=2 * WINDOW)
@@ -44,7 +44,7 @@ class Diagnosis:
         self.extend(history)
 
     def extend(self, lines: Iterable[Metrics]) -> None:
-        """With lines of metrics.jsonl."""
+        """Add lines of metrics.jsonl."""
         for line in lines:
             if "reward/mean" not in line:
                 continue
@@ -56,7 +56,7 @@ class Diagnosis:
                 self._lowest_entropy = min(self._lowest_entropy, earlier)
 
     def findings(self) -> list[Finding]:
-        """Those that hold at the latest iteration."""
+        """The problems that hold at the latest iteration."""
         if not (latest := list(self._latest)):
             return []
         found = [check(latest) for check in _CHECKS]

@@ -56,7 +56,7 @@ class Progress:
     pending: list[str] = field(default_factory=list)
     """The ids of tasks that were taken and not yet trained on."""
     sizes: dict[str, int] = field(default_factory=dict)
-    """Of the checkpoint's other files."""
+    """The sizes in bytes of the checkpoint's other files."""
     format_version: int = 1
 
 
@@ -66,7 +66,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system holds the lock for the process, so not even kill -9 leaves a stale one."""
+        """Lock the folder against other runs. The system holds the lock, so not even kill -9 leaves a stale one."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
@@ -87,7 +87,7 @@ class RunFolder:
                 raise RunError(f"The disk that holds {self.path} is full. {AFTER_FULL_DISK}") from error
 
     def manifest(self) -> Manifest | None:
-        """None where no run has begun. A folder that is not ours to write is an error."""
+        """The run's manifest, or None where no run has begun. A folder that is not ours to write is an error."""
         description = self._read_description()
         if not (self.path / "config.yaml").is_file():
             return None
@@ -118,7 +118,7 @@ class RunFolder:
         return flatten(read_yaml(self.path / "config.yaml"))
 
     def passed_on(self, config: Config) -> Config:
-        """A run that began with Hermes keeps it, as does one that starts from it, unless the user says otherwise."""
+        """The config with this run's Hermes tool format, if the run has that and the user has set no `tool_format`."""
         manifest = self.manifest()
         if "tool_format" in config.actor_rollout_ref.model.model_fields_set or manifest is None:
             return config
@@ -129,7 +129,7 @@ class RunFolder:
         return config
 
     def set_damage_aside(self, warn: Notify) -> None:
-        """Before a resume. All that is dropped for it goes to damaged/<n>, the logs of its iterations included."""
+        """Before a resume, move damaged checkpoints to damaged/<n>, with their rollouts and copies of the logs."""
         aside, moved = self.unused_subfolder(DAMAGED), False
         for step in reversed(self.checkpoint_steps()):
             if (file := self._damaged_file(step)) is None:
@@ -176,14 +176,14 @@ class RunFolder:
         return next(path for number in count(1) if not (path := self.path / parent / str(number)).exists())
 
     def copy_of(self, key: str) -> Path | None:
-        """Its own copy of the model that this setting names, if that came from another run."""
+        """The run's own copy of the model that this setting names, if that came from another run."""
         if not (name := (manifest := self.manifest()) and manifest.copies.get(key)):
             return None
         # Starting over leaves the copies where they are.
         return self.path / name if self.path.parent.name != "previous" else self.path.parents[1] / name
 
     def describe(self, config: Config, manifest: Manifest) -> None:
-        """In an order that leaves a folder which opens, wherever a crash comes."""
+        """Write run.json, the manifest and config.yaml, in an order that leaves a readable folder after any crash."""
         if not (self.path / "run.json").exists():
             self._write_version()
         manifest.write(self.path)
@@ -218,7 +218,7 @@ class RunFolder:
             file.write(_to_jsonl(lines))
 
     def record_failures(self, step: int, episodes: list[Episode], validating: bool) -> list[Episode]:
-        """Returns the episodes that failed."""
+        """Append the failed episodes to errors.jsonl, and return them."""
         if failed := [episode for episode in episodes if episode.error]:
             lines = [
                 {"step": step, "episode_id": each.id, "error": each.error, "traceback": each.traceback}
@@ -233,7 +233,7 @@ class RunFolder:
         return [line for line in self._lines(name) if line is not None]
 
     def _lines(self, name: str) -> list[dict[str, Any] | None]:
-        """None stands for a damaged one."""
+        """The parsed lines of a log, with None for each damaged one."""
         content = (self.path / name).read_bytes() if (self.path / name).exists() else b""
         # What follows the last newline is a line that a crash cut short.
         return [_from_line(line) for line in content.split(b"\n")[:-1]]
@@ -268,7 +268,7 @@ class RunFolder:
         return Progress(**json.loads(file.read_bytes())) if file.is_file() else None
 
     def best_step(self, pattern: str | None, also: int | None = None) -> int | None:
-        """Of the checkpoints that were measured alike: by the mean of the matching metrics, and of equals the last."""
+        """The best of the comparably measured checkpoints, by the mean of the matching metrics. Of equals, the last."""
         steps, since = {*self.checkpoint_steps(), also}, measured_since(self.path)
         lines = [line for line in self.metrics() if line["step"] in steps] if pattern else []
         for own in ([line for line in lines if line["step"] >= since], lines):

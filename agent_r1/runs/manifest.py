@@ -27,31 +27,31 @@ FIXED = (
         for key in ("lora_rank", "lora_alpha", "target_modules", "train_only", "quantization")
     ),
 )
-"""The settings without which a checkpoint means something else, or does not load."""
+"""The settings that a resume cannot change: the checkpoint would mean something else, or not load."""
 MOST_NAMED = 5
 
 
 @dataclass
 class Manifest:
     settings: dict[str, Any]
-    """Those that change what is learned or measured."""
+    """The settings that change what is learned or measured."""
     ranks: int = 1
     tasks: dict[str, str] = field(default_factory=dict)
     code: dict[str, list[str]] | None = None
-    """By file or object. An object that keeps state also has the fingerprints that the run left it with."""
+    """The code's fingerprints, by file or object. A stateful object also has those that the run left it with."""
     weights: dict[str, str] = field(default_factory=dict)
     copies: dict[str, str] = field(default_factory=dict)
-    """By setting, where the run keeps its own copy of a model that came from another run."""
+    """The path of the run's own copy of each model that came from another run, by setting."""
     inherits_tool_format: bool = False
     held_out: list[str] = field(default_factory=list)
     held_out_by_position: int | None = None
     validates_on_recipe: bool = False
     measured_since: int = 0
-    """Figures of earlier steps were measured otherwise, and cannot be compared with later ones."""
+    """The first step whose figures can be compared with the latest. Earlier ones were measured differently."""
     kept: list[int] = field(default_factory=list)
-    """Checkpoints that are never pruned."""
+    """The steps of the checkpoints that are never pruned."""
     history: list[dict[str, Any]] = field(default_factory=list)
-    """The changes that the run has gone on under, each with its step."""
+    """The changes that the run has been resumed with, each with its step."""
     format_version: int = FORMAT_VERSION
 
     @classmethod
@@ -87,7 +87,7 @@ class Manifest:
         return bool(self.history) and self.measured_since > step
 
     def other_settings(self, config: Config, ours: Mapping[str, Any] | None = None) -> dict[str, tuple[Any, Any]]:
-        """Each setting that differs, as it was and as it is. `ours` spares working the config's out again."""
+        """Each setting that differs, as (stored, current). `ours` is the config's effective settings, if known."""
         model, before, now = (
             config.actor_rollout_ref.model,
             with_defaults(self.settings),
@@ -101,7 +101,7 @@ class Manifest:
         }
 
     def misfit(self, config: Config) -> str | None:
-        """Why these settings cannot use the run's checkpoints. A model whose weights are known may have moved."""
+        """Why this config cannot use the run's checkpoints, or None. A model whose weights are known may have moved."""
         for key, (before, now) in self.other_settings(config).items():
             if key in FIXED and not (key in self.weights and key not in self.copies and now):
                 return f"{key}={before}, not {now}"
@@ -120,7 +120,7 @@ class Manifest:
         )
 
     def other_code(self, now: Mapping[str, list[str]], removed_too: bool = True) -> list[str]:
-        """What was edited, added or removed. A file that has only moved is the same."""
+        """The files and objects whose code was edited, added or removed. A file that has only moved is the same."""
         if self.code is None:
             return []
         before, after = ({each for own in code.values() for each in own} for code in (self.code, now))
@@ -160,7 +160,7 @@ class Changes:
 
     @property
     def needs_consent(self) -> bool:
-        """Unlike a setting, these change without a word in the command."""
+        """Whether the code, weights or training tasks changed, which unlike settings do not show in the command."""
         return bool(self.code or self.weights or self.training_tasks)
 
     @property

@@ -1,4 +1,4 @@
-"""Where a run goes: to the folder whose manifest has its settings, or else to a new one."""
+"""Choosing a run's folder: the one whose manifest has its settings, or else a new one."""
 
 import glob
 import re
@@ -66,7 +66,7 @@ def _manifest(folder: Path) -> Manifest | None:
 
 @lru_cache(maxsize=4096)
 def _read(folder: Path, *stamp: int) -> Manifest | None:
-    """A sweep asks for each many times. Another run's damage must not stop this one."""
+    """A folder's manifest, cached since a sweep asks often. A damaged one is None, so it does not stop this run."""
     try:
         return RunFolder(folder).manifest()
     except AgentR1Error:

@@ -24,7 +24,7 @@ class Report:
     interval: tuple[float, float] | None
     pass_at: dict[int, float]
     mean_reward: float | None = None
-    """Of the episodes that did not fail."""
+    """The mean reward of the episodes that did not fail."""
     tasks_without_verdict: int = 0
 
     @classmethod

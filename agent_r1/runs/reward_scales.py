@@ -20,26 +20,26 @@ BEFORE_ANY_STEP = -1
 
 
 def scales_at(run: Path, step: int) -> RewardScales:
-    """What the run knew after that iteration and its validation."""
+    """The run's reward scales as they were after this step and its validation."""
     latest = {line["source"]: line["scale"] for line in _lines_until(run / SCALES_FILE, step)}
     return RewardScales({source: RewardScale(**scale) for source, scale in latest.items()})
 
 
 def copy_scales(run: RunFolder, evaluation: RunFolder, step: int) -> None:
-    """An evaluation's few rewards may look like a scale from 0 to 1 where the run knows better."""
+    """Give an evaluation the run's reward scales, since its own few rewards may falsely look like a 0 to 1 scale."""
     if lines := _lines_until(run.path / SCALES_FILE, step):
         _write_lines(evaluation.path / SCALES_FILE, [line | {"step": BEFORE_ANY_STEP} for line in lines])
 
 
 def forget_scales(folder: RunFolder, step: int) -> None:
-    """For a run that goes on from this step with what may be another reward."""
+    """Reset the reward scales at this step, for a run that resumes with what may be another reward."""
     lines = _lines_until(file := folder.path / SCALES_FILE, step)
     if sources := dict.fromkeys(line["source"] for line in lines):
         _write_lines(file, lines + [{"step": step, "source": each, "scale": asdict(RewardScale())} for each in sources])
 
 
 class RewardScaleLog:
-    """A line for each change of a source's scale. It goes on from the folder's newest checkpoint."""
+    """Logs each change of a source's reward scale. It starts from the scales at the folder's newest checkpoint."""
 
     def __init__(self, folder: RunFolder, notify: Notify) -> None:
         self._folder, self._notify = folder, notify
@@ -59,7 +59,7 @@ class RewardScaleLog:
             self._written[source] = RewardScale(**asdict(scale))
 
     def _withdraw_accuracy(self, source: str) -> bool:
-        """Its first rewards looked like a scale from 0 to 1. Returns whether any accuracy had been logged."""
+        """Remove the accuracies logged while a source's rewards looked like 0 to 1. Returns whether there were any."""
         # Earlier figures were measured with another reward, or by an earlier release.
         since = measured_since(self._folder.path)
         for path in self._folder.rollouts_after(since - 1):

@@ -21,12 +21,12 @@ from agent_r1.trajectory import Episode, Step
 
 ROWS_PER_GROUP = 1024
 TOKENS_PER_GROUP = 2**18
-"""Every row holds its whole prompt, so this bounds the memory that writing takes."""
+"""The prompt tokens at which a row group ends. Every row holds its whole prompt, so this bounds the writer's memory."""
 OVERLAP_TOKENS = 8
 GROUND_TRUTH_CHARACTERS = 500
 BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
 MAX_PENDING_TOKENS = 64
-"""Decoding grows with the square of a stretch of tokens that each end inside a character, so it is cut here."""
+"""The most tokens decoded together to complete a split character. The cost grows with the square of their number."""
 SCHEMA = pa.schema(
     {
         "task_id": pa.string(),
@@ -61,7 +61,7 @@ SCHEMA = pa.schema(
 
 
 class TokenTexts:
-    """The text of each token. A character that is split over several tokens goes to the last of them."""
+    """Decodes ids into one text per token. A character that is split over several tokens goes to the last of them."""
 
     def __init__(self, encode: Callable[[str], list[int]], decode: Callable[[list[int]], str]) -> None:
         self._decode = decode
@@ -94,7 +94,7 @@ class TokenTexts:
 
 
 class PromptTexts:
-    """Decodes only what a prompt adds to the one before."""
+    """Decodes successive prompts, each time only the tokens that were added to the one before."""
 
     def __init__(self, chat: ChatFormat, token_texts: TokenTexts) -> None:
         self._chat, self._token_texts = chat, token_texts
@@ -109,7 +109,7 @@ class PromptTexts:
         return self._text
 
     def _added(self, ids: np.ndarray, known: int) -> str | None:
-        """None if the new tokens may change the text before them."""
+        """The text of the tokens after the first `known`, or None if they may change the text before them."""
         start = max(0, known - OVERLAP_TOKENS)
         overlap, text = self._decode(ids[start:known]), self._decode(ids[start:])
         return text[len(overlap) :] if text.startswith(overlap) and BROKEN_CHARACTER not in overlap else None
@@ -123,7 +123,7 @@ class PromptTexts:
 
 
 def rollouts_name(split: str, step: int) -> str:
-    """The file's path within a run folder."""
+    """The path of a step's rollout file within a run folder."""
     return f"rollouts/{split}_{step:06d}.parquet"
 
 
@@ -183,7 +183,7 @@ def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict
 
 
 def _sent_back(following: list[Step]) -> list[str]:
-    """The results with which the next request to the gateway ends."""
+    """The tool results with which the next step's request to the gateway ends."""
     latest = (message for step in following for message in reversed(step.chat_completions))
     return [message["content"] for message in takewhile(lambda message: message["role"] == "tool", latest)][::-1]
 
@@ -193,5 +193,5 @@ def _excerpt(value: Any) -> str | None:
 
 
 def _transcript(step: Step) -> str:
-    """For a step that another endpoint answered, and that has no tokens."""
+    """A step's messages as plain text, for one that another endpoint answered and that has no tokens."""
     return "\n".join(f"{message['role']}: {message['content']}" for message in step.chat_completions)

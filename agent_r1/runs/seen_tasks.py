@@ -12,14 +12,14 @@ TRAINED_FILE = "trained_tasks.txt"
 
 
 def write_trained(folder: Path, keys: Iterable[str]) -> None:
-    """Beside the weights, if this is a checkpoint that has any, so that a copy of those takes the list along."""
+    """Write the keys of the trained tasks, beside the weights if there are any, so that a copy takes the list along."""
     place = folder / POLICY_FOLDER if (folder / POLICY_FOLDER).is_dir() else folder
     (place / TRAINED_FILE).unlink(missing_ok=True)  # It may be a hard link to another run's.
     (place / TRAINED_FILE).write_text("\n".join(sorted(keys)), encoding="utf-8")
 
 
 def trained_keys(weights: Path) -> set[str] | None:
-    """`weights` is a checkpoint, its policy or an export. None if it has no list."""
+    """The keys of the tasks that a checkpoint, its policy or an export was trained on, or None if it has no list."""
     beside = [weights.parent] if weights.name == POLICY_FOLDER else []
     files = (folder / TRAINED_FILE for folder in (weights, weights / POLICY_FOLDER, *beside))
     return next((set(file.read_text(encoding="utf-8").split()) for file in files if file.is_file()), None)

@@ -14,7 +14,7 @@ from agent_r1.data.digests import digest
 from agent_r1.registry import is_installed, run_again
 
 MAX_FILES = 500
-"""Past these, the imports have reached a large library that is installed from its source."""
+"""The most files to fingerprint. Past these, the imports have reached a large library installed from its source."""
 PACKAGE = Path(__file__).parents[1]
 
 
@@ -27,11 +27,14 @@ class _Module:
 
 
 _READ: dict[Path, _Module] = {}
-"""As they were when a run of this process last used them. A module comes after those that it imports."""
+"""The user's modules as they were when a run of this process last used them. Each comes after those it imports."""
 
 
 def module_fingerprints(roots: Iterable[ModuleType]) -> dict[str, str]:
-    """By file. The package of a module that the settings name counts wherever it is installed."""
+    """The fingerprints, by file, of these modules and of the user's modules that they import.
+
+    A root's own package counts as the user's wherever it is installed.
+    """
     found: dict[Path, _Module] = {}
 
     def visit(name: str, path: Path, package: str) -> None:
@@ -52,7 +55,7 @@ def module_fingerprints(roots: Iterable[ModuleType]) -> dict[str, str]:
 
 
 def reload_edited_modules() -> None:
-    """Python would go on running what an earlier run of this process imported."""
+    """Reload the user's modules that were edited since an earlier run of this process, and those that import them."""
     reloaded: set[str] = set()
     for path, module in list(_READ.items()):
         loaded = sys.modules.get(module.name)
@@ -87,7 +90,7 @@ def _imports(tree: ast.AST, package: str) -> Iterator[str]:
 
 
 def _files_of(name: str, own_package: str) -> Iterator[tuple[str, Path]]:
-    """The module's packages and the module, found without importing any."""
+    """The names and files of a module's packages and of the module, found without importing any."""
     parts, places = name.split("."), None
     for length in range(1, len(parts) + 1):
         current = ".".join(parts[:length])

@@ -17,7 +17,7 @@ from agent_r1.runs.folder import STATUS_FILE, RunFolder
 
 KILLED = "Its process ended without a word: it was killed, perhaps for lack of memory, or the machine went down."
 CLOCK_DRIFT_SECONDS = 60
-"""A process's time of creation moves when the system's clock is set."""
+"""The tolerance for a process's time of creation, which moves when the system's clock is set."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Status:
     cause: str | None = None
     host: str | None = None
     process: tuple[int, float] | None = None
-    """Its id and its time of creation, since ids are used again."""
+    """The process's id and its time of creation, since ids are used again."""
     format_version: int = 1
 
     @property
@@ -35,7 +35,7 @@ class Status:
         return self.host != socket.gethostname()
 
     def as_of_now(self) -> "Status":
-        """A run that was killed could not say so."""
+        """The status, changed to "stopped" if its process has gone. A run that was killed could not record that."""
         if self.state != "running" or self.is_elsewhere or self.process is None:
             return self
         with suppress(psutil.NoSuchProcess):

@@ -8,14 +8,14 @@ BLOCK_BYTES = 2**23
 
 class Tail:
     def __init__(self, start_over: Callable[[], None] = lambda: None) -> None:
-        """`start_over` is called when what was given so far no longer holds."""
+        """Follow a log from its start. `start_over` is called when the lines given so far no longer hold."""
         self._start_over = start_over
         self.offset = 0
-        """Where the block that was given last begins, or else the next."""
+        """The file offset of the block that is being yielded, or else of the next."""
         self._last_line = b""
 
     def new_blocks(self, path: Path) -> Iterator[bytes]:
-        """Whole lines. A block on which the caller raises is given again."""
+        """Yield the file's new content, in blocks of whole lines. A block on which the caller raises is given again."""
         if not path.is_file():
             return self._rewind()
         with path.open("rb") as file:

@@ -1,4 +1,4 @@
-"""What a person watching a run sees."""
+"""A run's terminal output: its progress bar, metrics, sample replies and warnings."""
 
 import re
 import time
@@ -17,7 +17,7 @@ from agent_r1.trajectory import Episode
 
 SAMPLE_EVERY = 10
 SILENCE_SECONDS = 15
-"""A log file has no progress bar, so it gets a line after this long."""
+"""The silence after which the current phase is printed, where the output is a log file with no progress bar."""
 REPEAT_WARNING_AFTER = 20
 EXCERPT_CHARACTERS = 200
 HEADLINE = {

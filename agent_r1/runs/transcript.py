@@ -11,7 +11,7 @@ Piece = tuple[str, str]
 
 
 def transcript(episode: Episode, chat: ChatFormat) -> Iterator[Piece]:
-    """Each trained token stands in brackets, so that the marks survive without colour."""
+    """An episode as styled text. Each trained token stands in brackets, so that the marks survive without colour."""
     yield f"Episode {episode.id}\n", "bold reverse"
     if episode.error:
         yield f"{episode.traceback}{episode.error}\n", "red"

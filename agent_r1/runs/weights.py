@@ -16,7 +16,7 @@ ADAPTER = "actor_rollout_ref.model.lora_adapter_path"
 CRITIC = "critic.model.path"
 TEACHER = "teacher.model.path"
 PATTERNS = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "*.safetensors")
-"""In the order in which they are loaded: a folder may hold its weights in several forms."""
+"""The patterns of weight files, in the order of preference when loading: a folder may hold several forms."""
 BLOCK_BYTES = 2**20
 
 
@@ -28,7 +28,7 @@ def named_models(config: Config) -> dict[str, str]:
 
 
 def weight_fingerprints(models: Mapping[str, str]) -> dict[str, str]:
-    """Of those whose weights are on this machine. A file that has not changed is read once in a process."""
+    """The fingerprint of each model whose weights are on this machine. An unchanged file is read once per process."""
     files = {key: _weight_files(name) for key, name in models.items()}
     return {key: digest([_file_digest(file, _stamp(file)) for file in own]) for key, own in files.items() if own}
 

@@ -8,13 +8,12 @@ from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.config.urls import is_base_url
 from agent_r1.errors import ConfigError
 
-"""Without a user or a query, where a key would be."""
 RETRIES = 4
 TIMEOUT_SECONDS = 600
 
 
 class RequestRejected(Exception):
-    """The endpoint is up, and refuses this request."""
+    """Raised when the endpoint is up, but refuses this request."""
 
     def __init__(self, message: str, code: str | None) -> None:
         super().__init__(message)
@@ -33,7 +32,7 @@ class Endpoint:
         self._client: Any = None
 
     async def complete(self, fields: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        """The choice, and the usage. The SDK retries time-outs, 429 and 5xx, with back-off and Retry-After."""
+        """Request a chat completion, and return its first choice and usage. The SDK retries time-outs, 429 and 5xx."""
         import openai
 
         key = os.environ.get(self._api_key_env, "").strip()
@@ -65,7 +64,7 @@ class Endpoint:
 
 
 def request_settings(params: SamplingParams) -> dict[str, Any]:
-    """Only what differs from the API's defaults, since endpoints differ in what else they accept."""
+    """The sampling parameters that differ from the API's defaults, since endpoints differ in what they accept."""
     settings = {"temperature": params.temperature, "top_p": params.top_p, "top_k": max(params.top_k, 0)}
     defaults = {"temperature": 1, "top_p": 1, "top_k": 0}
     return {name: each for name, each in settings.items() if each != defaults[name]}

@@ -28,7 +28,7 @@ TOO_MANY_REQUESTS = 429
 OPEN_FILES = 65536
 
 _last_request: dict[str, float] = {}
-"""By URL, so that a service's clients share its rate limit, whichever thread or event loop they are on."""
+"""The time of the last request to each URL, so that a service's clients share its rate limit across threads."""
 _taking_turn = threading.Lock()
 
 
@@ -50,13 +50,13 @@ class ServiceError(RunError):
 
 
 class _Interrupted(ServiceError):
-    """The call may succeed another time, but the service may have acted on it."""
+    """A failed call that may succeed if it is repeated, but on which the service may already have acted."""
 
     retry_after = 0.0
 
 
 class _NotDelivered(_Interrupted):
-    """The service has not acted on the call."""
+    """A failed call on which the service has not acted, so that it is safe to repeat."""
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,15 @@ class ServiceClient:
     headers: Mapping[str, str] = field(default_factory=dict, repr=False, hash=False)
     attempts: int = ATTEMPTS
     check_alive: Callable[[], None] = field(default=lambda: None, repr=False, compare=False)
-    """Raises if the service is known to be gone, so that nobody waits for it."""
+    """A function that raises if the service is known to be gone, so that nobody waits for it."""
     requests_per_second: float | None = None
-    """In this process. Every attempt counts."""
+    """The rate limit for this URL, shared within the process. Every attempt counts."""
 
     async def post(self, route: str, body: Any, *, repeatable: bool = False) -> Any:
-        """The reply's JSON. Unless the call is `repeatable`, it is sent again only if it surely had no effect."""
+        """POST a JSON body, and return the reply's JSON.
+
+        Unless the call is `repeatable`, it is sent again only if it surely had no effect.
+        """
         worth_repeating = _Interrupted if repeatable else _NotDelivered
         return self._parsed(route, await self._call("POST", route, worth_repeating, json=body))
 
@@ -86,7 +89,7 @@ class ServiceClient:
         await self._call("POST", route, _NotDelivered, json=body)
 
     async def get(self, route: str, params: Mapping[str, str | int] | None = None) -> Any:
-        """The reply's JSON."""
+        """GET a route, and return the reply's JSON."""
         return self._parsed(route, await self._call("GET", route, _Interrupted, params=params))
 
     async def check(self, route: str) -> None:
@@ -172,7 +175,7 @@ def _refusal(address: str, status: int, said: str, retry_after: float) -> Servic
 
 
 def _seconds_in(retry_after: str) -> float:
-    """The header holds seconds or a date. One that is neither leaves the pause to the back-off."""
+    """The seconds that a Retry-After header asks for, as a number or a date. 0 if it is neither."""
     try:
         if retry_after.replace(".", "", 1).isdecimal():
             return float(retry_after)

@@ -19,7 +19,7 @@ from agent_r1.services.http import ATTEMPTS, ServiceClient, ServiceError
 
 LOG_LINES_SHOWN = 12
 EXIT_SECONDS = 0.2
-"""A dying process closes its connections a moment before it has an exit status."""
+"""How long to wait for an exit status. A dying process closes its connections a moment before it has one."""
 
 
 @dataclass(frozen=True)
@@ -27,19 +27,19 @@ class Service:
     """A server that a run starts on loopback when it first needs it, and stops at its end."""
 
     name: str
-    """What messages call it, as in "the <name> service"."""
+    """The service's name in messages, as in "the <name> service"."""
     factory: str
     """`module:function`, which takes the `arguments` and returns a Flask app."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """JSON values."""
+    """The factory's keyword arguments, which must be JSON values."""
     url: str | None = None
-    """Of a service that is running already. Nothing is started then."""
+    """The URL of a service that is running already. Nothing is started then."""
     url_key: str = "its URL"
     """The setting that `url` came from."""
     timeout: float = 30.0
     start_timeout: float = 600.0
     health_route: str | None = "health"
-    """None leaves a given URL unchecked. A service that is started here must answer /health in any case."""
+    """The route of the health check. None leaves a given URL unchecked, but a started service must answer /health."""
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     attempts: int = ATTEMPTS
     requests_per_second: float | None = None
@@ -145,7 +145,7 @@ def stop_services() -> None:
 
 @contextmanager
 def services_stopped_afterwards() -> Iterator[None]:
-    """For the length of a run, with which all its other child processes end too."""
+    """The context of a run, at whose end its services and all its other child processes are stopped."""
     with supervised():
         try:
             yield

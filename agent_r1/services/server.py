@@ -38,7 +38,7 @@ def create_service(name: str) -> Flask:
 
 
 def listen(host: str = LOOPBACK, port: int = 0) -> socket.socket:
-    """Port 0 takes a free one."""
+    """Open a listening socket. Port 0 takes a free one."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=WAITING_CONNECTIONS)
@@ -52,7 +52,7 @@ def url_of(listener: socket.socket) -> str:
 
 
 def serve_on(app: Flask, listener: socket.socket) -> None:
-    """Until Ctrl-C."""
+    """Serve the app on a listening socket until Ctrl-C."""
     # A batch of episodes always asks more at once than there are threads, which waitress would warn of each time.
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     waitress.create_server(

@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The training loop, which all algorithms and back ends share, and its entry point `train`."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ def train(
     tools: Sequence[Any] = (),
     on_iteration: Callable[[dict[str, float]], object] | None = None,
 ) -> Path:
-    """Run, or resume, what the settings describe. Returns the run folder.
+    """Train, or resume, the run that the settings describe, and return its folder.
 
     `config` is a dict of settings, or what `load_config` gave. With a dict, `tasks` and `val_tasks` may be lists of
     rows or data frames, and the rewards, evaluator, tools and flow (or environment class) may be the objects
@@ -51,7 +51,7 @@ def train(
 
 @contextmanager
 def _outside_any_event_loop() -> Iterator[None]:
-    """A notebook's loop is set aside while the run has its own. On another thread, Ctrl-C would not reach the run."""
+    """Suspend a notebook's event loop while the run has its own. On another thread, Ctrl-C would not reach it."""
     outer = asyncio._get_running_loop()
     asyncio._set_running_loop(None)
     try:

@@ -31,7 +31,7 @@ class TrainingStep:
     row: TrainingSample
     token_rewards: np.ndarray
     charge: float = 0.0
-    """The part of its trajectory's last reward that is for ending without an answer."""
+    """The no-answer penalty that is included in the trajectory's last reward."""
     critic_row: TrainingSample | None = None
 
     @property
@@ -68,7 +68,7 @@ def compute_advantages(
     score_first: bool = False,
     teacher: Learner | None = None,
 ) -> dict[str, float]:
-    """Fill in each training sample's fields, with `score_first` its old_logprobs too, and return metrics."""
+    """Fill in each sample's advantages and other fields, with `score_first` its old_logprobs too. Returns metrics."""
     rows = [item.row for item in items]
     metrics: dict[str, float] = {}
     if (score_first and is_sampled) or config.algorithm.use_kl_in_reward:
@@ -128,7 +128,7 @@ def teacher_gaps(items: list[TrainingStep], teacher: Learner, policy: Learner) -
 
 
 def has_signal(group: Sequence[Episode], config: AlgorithmConfig) -> bool:
-    """Whether comparing a task's rollouts favours any step. With GiGPO it can, though all outcomes are equal."""
+    """Whether any step of a task's rollouts has a nonzero advantage. With GiGPO one can, though all outcomes tie."""
     trajectories = _trajectories(training_steps(group), config)
     estimate = ESTIMATORS.get(config.adv_estimator).estimate
     return bool(trajectories) and any(np.any(each) for each in estimate(trajectories, config).advantages)
@@ -140,14 +140,14 @@ def _set_field(rows: list[TrainingSample], name: str, values: Sequence[np.ndarra
 
 
 def policy_entropy(items: list[TrainingStep]) -> float:
-    """The scored policy's nats per token, estimated from tokens that other weights drew."""
+    """The current policy's entropy in nats per token, importance-weighted from tokens that older weights sampled."""
     logprobs = np.concatenate([item.row.fields["old_logprobs"] for item in items])
     weights = np.exp(logprobs - np.concatenate([item.sampler_logprobs for item in items]))
     return -float(np.mean(weights * logprobs))
 
 
 def _logprob_gap(items: list[TrainingStep], learners: Learners) -> dict[str, float]:
-    """Over all steps where the learner has scored them anyway, else over some that are spread through the batch."""
+    """Metrics of the learner-sampler log-prob gap: over all steps if they are scored already, else over a subset."""
     if "old_logprobs" in items[0].row.fields:
         ours = [item.row.fields["old_logprobs"] for item in items]
     else:
@@ -176,7 +176,10 @@ def _trajectories(items: list[TrainingStep], config: AlgorithmConfig) -> list[Re
 
 
 def _rewarded(items: list[TrainingStep], config: AlgorithmConfig) -> list[RewardedStep]:
-    """A charge reaches every reward-to-go undiscounted, or putting off an answer would beat a wrong one now."""
+    """A trajectory's steps as the estimator sees them, with the no-answer penalty undiscounted in every return.
+
+    Otherwise putting off an answer would beat giving a wrong one now.
+    """
     steps, discounts = [], ESTIMATORS.get(config.adv_estimator).discounts
     for item in items:
         rewards, is_last = item.token_rewards.copy(), item is items[-1]

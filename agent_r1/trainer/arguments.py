@@ -1,4 +1,4 @@
-"""Turning what a Python program has at hand into settings."""
+"""Turning the Python objects that `train` is given into settings."""
 
 import hashlib
 import json
@@ -72,7 +72,10 @@ def objects_released_afterwards() -> Iterator[None]:
 
 
 def _task_source(rows: Any) -> str:
-    """Named by its content, so that the same tasks resume the same run. It is a file where JSON changes no value."""
+    """Store in-memory tasks, and return their name for `data.train_files` or `data.val_files`.
+
+    The name hashes the content, so the same tasks resume the same run. They go to a file if JSON changes no value.
+    """
     if hasattr(rows, "to_dict") and hasattr(rows, "notna"):
         rows = from_numpy(rows.astype(object).where(rows.notna(), None).to_dict("records"))
     rows = list(rows)

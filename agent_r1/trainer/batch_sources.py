@@ -24,13 +24,13 @@ from agent_r1.trainer.scheduler import AsynchronousScheduler, SynchronousSchedul
 from agent_r1.trajectory import Episode, Task
 
 FAILED_DEMONSTRATIONS = 64
-"""So many in a row stop a run."""
+"""The number of failed demonstrations in a row that stops a run."""
 
 
 @dataclass(frozen=True)
 class Batch:
     episodes: list[Episode]
-    """All that were rolled out."""
+    """Every episode that was rolled out, trained on or not."""
     trained: list[Episode]
     metrics: dict[str, float]
 
@@ -38,7 +38,7 @@ class Batch:
 class BatchSource(Protocol):
     @property
     def is_sampled(self) -> bool:
-        """Whether the policy wrote the replies. It then needs the newest weights, and gives log-probs."""
+        """Whether the policy samples the replies, which then need the newest weights and come with log-probs."""
 
     def next_batch(self, step: int) -> Batch: ...
 
@@ -64,7 +64,7 @@ class AsynchronousRollouts:
 
 @dataclass
 class Rollouts:
-    """With `filter_groups`, fresh tasks replace those whose rollouts carry no signal."""
+    """Batches of the policy's rollouts. With `filter_groups`, fresh tasks replace those whose advantages are all 0."""
 
     config: Config
     order: TaskOrder
@@ -101,7 +101,7 @@ def _is_worth_imitating(episode: Episode) -> bool:
 
 @dataclass
 class Demonstrations:
-    """A task that is no demonstration itself is rolled out by the scripted policy, and kept if that succeeds."""
+    """Batches for SFT: the data's demonstrations, and the scripted policy's successful rollouts of other tasks."""
 
     run: Run
     scheduler: SynchronousScheduler
@@ -140,7 +140,7 @@ class Demonstrations:
 
     @cached_property
     def _tools(self) -> dict[str, Tools | None]:
-        """A row that lists none is shown those that its source's flow offers."""
+        """By task source, the tool schemas of its flow, for demonstrations that list no tools."""
         flows = {
             name: FlowFactory(own.actor_rollout_ref.rollout.agent).build(Task("", []))
             for name, own in by_source(self.run.config).items()

@@ -41,7 +41,7 @@ TRIAL_TASKS = 4
 @dataclass(frozen=True)
 class LoadedPolicy:
     roll_out: Callable[[Sequence[Task], bool], list[Episode]]
-    """Takes tasks, and whether to roll them out as validation."""
+    """Rolls out the given tasks, as validation if the second argument is true."""
     chat: ChatFormat | None
 
 
@@ -89,9 +89,9 @@ def roll_out(config: Config, tasks: list[Task], endpoint: Endpoint | None = None
 
 
 def with_trained_policy(config: Config, keeps_adapter: bool, is_run: bool = False) -> Config:
-    """For settings whose model may be a run, which stands for its newest checkpoint.
+    """The config with a model path that names a run resolved to that run's newest checkpoint.
 
-    The adapter that such a run began with is part of its checkpoints, so it is put on again only with `keeps_adapter`.
+    The adapter that such a run began with is part of its checkpoints, so it is applied again only with `keeps_adapter`.
     """
     config = config.model_copy(deep=True)
     model = config.actor_rollout_ref.model
@@ -105,7 +105,7 @@ def with_trained_policy(config: Config, keeps_adapter: bool, is_run: bool = Fals
 
 
 def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[ChatFormat, Sampler]:
-    """With the built-in sampler, and without all that only training needs."""
+    """Load the policy for inference only, and return its chat format and the built-in sampler."""
     # Imported here, so that measuring an endpoint does not load torch.
     from transformers.utils.logging import disable_progress_bar
 

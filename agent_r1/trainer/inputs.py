@@ -1,4 +1,4 @@
-"""What a run is made from, read and checked before any weights load."""
+"""A run's inputs (settings, model paths and tasks), read and checked before any weights load."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,7 +28,7 @@ from agent_r1.trainer.start import locate_models, with_models
 
 
 def stored_manifest(config: Config, home: RunFolder) -> Manifest | None:
-    """That of the run which this command resumes, if it does."""
+    """The manifest of the run that this command resumes, or None if it starts a new one."""
     home.require_own_format()
     if config.trainer.resume_mode == "disable" or not home.checkpoint_steps():
         return None
@@ -70,7 +70,7 @@ class Inputs:
         return with_models(self.config, self.models)
 
     def fit_to_model(self, terminal: Terminal) -> ChatFormat:
-        """Checks the tasks against the flows and the chat format, and drops those that the settings say to drop."""
+        """Check the tasks against the flows and the chat format, drop overlong ones if asked, and return the format."""
         config, split, sources = self.loadable, self.split, by_source(self.config)
         unshown_tasks = [task for task in split.train if not is_demonstration(task)]
         if config.imitates and (

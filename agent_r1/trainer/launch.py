@@ -141,7 +141,10 @@ def _run(
 
 
 def _warm_start(config: Config, terminal: Terminal) -> Path:
-    """It is shared with other runs, which have their own copies of it, and is trained anew once its inputs change."""
+    """Train the SFT warm start, or reuse it if its inputs are unchanged, and return its run folder.
+
+    Other runs share it, and keep their own copies of its weights.
+    """
     warm = warm_start_config(config)
     home, steps = RunFolder(run_directory(warm)), warm.trainer.total_training_steps
     if stored := stored_manifest(warm, home):
@@ -191,7 +194,7 @@ def _check_other_models(config: Config, chat: ChatFormat) -> None:
 
 
 def _place_order(order: TaskOrder, config: Config, home: RunFolder, step: int) -> int:
-    """Bring the order to where the checkpoint left it, and return the number of iterations in the whole run."""
+    """Move the task order to where the checkpoint left it, and return the run's total number of iterations."""
     # Where fresh groups replace others, an epoch has no fixed number of iterations.
     nominal = order.steps_until(config.trainer.total_epochs)
     if progress := home.progress(step):
@@ -237,7 +240,7 @@ def _begin_training(inputs: Inputs, manifest: Manifest, changes: Changes, step: 
 
 
 def _show_finished(inputs: Inputs, code: UserCode, step: int, terminal: Terminal, stack: ExitStack) -> None:
-    """It loads no model, and prunes only what the run itself was about to."""
+    """Report on a run that has all its steps. It loads no model, and prunes only what the run was about to."""
     config, home, stored = inputs.config, inputs.home, inputs.stored
     assert stored is not None
     changes = inputs.changes(manifest := inputs.manifest(code))
@@ -256,7 +259,7 @@ def _show_finished(inputs: Inputs, code: UserCode, step: int, terminal: Terminal
 
 
 def _record_state_of_objects(home: RunFolder, code: UserCode) -> None:
-    """What the run itself has done to them is no change, should this process resume it."""
+    """Record the user's objects' final state in the manifest, so that a resume does not count it as a change."""
     with suppress(OSError):
         if (states := code.object_fingerprints()) and (manifest := home.manifest()) and manifest.code:
             manifest.code |= {name: list(dict.fromkeys([*manifest.code[name], own])) for name, own in states.items()}

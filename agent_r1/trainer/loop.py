@@ -24,7 +24,7 @@ class Trainer:
     def __init__(self, run: Run) -> None:
         self.run, self.settings = run, run.config.trainer
         self.step = run.first_step
-        """The number of iterations that the weights have behind them."""
+        """The number of completed iterations."""
         self.scheduler = scheduler_of(run)
         self.source = batch_source_of(run, self.scheduler)
         self.validator = Validator(run, self.scheduler)

@@ -1,4 +1,4 @@
-"""python -m agent_r1.trainer.main_agent_ppo recipe=<task> algorithm=<name> [Hydra overrides]"""
+"""The training command: python -m agent_r1.trainer.main_agent_ppo recipe=<task> algorithm=<name> [Hydra overrides]"""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""Numbers that describe a batch of episodes. A failed one counts as not correct, and enters no other mean."""
+"""Metrics of a batch of episodes. A failed episode counts as not correct, and enters no other mean."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from agent_r1.trajectory import Episode
 
 
 def sampled_entropy(episodes: Sequence[Episode]) -> float:
-    """Nats per token, estimated by the sampled tokens' mean surprisal: it covers rows that the learner skips."""
+    """Entropy in nats per token, as the sampled tokens' mean surprisal. It also covers rows that the learner skips."""
     steps = (step for episode in episodes for step in episode.steps)
     logprobs = [
         value for step in steps for value in compress(step.logprobs, step.response_mask or [1] * len(step.logprobs))
@@ -51,13 +51,13 @@ def rollout_metrics(episodes: Sequence[Episode], config: Config | None = None) -
 
 
 def _accuracy(name: str, episodes: Sequence[Episode]) -> dict[str, float]:
-    """Nothing where no episode has a verdict."""
+    """The share of correct episodes as the metric `name`, or no metric if none has a verdict."""
     verdicts = [episode.is_correct for episode in episodes if episode.is_correct is not None]
     return {name: fmean(verdicts)} if verdicts else {}
 
 
 def _mean(values: Iterable[float]) -> float:
-    """Over the policy's steps, of which there are none if only other endpoints spoke."""
+    """The mean, or 0 of no values: the policy has no steps if only other endpoints replied."""
     return fmean(list(values) or [0.0])
 
 

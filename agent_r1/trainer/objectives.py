@@ -25,7 +25,7 @@ class ActorObjective:
     totals: Denominators
     correction: RolloutCorrectionConfig
     computed_tokens: int = 0
-    """In the rows that have a loss."""
+    """The number of target tokens in the rows that have a loss."""
 
     def has_loss(self, row: TrainingSample) -> bool:
         regularized = self.entropy_coeff != 0 or (self.config.use_kl_loss and self.config.kl_loss_coef != 0)

@@ -104,7 +104,7 @@ def _check_mini_batches(config: Config, notify: Notify) -> None:
 
 
 def fitting_tasks(tasks: list[Task], chat: ChatFormat, config: Config, notify: Notify) -> list[Task]:
-    """The tasks whose prompts are within the limit. One that is not is an error, unless the config says to drop it."""
+    """The tasks whose prompts are within the length limit. A longer one is an error, unless the config drops it."""
     return [
         task
         for name, own in by_source(config).items()

@@ -1,4 +1,4 @@
-"""Whether a command may go on with a run whose manifest it differs from, and what the run then keeps."""
+"""Checks on resuming a run whose settings, code or data have changed, and which checkpoints it then keeps."""
 
 from agent_r1.algorithms.advantages import ESTIMATORS
 from agent_r1.config.schema import Config, TrainerConfig
@@ -17,7 +17,10 @@ def require_fit(stored: Manifest, config: Config, home: RunFolder) -> None:
 
 
 def require_same_start(changes: Changes, config: Config, home: RunFolder) -> None:
-    """A checkpoint holds only what was trained, and the reference policy is the start itself."""
+    """Refuse to resume if the starting weights have changed and the run still needs them.
+
+    A checkpoint holds only what was trained, and the reference policy is the starting model itself.
+    """
     has_critic = ESTIMATORS.get(config.algorithm.adv_estimator).critic is not None
     needs_start = config.actor_rollout_ref.model.lora_rank or config.needs_reference or has_critic
     if needs_start and (other := [key for key in changes.weights if key != TEACHER]):
@@ -43,7 +46,7 @@ def require_consent(changes: Changes, config: Config, home: RunFolder, is_finish
 def accept(
     home: RunFolder, stored: Manifest, now: Manifest, changes: Changes, keeping: TrainerConfig, say: Notify
 ) -> Manifest:
-    """Go on from the newest checkpoint under these changes, and return the manifest that the run then has."""
+    """Accept the changes, and return the manifest with which the run resumes from its newest checkpoint."""
     step = home.checkpoint_steps()[-1]
     if changes.may_change_rewards:
         forget_scales(home, step)
@@ -55,7 +58,7 @@ def accept(
 def _protected_checkpoints(
     home: RunFolder, keeping: TrainerConfig, changes: Changes, now: Manifest, say: Notify
 ) -> list[int]:
-    """Those that the run kept under its earlier settings, and would prune under these."""
+    """The steps of the checkpoints to exempt from pruning, such as those that only the earlier settings would keep."""
     earlier, steps = keeping_of(home), home.checkpoint_steps()
     kept, before, after = {*now.kept}, earlier.max_actor_ckpt_to_keep or -1, keeping.max_actor_ckpt_to_keep or -1
     if after > 0 and not 0 < before <= after:
@@ -70,7 +73,7 @@ def _protected_checkpoints(
 
 
 def keeping_of(home: RunFolder) -> TrainerConfig:
-    """The settings for pruning that the run last trained with."""
+    """The checkpoint retention settings that the run last trained with."""
     settings = home.settings()
     keep, best = settings["trainer.max_actor_ckpt_to_keep"], settings.get("trainer.best_metric")
     return TrainerConfig(max_actor_ckpt_to_keep=keep, best_metric=best)

@@ -25,7 +25,7 @@ class Run:
     order: TaskOrder
     val_tasks: list[Task]
     first_step: int
-    """The number of iterations that the weights had behind them when the run was opened."""
+    """The number of iterations that were complete when the run was opened."""
     total_steps: int
     trained: set[str]
     """The keys of the tasks that the weights have been trained on. It grows with each iteration."""

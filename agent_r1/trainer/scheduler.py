@@ -1,4 +1,4 @@
-"""Rollout schedulers: how rollouts and updates share the time, one after the other or side by side."""
+"""Rollout schedulers: whether rollouts and updates take turns or overlap."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ class TooManyFailures(RunError):
 
 
 class SynchronousScheduler:
-    """Rollouts end before the update begins."""
+    """A scheduler whose rollouts end before the update begins."""
 
     def __init__(self, run: Run, sampler: Sampler | None = None) -> None:
         self._run = run
@@ -37,12 +37,12 @@ class SynchronousScheduler:
 
     @property
     def pending(self) -> list[Task]:
-        """The tasks that have left the order, and that no iteration has had."""
+        """The tasks that were taken from the task order, and not yet given to an iteration."""
         return []
 
     @contextmanager
     def synced(self, version: int) -> Iterator[None]:
-        """Give the sampler the weights that have `version` iterations behind them."""
+        """Keep the sampler ready, with the weights after `version` iterations, for the length of the block."""
         self._run.backend.sync.push(version)
         try:
             yield
@@ -60,7 +60,7 @@ class SynchronousScheduler:
         return self._collector(self._runner, step, "validating")
 
     def alongside(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Do the learners' work, during which any episodes that are under way go on."""
+        """Run the learners' work, while any episodes in flight continue."""
         return work(*arguments)
 
     def close(self) -> None:
@@ -113,9 +113,9 @@ class SynchronousScheduler:
 
 
 class AsynchronousScheduler(SynchronousScheduler):
-    """The coming batches are rolled out while this one trains.
+    """A scheduler that rolls out the coming batches while the current one trains.
 
-    The event loop never stands still for the learners, or episodes would run into their time-outs.
+    The event loop keeps running while the learners work, or episodes would time out.
     """
 
     def __init__(self, run: Run) -> None:

@@ -18,7 +18,7 @@ SHARED_WITH_THE_WARM_START = ("profile", "imports", "data.train_files", "data.va
 
 
 def locate_models(config: Config, resumed: RunFolder | None, warm_start: Path | None) -> dict[str, str]:
-    """By setting, where each model is now. A run's name stands for its newest checkpoint."""
+    """The current path of each model, by its setting. A run's folder stands for its newest checkpoint."""
     models = named_models(config) | ({POLICY: str(warm_start)} if warm_start else {})
     for key, name in models.items():
         if copy := resumed and resumed.copy_of(key):
@@ -29,7 +29,7 @@ def locate_models(config: Config, resumed: RunFolder | None, warm_start: Path | 
 
 
 def with_own_copies(models: Mapping[str, str], home: RunFolder, config: Config, notify: Notify) -> dict[str, str]:
-    """The other run may train on and prune a checkpoint that this one needs to resume, or to be exported."""
+    """The model paths, with those in another run replaced by copies in this one, as that run may prune them."""
     trusted = config.actor_rollout_ref.model.trust_remote_code
     return {
         key: str(_own_copy(Path(name), home, key != ADAPTER, trusted, notify)) if run_of(Path(name)) else name
@@ -51,7 +51,7 @@ def _own_copy(policy: Path, home: RunFolder, as_whole_model: bool, trusted: bool
 
 
 def write_whole_model(policy: Path, output: Path, dtype: str | None, trusted: bool, notify: Notify) -> float:
-    """With any adapter merged in, and with the tasks that it has seen. Returns its distance from the policy."""
+    """Export a policy with any adapter merged in, and its list of trained tasks. Returns the export's log-prob gap."""
     from agent_r1.engine.export import export_policy
 
     run = run_of(policy)
@@ -72,7 +72,7 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def with_models(config: Config, models: Mapping[str, str]) -> Config:
-    """The settings to load them with. The run's own keep the names that it was given."""
+    """A copy of the config with the resolved model paths, for loading. The run's own keeps the names as given."""
     config = config.model_copy(deep=True)
     model = config.actor_rollout_ref.model
     model.path, model.lora_adapter_path = models[POLICY], models.get(ADAPTER)

@@ -1,4 +1,4 @@
-"""Turning a signal to stop into a stop at a point where the run can be saved."""
+"""Graceful stopping: a stop signal ends the run at a point where it can be saved."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class StopRequest:
-    """Sampling is dropped at once, since it changes no weights. An update or a save is finished first."""
+    """A pending stop signal. It cancels sampling at once, but lets an update or a save finish."""
 
     def __init__(self) -> None:
         self._signal: int | None = None

@@ -1,4 +1,4 @@
-"""Several runs from one command, and a table of how they ended."""
+"""Sweeps: several runs from one command, and a table of their results."""
 
 import math
 import re
@@ -21,7 +21,7 @@ Varied = tuple[str, ...]
 
 
 def sweep_configs(overrides: Sequence[str], conf: str | None) -> dict[Varied, Config]:
-    """By the overrides that set it apart. All are read first, so that a typo in the last shows at once."""
+    """Each run's config, by the overrides that set it apart. All load first, so a typo in the last shows at once."""
     choices, configs = [choices_in(text) for text in overrides], {}
     if math.prod(map(len, choices)) > MAX_RUNS:
         raise ConfigError(f"This sweep has over {MAX_RUNS} runs. Split it.")

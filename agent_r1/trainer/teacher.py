@@ -1,4 +1,4 @@
-"""A model that scores each of the policy's tokens."""
+"""The teacher for on-policy distillation: a model that scores each of the policy's tokens."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -50,7 +50,7 @@ class Teacher:
         return found
 
     def _translated(self, row: TrainingSample) -> tuple[TrainingSample, np.ndarray]:
-        """The row in the teacher's ids, and for each of its targets the policy's target that it spells."""
+        """The row in the teacher's ids, and for each of its targets the index of the policy's target that it spells."""
         ids = self._ids[row.tokens]
         if ids.min() >= 0:
             return TrainingSample(ids, row.targets, {}), np.arange(len(row.targets))
@@ -67,7 +67,10 @@ class Teacher:
 def with_stops_merged(
     model: Learner, rows: Sequence[TrainingSample], stops: Collection[int], known: Sequence[np.ndarray] | None = None
 ) -> list[np.ndarray]:
-    """The rows' log-probs, with that of any stop token at each stop. `known` spares scoring the rows themselves."""
+    """The rows' log-probs, with the probabilities of all stop tokens summed at each stop.
+
+    `known` gives the rows' own log-probs, which are then not computed again.
+    """
     others, places = [], []
     for number, row in enumerate(rows):
         for index in np.flatnonzero(np.isin(row.tokens[row.targets], list(stops))):
@@ -95,7 +98,7 @@ def check_teacher(path: str, chat: ChatFormat, config: Config) -> None:
 
 
 def _chat_format(path: str, config: Config) -> ChatFormat:
-    """With the teacher's own template, which says how it ends a turn."""
+    """The teacher's chat format, from its own template, which says how it ends a turn."""
     own = Config().model_copy(deep=True)
     own.actor_rollout_ref.model.trust_remote_code = trust = config.actor_rollout_ref.model.trust_remote_code
     load_model_config(path, KEY, trust)
@@ -107,7 +110,7 @@ def _chat_format(path: str, config: Config) -> ChatFormat:
 
 @contextmanager
 def opened_teacher(path: str | None, chat: ChatFormat, config: Config, notify: Notify) -> Iterator[Teacher | None]:
-    """It runs in this process, whichever back end trains."""
+    """Load the teacher, if there is one, in this process, whichever back end trains."""
     if path is None:
         yield None
         return

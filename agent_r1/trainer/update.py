@@ -1,4 +1,4 @@
-"""One iteration's learning: mini-batches and epochs over a batch of episodes."""
+"""One iteration's update: epochs of mini-batches over a batch of episodes."""
 
 import math
 import random
@@ -50,7 +50,7 @@ class Updater:
         is_steered = (self._actor.entropy_coeff and self._actor.entropy_target) or teacher is not None
         self._must_rescore = bool(is_steered and config.trainer.max_staleness)
         self.is_half_done = False
-        """Some of an iteration's steps may have been taken, and not all."""
+        """Whether the weights may be part-way through an iteration's optimizer steps."""
 
     def compute_advantages(self, episodes: Sequence[Episode], step: int, is_sampled: bool = True) -> TrainingBatch:
         items = training_steps(episodes)
@@ -89,7 +89,7 @@ class Updater:
         return result
 
     def _mini_batches(self, items: list[TrainingStep], step: int) -> list[list[TrainingStep]]:
-        """Whole tasks, or as in Agent-R1 single steps, of which longer episodes fill more mini-batches."""
+        """Every epoch's mini-batches, of whole tasks or, as in Agent-R1, of steps, so that long episodes fill more."""
         by_task = defaultdict(list)
         for item in items:
             by_task[item.task_id].append(item)

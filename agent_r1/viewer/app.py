@@ -91,7 +91,10 @@ def _overview(run: Run) -> Json:
 
 
 def _from_settings(run: Run) -> Json:
-    """Runs with the same `setup` differ only in their seeds. A damaged config.yaml is named under Settings."""
+    """The overview's fields that come from config.yaml. Runs with the same `setup` differ only in their seeds.
+
+    A damaged file gives none, and is named under Settings.
+    """
     try:
         settings = run.settings()
     except AgentR1Error:
@@ -132,7 +135,7 @@ def _whole(name: str) -> int:
 
 
 class _BrowserJson(DefaultJSONProvider):
-    """Browsers refuse NaN and Infinity in JSON, so those go as null."""
+    """A JSON provider that sends NaN and Infinity as null, since browsers refuse them."""
 
     sort_keys = False
 

@@ -1,4 +1,4 @@
-"""The same tasks in two validations."""
+"""Comparing two validations, task by task."""
 
 import math
 from collections import Counter, defaultdict
@@ -28,7 +28,7 @@ class Validation:
 
 
 def _summary(attempts: list[Row]) -> Row:
-    """In `attempts`, one that failed is None."""
+    """A task's first attempt, with the accuracy, mean reward and verdicts of all. A failed one's verdict is None."""
     marks = [(NO_VERDICT if row["correct"] is None else row["correct"]) if row["steps"] else None for row in attempts]
     rewards = [row["reward"] for row in attempts if row["steps"]]
     return attempts[0] | {
@@ -39,7 +39,7 @@ def _summary(attempts: list[Row]) -> Row:
 
 
 def compare(before: Validation, after: Validation, change: str, task: str, page: int) -> dict[str, Any]:
-    """Those that changed come first."""
+    """A page of the tasks that both validations have, with how each changed. Those that changed come first."""
     old, new = before.tasks(), after.tasks()
     # Keys of format version 1 have another length, and none of them equals a later one.
     lengths = {len(row["key"] or "") for side in (old, new) for row in side.values()}
@@ -57,7 +57,7 @@ def compare(before: Validation, after: Validation, change: str, task: str, page:
 
 
 def _by_content(old: dict[str, Row], new: dict[str, Row]) -> Iterator[tuple[Row, Row]]:
-    """An id is only a file's name and a row's place. It decides among tasks that are alike."""
+    """Pair tasks by their keys. An id is only a file's name and a row's place, so it only decides among equal keys."""
     unmoved = {task for task in old.keys() & new.keys() if old[task]["key"] == new[task]["key"]}
     moved: dict[str, list[Row]] = defaultdict(list)
     for row in reversed(new.values()):

@@ -24,10 +24,10 @@ class Failure:
     task: str
     key: str | None
     split: str | None
-    """The first release did not record it."""
+    """The split, "train" or "val", or None where the line does not say."""
     error: str
     offset: int
-    """Of its line, which also holds the traceback and the reply."""
+    """The file offset of its line, which also holds the traceback and the reply."""
 
 
 class FailureLog:
@@ -78,7 +78,7 @@ class FailureLog:
         return {each.iteration for own in list(self._by_iteration.values()) for each in own if each.split == split}
 
     def among(self, split: str, iteration: int, tasks: Collection[str]) -> list[Failure]:
-        """One whose split is unknown belongs where its task's other episodes are."""
+        """The failures of this split and iteration. One whose split is unknown counts if its task is among `tasks`."""
         own = self._by_iteration.get(iteration, [])
         return [each for each in own if each.split == split or (each.split is None and each.task in tasks)]
 
@@ -92,7 +92,7 @@ class FailureLog:
         return {name: stored.get(name) for name in ("error", "traceback", "reply")}
 
     def by_cause(self) -> dict[str, Any]:
-        """The latest causes first, each with its latest episodes, and the details of the very latest."""
+        """The failures grouped by cause, the latest first. Each has its latest episodes, and the last one's details."""
         if self._damage:
             raise RunError(self._damage)
         causes = list(self._by_cause.values())

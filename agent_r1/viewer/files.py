@@ -89,7 +89,7 @@ class RunFiles:
 
 
 def read_rows(file: pq.ParquetFile, rows: list[int], columns: list[str]) -> dict[int, pa.Table]:
-    """A table of one row for each number. Only the row groups that hold them are read."""
+    """Read these rows by number, each as a table of one row. Only the row groups that hold them are read."""
     found: dict[int, pa.Table] = {}
     start = 0
     for group in range(file.num_row_groups):

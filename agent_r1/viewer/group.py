@@ -17,13 +17,13 @@ from agent_r1.viewer.spelling import CheckpointSpeller
 from agent_r1.viewer.trajectories import Row
 
 MAX_EPISODES = 16
-"""Shown at once. A larger group is shown by the part that holds the chosen episode."""
+"""The most episodes shown at once. A larger group is shown by the part that holds the chosen episode."""
 SHOWN_AS_STORED = ("reward", "value", "advantage", "anchor", "response_ids", "response_mask", "logprobs")
 COLUMNS = [*SHOWN_AS_STORED, "prompt_ids", "prompt_text", "response_text"]
 OPTIONAL_COLUMNS = ("response_tokens", "ground_truth", "calls", "results", "reasoning")
 
 Speller = Callable[[list[int], str], list[str] | None]
-"""From a reply's ids and text, the text of each token, if it can be known."""
+"""A function from a reply's ids and text to the text of each token, or None if that cannot be known."""
 
 
 def read_group(run: Run, split: str, iteration: int, task: str, chosen_row: int) -> Row:
@@ -45,7 +45,7 @@ def read_group(run: Run, split: str, iteration: int, task: str, chosen_row: int)
 
 
 def _fill_in(trajectories: list[Row], run: Run, name: str) -> str | None:
-    """Gives each its steps, or its failure. Returns the ground truth."""
+    """Add to each trajectory its steps, or its failure, and return the task's ground truth."""
     spans = [range(each["row"], each["row"] + each["steps"]) for each in trajectories]
     rows, spell = {}, CheckpointSpeller(run.files)
     if numbers := [row for span in spans for row in span]:
@@ -85,7 +85,7 @@ def _steps(rows: list[pa.Table], spell: Speller) -> Iterator[Row]:
 
 
 def _calls(row: Row, reply: str) -> list[Row]:
-    """A file without the column is from a run that used Hermes."""
+    """A step's tool calls. Without the column `calls`, they are parsed from the reply in Hermes format."""
     if row.get("calls") is None:
         return describe_calls(read_reply(reply))
     return [{name: text for name, text in call.items() if text is not None} for call in row["calls"]]

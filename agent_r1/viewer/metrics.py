@@ -19,7 +19,7 @@ from agent_r1.viewer.files import RunFiles
 
 NAME = "metrics.jsonl"
 MAX_POINTS = 1000
-"""Per curve. A longer one is drawn as the means of equal stretches."""
+"""The most points of a curve. A longer one is drawn as the means of equal stretches."""
 
 Columns = dict[str, np.ndarray]
 """For each numeric metric, its value on each line, or NaN."""

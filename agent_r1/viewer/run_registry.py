@@ -21,10 +21,10 @@ from agent_r1.viewer.trajectories import TrajectoryIndex
 
 MAX_RUNS = 100
 SEARCH_DEPTH = 3
-"""That of runs/<project>/<experiment>/<run>."""
+"""How many folders deep to look for runs: enough for runs/<project>/<experiment>/<run>."""
 WATCHED = ("run.json", "report.json", STATUS_FILE, "metrics.jsonl", "errors.jsonl", "config.yaml", "rollouts")
 SILENT_SECONDS = 3600
-"""After this long without a write, a run on another machine is no longer taken to be running."""
+"""The time without a write after which a run on another machine is no longer taken to be running."""
 
 
 class Run:

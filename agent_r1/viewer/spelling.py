@@ -13,7 +13,7 @@ TOKENIZERS = "checkpoints/step_*/huggingface/tokenizer.json"
 
 
 class CheckpointSpeller:
-    """For one request: checkpoints come and go while a run trains."""
+    """Gives a reply's token texts from a checkpoint's tokenizer. Make one per request, as checkpoints come and go."""
 
     def __init__(self, files: RunFiles) -> None:
         # An evaluation has no checkpoint of its own, and was made with one of the run that holds it.

@@ -28,7 +28,10 @@ SUMMARY = pa.schema(
     | {"correct": pa.bool_(), "signal": pa.bool_(), "by_policy": pa.bool_(), "reward": pa.float64()}
     | {"iteration": pa.int32(), "row": pa.int64(), "steps": pa.int32()}
 )
-"""`row` is that of the first step in the file. A failed episode has no steps, and ~row is its line's offset."""
+"""The schema of a trajectory's summary. `row` is that of its first step in the rollout file.
+
+A failed episode has no steps, and ~row is the offset of its line in errors.jsonl.
+"""
 ORDERS = {
     "highest": [("reward", "descending")],
     "lowest": [("reward", "ascending")],
@@ -43,7 +46,7 @@ class Query:
     split: str
     iterations: list[int]
     task: str
-    """A whole id or, where no task has that id, a part of one."""
+    """The task to filter by: a whole id or, where no task has that id, a part of one."""
     role: str
     ending: str
     signal: str
@@ -54,7 +57,7 @@ class Query:
 
 
 class TrajectoryIndex:
-    """Keeps a row per trajectory of each file that was asked for. Texts stay on disk."""
+    """A searchable index of a run's trajectories, with a row for each in the files asked for. Texts stay on disk."""
 
     def __init__(self, files: RunFiles) -> None:
         self._files = files
@@ -62,7 +65,7 @@ class TrajectoryIndex:
         self._summaries: dict[str, tuple[object, pa.Table]] = {}
 
     def iterations(self) -> dict[str, list[int]]:
-        """An iteration at which a run gave up has only its failures."""
+        """The iterations of each split that have rollouts or failures. One at which a run gave up has only failures."""
         stored, failures = self._files.iterations(), self.failures.catch_up()
         return {split: sorted({*stored[split], *failures.iterations(split)}) for split in SPLITS}
 
@@ -93,7 +96,7 @@ class TrajectoryIndex:
         return {"rows": rows, **pages, **choices}
 
     def add_previews(self, split: str, rows: list[Row]) -> None:
-        """The start of each trajectory's last reply, or of the error."""
+        """Set each row's `reply` to the start of its trajectory's last reply, or of its error."""
         for row in rows:
             if not row["steps"]:
                 row["reply"] = str(self.failure(row)["error"])[:PREVIEW_CHARACTERS]

@@ -7,7 +7,7 @@ from agent_r1 import Message
 from agent_r1.chat import hermes
 
 COMPACT = "compact"
-"""The style of transcript.py."""
+"""The name of the prompt style that transcript.py implements."""
 GOAL_MARK = "Your task is to:"
 BANNER = "-= Welcome to TextWorld, ALFRED! =-"
 SYSTEM = "You carry out a household task in a text game, one command at a time."
@@ -18,7 +18,7 @@ REQUESTS = {
 
 
 def split_opening(text: str) -> tuple[str, str]:
-    """A game's first text as the view of the room, and the goal."""
+    """Split a game's first text into the view of the room and the goal."""
     view, mark, goal = text.partition(GOAL_MARK)
     if not mark:
         raise ValueError(f"The game does not open with '{GOAL_MARK}', as ALFWorld's do, but with {text!r:.200}.")
@@ -34,7 +34,7 @@ def step_prompt(
     commands: Sequence[str],
     write_call: hermes.WriteCall = hermes.write_call,
 ) -> list[Message]:
-    """What changes least comes first, so that the steps of an episode share a long prefix."""
+    """The prompt of one step. What changes least comes first, so that an episode's steps share a long prefix."""
     numbered = "\n".join(f"{number}. {command}" for number, command in enumerate(history, 1))
     parts = [
         f"{GOAL_MARK} {goal}",
@@ -48,6 +48,6 @@ def step_prompt(
 
 
 def read_step_prompt(text: str) -> tuple[str, str]:
-    """The observation and the goal."""
+    """Read the observation and the goal back from a step's prompt."""
     (found,) = re.findall(rf"(?s){GOAL_MARK} (.*?)\n.*\nObservation: (.*)\n\nAdmissible commands: ", text)
     return found[1], found[0]

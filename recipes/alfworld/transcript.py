@@ -11,7 +11,7 @@ CONFIRMATION = re.compile(r"You (pick up|put|move|close|clean|heat|cool|turn on)
 
 
 def opening(view: str, goal: str) -> str:
-    """Names only the last place of each kind."""
+    """The transcript's first message: the room's places and the task. Only the last place of each kind is named."""
     places = " ".join(f"{kind} {count}" for kind, count in count_kinds(view).items())
     return f"Room: {places}\nTask: {goal}"
 
@@ -33,7 +33,7 @@ def things_in(text: str) -> list[str]:
 
 
 def shorten(answer: str) -> str:
-    """An answer of an unknown form stays as it is."""
+    """The game's answer in a few words, such as "ok" or "see apple 1". One of an unknown form stays as it is."""
     answer = answer.strip()
     if listing := re.search(r"(?:On the \w+ \d+|In it), you see (.*)", answer):
         return " ".join([SEE, *things]) if (things := things_in(listing[1])) else EMPTY

@@ -31,7 +31,7 @@ class NotAnExpression(ValueError):
 
 
 def evaluate(text: str) -> tuple[Fraction | None, list[int]]:
-    """The value, which is None after a division by zero, and the numbers in the order of their use."""
+    """An expression's value, which is None after a division by zero, and its numbers in the order of their use."""
     if len(text) > MAX_CHARACTERS:
         raise NotAnExpression(f"longer than {MAX_CHARACTERS} characters")
     for pattern, plain in SPELLINGS:

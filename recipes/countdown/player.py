@@ -1,4 +1,4 @@
-"""The scripted player of `algorithm=sft`. It finds a solution by trying moves."""
+"""The scripted policy of `algorithm=sft`. It finds a solution by trying moves."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def _solve(target: int, numbers: Sequence[int], tried: set[tuple[int, ...]]) -> 
 
 
 def _expression(numbers: Sequence[int], plan: Plan) -> str:
-    """With brackets only where they are needed."""
+    """A plan's moves as one expression, with brackets only where they are needed."""
     terms = [(str(number), str(number), "") for number in numbers]
 
     def take(value: str, bracketed: str) -> str:

@@ -55,7 +55,7 @@ def choose_candidate(puzzle: Puzzle, candidates: Sequence[str], style: str) -> l
 
 
 def calculator_line(candidate: str) -> str:
-    """The value comes first, so that a judge who writes the target has only to copy what followed it."""
+    """A candidate as `value=expression`. The value comes first, so that the judge has only to copy what follows it."""
     try:
         value, _ = evaluate(candidate)
     except NotAnExpression:

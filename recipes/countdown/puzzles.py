@@ -12,7 +12,7 @@ NUMBERS = range(1, 100)
 TARGETS = range(10, 101)
 MAX_NUMBERS = 12
 WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,15}([.,]00?|([.,][0-9]{1,15})?[eE]\+?0?[0-9])?")
-"""36.0, 36,00 and 3.6E+01 are how spreadsheets write 36. 1.000 and 1,000 could be one or a thousand."""
+"""A whole number, also as spreadsheets write it: 36.0, 36,00 or 3.6E+01. 1.000 and 1,000 are ambiguous, and fail."""
 COMMA_IN_A_NUMBER = re.compile(r"[0-9],(0|[0-9]{3})(?![0-9])")
 
 
@@ -39,7 +39,7 @@ class Puzzle:
 
     @property
     def key(self) -> tuple[int, ...]:
-        """Equal for puzzles that differ only in the order of their numbers."""
+        """The puzzle's identity, which is equal for puzzles that differ only in the order of their numbers."""
         return (self.target, *sorted(self.numbers))
 
 
@@ -73,7 +73,7 @@ def moves(numbers: Sequence[int]) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 
 def generate(size: int, seed: int = 0) -> Iterator[Puzzle]:
-    """Different puzzles without end. Each target is where random moves led, so each puzzle has a solution."""
+    """An endless stream of distinct puzzles. Each target is where random moves led, so each puzzle has a solution."""
     rng = random.Random(seed)
     seen = set()
     while True:

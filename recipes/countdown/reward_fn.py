@@ -29,7 +29,10 @@ def compute_score(
 
 
 def read_equation(text: str) -> tuple[Fraction | None, list[int]]:
-    """An expression, perhaps with its result or further steps: `9 = (1+2)*3 = 3*3`. A false one leaves it no value."""
+    """Evaluate an expression that may come with its result or further steps, as in `9 = (1+2)*3 = 3*3`.
+
+    Returns its value, which is None if the sides differ, and its numbers.
+    """
     if len(text := text.strip()) > MAX_CHARACTERS:
         raise NotAnExpression(f"longer than {MAX_CHARACTERS} characters")
     sides = WRAPPING.sub("", without_latex(text)).split("=")

@@ -1,4 +1,4 @@
-"""Several solvers answer at once, and a judge picks one answer. One model plays, and learns, both roles."""
+"""A flow in which several solvers answer at once and a judge picks one answer. One model learns both roles."""
 
 import asyncio
 from statistics import fmean
@@ -17,7 +17,10 @@ LONGEST_CANDIDATE = 80
 async def solver_judge(
     task: Task, config: AgentConfig, solvers: int = 2, judges: int = 1, calculator: bool = False
 ) -> Episode:
-    """`judges` is the number of the judge's attempts in training. Several are compared only on the same candidates."""
+    """Have the solvers answer a puzzle, and the judge pick among their answers.
+
+    `judges` is the number of the judge's attempts in training. Several are compared only on the same candidates.
+    """
     if min(solvers, judges) < 1:
         raise ValueError("flow_args.solvers and flow_args.judges must be 1 or more.")
     puzzle = Puzzle.from_row(task.metadata)
@@ -49,7 +52,7 @@ async def solver_judge(
 
 
 def _answer(reply: str, style: str) -> str:
-    """On one line, so that a solver cannot write lines of the judge's list."""
+    """A reply's answer, or "" if it has none. It is one line, so that a solver cannot forge the judge's list."""
     answer = " ".join((marked_answer(reply) or (reply if style == "short" else "")).split())
     return answer if len(answer) <= LONGEST_CANDIDATE else ""
 

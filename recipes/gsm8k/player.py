@@ -1,4 +1,4 @@
-"""The scripted player of the warm start. It follows a training problem's published solution."""
+"""The scripted policy of the warm start. It follows a training problem's published solution."""
 
 import re
 from collections.abc import Callable, Mapping

@@ -11,14 +11,14 @@ from agent_r1.flow.answers import NUMBER, final_number
 __all__ = ["NUMBER", "compute_score", "final_number", "in_digits"]
 
 SCIENTIFIC = re.compile(r"-?[0-9](\.[0-9]+)?[eE](-[0-9]{1,2}|\+?(0?[0-9]|10))")
-"""From 1.23457E+11 on, a spreadsheet may have dropped digits."""
+"""A number in scientific notation, up to E+10. From 1.23457E+11 on, a spreadsheet may have dropped digits."""
 SCALE_WORD = re.compile(r" (thousand|million|billion)\b")
 STRICT = re.compile(r"#### (-?[0-9.,]+)")
 STRICT_CHARACTERS = 300
 
 
 def in_digits(value: Any) -> str:
-    """Spreadsheets write 7 as 7E+00, and Python 0.00001 as 1e-05."""
+    """The value as text without scientific notation. Spreadsheets write 7 as 7E+00, and Python 0.00001 as 1e-05."""
     text = str(value)
     return f"{Decimal(text):f}" if isinstance(value, float) or SCIENTIFIC.fullmatch(text) else text
 
@@ -30,7 +30,10 @@ def compute_score(
     extra_info: Mapping[str, Any] | None = None,
     method: str = "value",
 ) -> float:
-    """`strict` is verl's rule: the digits after the last `#### ` near the end, compared as text."""
+    """1 if the reply's final number equals the label, else 0.
+
+    `method="strict"` is verl's rule: the digits after the last `#### ` near the end, compared as text.
+    """
     if method not in ("value", "strict"):
         raise ValueError(f"custom_reward_function.reward_kwargs.method must be value or strict, not {method!r}.")
     label = final_number(in_digits(ground_truth))

@@ -37,7 +37,10 @@ class HotpotQAAgentFlow(AgentEnvLoop):
         return await super().run(sampling_params, **row)
 
     def make_env(self, **row: Any) -> AgentEnv:
-        """A run calls this once before it loads the model, so that is when missing or mismatched data shows."""
+        """Make the environment with its question's retriever, loading the corpora if need be.
+
+        A run calls this once before it loads the model, so that is when missing or mismatched data shows.
+        """
         for dataset in self._expected:
             self._retriever(dataset)
         own = {"retriever": self._retriever(dataset_of(row.get("data_source"))), "limits": self._limits}

@@ -55,7 +55,7 @@ def validated_on(cross_eval: list[str]) -> list[Dataset]:
 
 
 def dataset_of(data_source: str | None) -> Dataset:
-    """Questions from any other source search HotpotQA's corpus."""
+    """The data set whose corpus a question of this source searches. An unknown source searches HotpotQA's."""
     return DATASETS.get(str(data_source).lower(), HOTPOTQA)
 
 

@@ -1,4 +1,4 @@
-"""The scripted player of the warm start. The label decides when it stops, and never enters a query."""
+"""The scripted policy of the warm start. The label decides when it stops, and never enters a query."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,11 +10,11 @@ from recipes.hotpotqa.reward_fn import normalize
 
 PASSAGE = re.compile(r"^\[(.+?)\] (.*)", re.MULTILINE)
 NAME = re.compile(r"(?<=\s)[A-Z][\w'-]+(?: (?:of |the |de )*[A-Z][\w'-]+)*")
-"""Capitalized words. A text's first word has its capital anyway."""
+"""A run of capitalized words, except at a text's start, where a word has its capital anyway."""
 
 
 def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Message]], str]:
-    """It answers once a passage shows the answer. Until then it looks up names that it has read."""
+    """A scripted policy that searches for names that it has read, and answers once a passage shows the answer."""
     is_compact, label = recipe["prompt_style"] == "compact", str(task.ground_truth)
     searched: set[str] = set()
 
@@ -32,6 +32,6 @@ def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Messag
 
 
 def _names(question: str, passages: list[tuple[str, str]]) -> Iterator[str]:
-    """The question's, then each passage's. Those of several words come first, as single ones are often adjectives."""
+    """The names in the question, then in each passage. Those of several words come first: others may be adjectives."""
     names = [name for text in [question, *(text for _, text in passages)] for name in NAME.findall(text)]
     yield from sorted(names, key=lambda name: " " not in name)

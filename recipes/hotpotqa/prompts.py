@@ -40,6 +40,6 @@ def step_prompt(
 
 
 def compact_turn(question: str, passages: str, is_first: bool) -> str:
-    """The question ends each turn, as a small model answers what it read last."""
+    """One user turn of the compact style. The question ends it, as a small model answers what it read last."""
     found = passages.rstrip() or ("No passages yet." if is_first else "Nothing new.")
     return f"{found}\nQuestion: {question}"

@@ -11,14 +11,17 @@ from agent_r1 import read_reply
 from agent_r1.flow.answers import marked_answer, stated_answer, without_latex
 
 WORD = re.compile(r"\S{1,256}")
-"""Normalized one at a time, as a run of combining marks costs the square of its length."""
+"""A word, cut at 256 characters. Unicode normalization costs the square of the length of a run of combining marks."""
 ARTICLES = re.compile(r"\b(a|an|the)\b")
 NO_PUNCTUATION = str.maketrans("", "", string.punctuation + "‘’“”„«»‐‑–—…。")
 VERDICTS = {"yes", "no", "noanswer"}
 
 
 def normalize(text: str) -> str:
-    """A name such as "The The" would be left empty, and match an empty reply, so it only loses its case."""
+    """The text in lower case, without punctuation and articles.
+
+    A name such as "The The" would be left empty, and match an empty reply, so it only loses its case.
+    """
     text = WORD.sub(lambda word: unicodedata.normalize("NFC", word[0]), text).lower()
     return " ".join(ARTICLES.sub(" ", text.translate(NO_PUNCTUATION)).split() or text.split())
 

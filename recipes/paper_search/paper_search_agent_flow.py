@@ -29,7 +29,7 @@ class PaperSearchAgentFlow(AgentEnvLoop):
         return output
 
     def make_env(self, **row: Any) -> AgentEnv:
-        """A run calls this once before it loads the model, so that is when the services start or are checked."""
+        """Make the environment, after starting or checking the services. A run calls this before it loads the model."""
         connect(self._settings)
         self._env = super().make_env(**row)
         return self._env

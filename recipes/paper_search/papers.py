@@ -28,7 +28,10 @@ class Paper:
 
 
 def find_arxiv_id(value: Any) -> str | None:
-    """Without its version. An id that was saved as a number gets its zeros back: 805.051 is 0805.0510."""
+    """The arXiv id that a value spells, without its version, or None.
+
+    An id that was saved as a number gets its zeros back: 805.051 is 0805.0510.
+    """
     if not (match := ARXIV_ID.fullmatch(str(value).strip().lower())):
         return None
     if match["archive"]:
@@ -45,7 +48,7 @@ def arxiv_id(value: Any, column: str) -> str:
 
 
 def arxiv_ids(value: Any, column: str) -> list[str]:
-    """From a list, or from the text that a table's cell makes of one."""
+    """The distinct arXiv ids in a list, or in the text that a table's cell makes of one."""
     if isinstance(value, str):
         value = re.findall(r"""[^\s,;|\[\]'"]+""", value)
     listed = value if isinstance(value, list) else [] if is_blank(value) else [value]

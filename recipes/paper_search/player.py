@@ -1,4 +1,4 @@
-"""The scripted player of the warm start. It never sees a query's answers, only what the model would be shown."""
+"""The scripted policy of the warm start. It never sees a query's answers, only what the model would be shown."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -21,7 +21,7 @@ PARAMETERS = {"search": "query", "expand": "paper_id"}
 
 
 def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Message]], str]:
-    """It searches for the request's keywords and then for the best paper's, expands that paper, and stops."""
+    """A scripted policy that searches for the request's keywords, then for the best paper's, and expands that paper."""
     listed: list[tuple[str, str]] = []
 
     def plan() -> Iterator[tuple[str, str]]:

@@ -27,14 +27,14 @@ EXAMPLES = [
     ),
     ("Request: Could you list papers on pruning speech models?", "search", {"query": "speech model pruning"}),
 ]
-"""For the short style: a tiny model follows examples, not instructions."""
+"""The few-shot examples of the short style: a tiny model follows examples, not instructions."""
 
 SELECTOR = "Does this paper fully meet the query?\nQuery: {query}\nTitle: {title}\nAbstract: {abstract}"
 FIELDS = ("query", "title", "abstract")
 SELECTOR_FIELD = re.compile(rf"\{{({'|'.join(FIELDS)})\}}")
 SELECTOR_LAYOUT = re.compile(SELECTOR.replace("?", r"\?").format(**{name: f"(?P<{name}>.*)" for name in FIELDS}))
 SELECTOR_CHARACTERS = 4000
-"""For each field."""
+"""The most characters of each field of the selector's input."""
 
 
 def paper_entry(paper: Paper, score: float | None, abstract_words: int) -> str:
@@ -70,7 +70,7 @@ def step_prompt(
 
 
 def selector_input(template: str, query: str, paper: Paper) -> str:
-    """Each field stays on its line, so that the text of one cannot pass for another."""
+    """Fill in the selector's template. Each field stays on its line, so that its text cannot pass for another."""
     fields = {"query": query, "title": paper.title, "abstract": paper.abstract}
     return SELECTOR_FIELD.sub(lambda field: one_line(fields[field[1]])[:SELECTOR_CHARACTERS], template)
 

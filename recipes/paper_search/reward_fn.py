@@ -10,7 +10,7 @@ REPEAT_PENALTY = -0.5
 
 
 def call_reward(new_scores: Iterable[float], cost: float, settings: Settings) -> float:
-    """`new_scores` are those of the papers that the call added to the pool."""
+    """A call's reward: the sum of the best scores among the papers that it added, less its cost. 0 if it added none."""
     best = sorted(new_scores, reverse=True)[: settings.reward_top_k]
     if settings.use_discrete_reward:
         best = [float(score >= settings.score_threshold) for score in best]

@@ -20,7 +20,7 @@ PAPER_KEY, SERPER_KEY = "PAPER_SEARCH_API_KEY", "SERPER_API_KEY"
 SEMANTIC_SCHOLAR = "api.semanticscholar.org"
 SEMANTIC_SCHOLAR_REQUESTS_PER_SECOND = 1.0
 REMOTE_ATTEMPTS = 7
-"""Half a minute of back-off: Semantic Scholar's 429 need not say how long to wait."""
+"""The attempts at a remote paper service: half a minute of back-off, as its 429 need not say how long to wait."""
 
 
 class Connections(NamedTuple):
@@ -37,7 +37,7 @@ class Runtime:
 
 
 def connect(settings: Settings) -> Connections:
-    """Only a run's first call waits."""
+    """Start or check the services that the settings need, and return their clients. Only a run's first call waits."""
     serper = _serper(settings).connect() if settings.search_source == "serper" else None
     papers = _papers(settings).connect()
     return Connections(papers, serper, _selector(settings).connect() if settings.reward == "selector" else None)

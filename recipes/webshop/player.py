@@ -1,4 +1,4 @@
-"""The scripted shopper of the warm start. It is not told the goal, and reads only what the model would be shown."""
+"""The scripted policy of the warm start. It is not told the goal, and reads only what the model would be shown."""
 
 import re
 from collections.abc import Callable, Generator, Mapping
@@ -33,7 +33,7 @@ def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Messag
 
 
 def _shop(instruction: str) -> Generator[str, str, None]:
-    """Buys the first result that offers the options which the instruction names. It is sent each next page."""
+    """Yield the commands that buy the first result with the instruction's options. It is sent each next page."""
     wish = FILLER.sub("", instruction)
     product, *named = NAMED_OPTION.split(wish)
     results = LISTED.findall((yield f"search[{' '.join([product, *named])}]"))[:MOST_OPENED]
@@ -51,7 +51,7 @@ def _shop(instruction: str) -> Generator[str, str, None]:
 
 
 def _mentioned(groups: list[list[str]], wish: str) -> list[str]:
-    """A person's instruction has its options somewhere in the sentence."""
+    """The longest value of each option group that the instruction mentions, as a human one may do anywhere."""
     found = (
         [each for each in group if re.search(rf"(?<!\w){re.escape(each)}(?!\w)", wish.lower())] for group in groups
     )

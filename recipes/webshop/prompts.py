@@ -33,7 +33,7 @@ def step_prompt(
     actions: Sequence[str],
     write_call: hermes.WriteCall = hermes.write_call,
 ) -> list[Message]:
-    """What changes least comes first, so that the steps of an episode share a long prefix."""
+    """The prompt of one step. What changes least comes first, so that an episode's steps share a long prefix."""
     parts = [f"Instruction: {instruction}"]
     for turn in history[-REMEMBERED_TURNS:]:
         earlier = "" if style == "short" else f"Earlier page:\n{turn.page[:REMEMBERED_PAGE_CHARACTERS]}\n"

@@ -13,7 +13,7 @@ def is_success(task_score: float) -> bool:
 def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: Mapping[str, Any] | None = None
 ) -> dict[str, float]:
-    """The environment gives the shop's score as `extra_info["task_score"]`. What a reply claims counts for nothing."""
+    """The success and task score of a purchase, from the shop's `extra_info["task_score"]`. The reply is ignored."""
     if not extra_info or "task_score" not in extra_info:
         raise ValueError("Only the shop can score a WebShop episode. Play it with the flow webshop_agent.")
     task_score = float(extra_info["task_score"])

@@ -32,7 +32,7 @@ class WebShopAgentFlow(AgentEnvLoop):
         )
 
     def make_env(self, **row: Any) -> AgentEnv:
-        """A run calls this once before it loads the model, so that is when the shop starts, or says why it cannot."""
+        """Make the environment, after starting or checking the shop. A run calls this before it loads the model."""
         if not self._service.url:
             _prepare_shop(self._data_dir)
         return super().make_env(env_kwargs={**(row.get("env_kwargs") or {}), "client": self._service.connect()})
@@ -40,7 +40,7 @@ class WebShopAgentFlow(AgentEnvLoop):
 
 @cache
 def _prepare_shop(data_dir: Path) -> None:
-    """Not left to the server: nobody would see why it takes minutes to start."""
+    """Check the shop's data and packages, and build its index here, where the user sees why that takes minutes."""
     require_data("webshop", data_dir, [data_dir / STORE, data_dir / GOALS], RELEASE_MEGABYTES)
     require_packages()
     if not has_index(data_dir):

@@ -16,7 +16,7 @@ from agent_r1.errors import RunError
 
 
 class LocalLearner:
-    """`run(function, *args)` does the tensor work, on whichever thread it chooses."""
+    """Scores and updates one model in this process. `run(function, *args)` picks the thread for tensor work."""
 
     def __init__(self, runner: ModelRunner, optim: OptimConfig, run: Callable[..., Any] = operator.call) -> None:
         self._run = run

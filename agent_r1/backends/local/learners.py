@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 class LocalLearners:
-    """One that never `trains`, as a teacher's or an evaluation's, holds its policy as it does a reference."""
+    """The local back end's policy, reference and critic. Without `trains`, the policy is loaded as a frozen model."""
 
     def __init__(
         self, config: Config, chat: ChatFormat, with_critic: bool, notify: Callable[[str], None], trains: bool = True
@@ -202,7 +202,10 @@ class LocalLearners:
 
 
 def _read_moments(file: Path, runner: ModelRunner) -> dict[str, torch.Tensor]:
-    """An older checkpoint of a multimodal model names them as in its language model alone, or has some for towers."""
+    """Read the optimizer's state under this model's weight names.
+
+    An older checkpoint of a multimodal model uses its language model's names, or also has state for the towers.
+    """
     unused = towers(runner.model)
     stored = {key: tensor for key, tensor in load_file(file).items() if not in_towers(key, unused)}
     moments = {key.rpartition("/")[2] for key in stored}

@@ -24,7 +24,7 @@ from agent_r1.errors import ConfigError
 
 
 class SharedWeights:
-    """A sampler, and its sync, which has only to forget what the old weights computed.
+    """The built-in sampler on the policy's own weights, and its weight sync, which mostly just drops caches.
 
     A sampler that is to run during updates has a copy of the weights, and a thread, of its own.
     """
@@ -74,7 +74,7 @@ class SharedWeights:
 
 
 def _copy_of(model: Any) -> Any:
-    """A model with trained weights of its own. It shares the frozen ones."""
+    """A copy of the model with its own trainable weights, which shares the frozen ones."""
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters() if not weight.requires_grad})
 
 

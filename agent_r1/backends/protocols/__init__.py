@@ -1,1 +1,1 @@
-"""What the loop asks of a model, whichever back end serves it."""
+"""The interfaces that the training loop uses, whichever back end implements them."""

@@ -1,4 +1,4 @@
-"""What a back end is made of."""
+"""The parts of a back end: a sampler, learners, and the weight sync between them."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,13 +8,13 @@ from agent_r1.backends.protocols.sampler import Sampler
 
 
 class WeightSync(Protocol):
-    """Sampling happens between `push` and `release`, and learning outside."""
+    """Keeps the sampler's weights current. Sampling happens between `push` and `release`, and training outside."""
 
     def push(self, version: int | None = None) -> None:
         """Make the sampler ready, with the policy's current weights. The same `version` means the same weights."""
 
     def release(self) -> None:
-        """Sampling is over for now: its memory may go to the learners. Raises if the sampler has failed."""
+        """End sampling for now, so that its memory may go to the learners. Raises if the sampler has failed."""
 
     def take_metrics(self) -> dict[str, float]:
         """Counts of the sampler's work since the last call."""

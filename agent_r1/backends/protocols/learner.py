@@ -23,7 +23,7 @@ class TokenBatch:
     """The targets of some whole rows, end to end. `row_index` says which row each belongs to."""
 
     outputs: dict[str, torch.Tensor]
-    """From the model, with gradient: `logprobs` with `entropy` or an `entropy_estimate`, or `values`."""
+    """The model's outputs, with gradient: `logprobs` with `entropy` or an `entropy_estimate`, or `values`."""
     fields: dict[str, torch.Tensor]
     row_index: torch.Tensor
     row_lengths: torch.Tensor
@@ -40,12 +40,12 @@ class TokenBatch:
 
 
 Loss = Callable[[TokenBatch], tuple[torch.Tensor, dict[str, torch.Tensor]]]
-"""A micro-batch's share of the loss and of each metric: the shares add up to the mini-batch's values."""
+"""A function that gives a micro-batch's share of the loss and of each metric. Shares add up to the mini-batch's."""
 
 
 @dataclass(frozen=True)
 class UpdateResult:
-    """With a gradient norm that is not finite, the weights were left as they were."""
+    """The result of one optimizer step. If `grad_norm` is not finite, the weights were left as they were."""
 
     loss: float
     grad_norm: float

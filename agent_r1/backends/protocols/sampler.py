@@ -11,7 +11,7 @@ FinishReason = Literal["stop", "length"]
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """Temperature 0 is greedy; top_p 1 and top_k -1 (or 0) are off."""
+    """The settings of one sampling request. Temperature 0 is greedy; top_p 1 and top_k -1 (or 0) are off."""
 
     max_tokens: int
     temperature: float = 1.0
@@ -20,13 +20,13 @@ class SamplingParams:
     stop: tuple[str, ...] = ()
     seed: int = 0
     episode: str = ""
-    """Requests of one episode go to one replica, which has their history cached."""
+    """A routing key: one episode's requests go to one replica, which has their history cached."""
 
     def for_flows(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("seed", "episode")}
 
     def __post_init__(self) -> None:
-        """Plain Python numbers only: a float for a count hangs vLLM, and it cannot send numpy's."""
+        """Check the values and make them plain Python: vLLM hangs on a float for a count, and cannot send numpy's."""
         for name in ("max_tokens", "top_k", "seed"):
             object.__setattr__(self, name, whole_number(getattr(self, name), name))
         for name in ("temperature", "top_p"):

@@ -1,4 +1,4 @@
-"""The loop's calls, passed on to the service."""
+"""Tinker's learners and weight sync, which pass the training loop's calls on to the service."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ IF_STATE_IS_GONE = (
 
 
 class Snapshots:
-    """The sampler gets a new client for each version of the weights."""
+    """Tinker's weight sync, which gives the sampler a new client for each version of the weights."""
 
     def __init__(self, service: Service, policy: TinkerLearner, sampler: TinkerSampler) -> None:
         self._service = service

@@ -1,4 +1,4 @@
-"""What can be checked before the service is contacted."""
+"""The Tinker back end's checks before the service is contacted."""
 
 import os
 from collections.abc import Callable
@@ -12,7 +12,7 @@ OLDEST_SDK = "0.43"
 
 
 def check_config(config: Config, notify: Callable[[str], None]) -> None:
-    """Needs neither the SDK nor a key."""
+    """Refuse the settings that Tinker cannot run. It needs neither the SDK nor a key."""
     model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
     if ESTIMATORS.get(config.algorithm.adv_estimator).critic:
         raise ConfigError(

@@ -1,4 +1,4 @@
-"""Any loss on the service's log-probs.
+"""Tinker's learner, which trains any loss on the service's log-probs.
 
 The loss is computed here, from a forward pass. Its derivative by each log-prob goes back as the weights of a
 cross-entropy, whose gradient is then the loss's own. The SDK's `forward_backward_custom` does the same, but it could
@@ -34,7 +34,7 @@ class TinkerLearner:
 
     @cached_property
     def client(self) -> tinker.TrainingClient:
-        """Made on first use, since a resumed run sets its own."""
+        """The training client, made on first use, since a resumed run sets its own."""
         model = self._config.actor_rollout_ref.model
         created = self._service.client.create_lora_training_client(
             model.path, model.lora_rank, seed=self._config.trainer.seed, train_unembed=False
@@ -116,7 +116,7 @@ def target_places(merged: Sequence[MergedRow]) -> list[np.ndarray]:
 
 
 def entropy_estimate(logprobs: torch.Tensor) -> torch.Tensor:
-    """Over tokens drawn from the policy, its mean is the entropy, and its mean gradient the entropy's gradient."""
+    """A per-token entropy estimate whose value and gradient are both unbiased over tokens sampled from the policy."""
     return -logprobs.detach() * (logprobs - logprobs.detach()).exp()
 
 

@@ -24,7 +24,7 @@ class Service:
     client: tinker.ServiceClient
     rest: tinker.RestClient
     timeout: float
-    """The SDK retries by itself, and polls a service that has gone away for ever."""
+    """The seconds to wait for an answer. The SDK itself would poll a service that has gone away for ever."""
 
     def wait(self, doing: str, answer: tinker.APIFuture[T], remedy: str = TO_RESUME) -> T:
         with failures_explained(doing, f"tinker.timeout={self.timeout:g} s", remedy):

@@ -1,4 +1,4 @@
-"""A rank's rows as verl takes them, and its outputs as our losses take them."""
+"""Converting a rank's rows to verl's batch format, and verl's outputs to what our losses take."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ OUR_NAMES = {"log_probs": "logprobs", "entropy": "entropy", "values": "values"}
 
 
 class Batch:
-    """A pass takes one tree, or `micro_batch_size` sequences, or without that as many as its token budget holds."""
+    """One rank's rows as a verl batch.
+
+    A pass takes one tree, or `micro_batch_size` sequences, or without that as many as its token budget holds.
+    """
 
     def __init__(self, rows: Sequence[MergedRow], micro_batch_size: int | None, **metadata: Any) -> None:
         are_trees = isinstance(rows[0], TreeRow)
@@ -41,7 +44,7 @@ class Batch:
         self.metrics: dict[str, float] = defaultdict(float)
 
     def scores(self, output: torch.Tensor) -> dict[int, np.ndarray]:
-        """By step."""
+        """The outputs at each step's targets, by the step's index."""
         return {
             index: values.float().numpy()[step.targets - self._shift]
             for row, values in zip(self._rows, output.unbind(), strict=True)
@@ -49,7 +52,7 @@ class Batch:
         }
 
     def loss_function(self, loss: Loss) -> Any:
-        """What verl calls for each micro-batch. This rank's shares of the loss and its metrics add up in `metrics`."""
+        """Wrap `loss` for verl to call per micro-batch. This rank's shares of loss and metrics add up in `metrics`."""
 
         def micro_batch_loss(model_output: Any, data: Any, dp_group: Any = None) -> tuple[torch.Tensor, dict[str, Any]]:
             outputs = {ours: model_output[name].values() for name, ours in OUR_NAMES.items() if name in model_output}

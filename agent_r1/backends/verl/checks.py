@@ -1,4 +1,4 @@
-"""What can be checked before Ray starts."""
+"""The verl back end's checks before Ray starts."""
 
 import os
 from collections.abc import Callable
@@ -49,7 +49,7 @@ def ray_address(config: Config) -> str | None:
 
 
 def check_config(config: Config, notify: Callable[[str], None]) -> None:
-    """Needs neither verl nor a GPU."""
+    """Refuse the settings that the verl back end cannot run. It needs neither verl nor a GPU."""
     trainer, rollout = config.trainer, config.actor_rollout_ref.rollout
     if not trainer.n_gpus_per_node:
         raise ConfigError("trainer.n_gpus_per_node is the number of ranks on a node, on CPUs too. Set it to 1 or more.")

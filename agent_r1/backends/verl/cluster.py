@@ -24,11 +24,13 @@ from agent_r1.processes.workers.nodes import nodes_offered
 NO_TELEMETRY = vllm.NO_TELEMETRY | {"RAY_USAGE_STATS_ENABLED": "0"}
 LOOPBACK = vllm.LOOPBACK | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 VERLS_DEFAULTS = {"VERL_LOGGING_LEVEL": "WARN", "NCCL_DEBUG": "WARN", "VLLM_DISABLE_COMPILE_CACHE": "1"}
-"""As verl's own launcher sets them."""
+"""The environment variables that verl's own launcher sets."""
 CPU_PLATFORM = {"VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": "agent_r1.backends.verl.cpu_platform"}
 TOKEN = secrets.token_hex(32)
-"""For a Ray of our own, which would otherwise keep one in a home that its workers do not have. One per process, since
-Ray reads it only once."""
+"""The auth token of a Ray that the run starts.
+
+Ray would otherwise keep one in a home that its workers do not have. It is read only once, so a process has one.
+"""
 ENGINE_VENDOR = "agent_r1"
 SOCKET_OFFSET = "VERL_ZMQ_BASE_TRAINER_RANK"
 SECONDS_FOR_OTHER_FAILURES = 3
@@ -36,7 +38,7 @@ DRIVER_OPTIONS = (
     *("runtime_env", "namespace", "job_config", "ignore_reinit_error", "log_to_driver"),
     *("configure_logging", "logging_level", "logging_format", "logging_config"),
 )
-"""Those of `ray.init` that are about the process that calls it. The others describe the node that it starts."""
+"""The options of `ray.init` that concern the calling process. The others describe the node that it starts."""
 
 
 def verl_environment(config: Config) -> dict[str, str]:
@@ -49,7 +51,7 @@ def verl_environment(config: Config) -> dict[str, str]:
 
 @contextmanager
 def connected(config: Config) -> Iterator[None]:
-    """Ray and verl are first imported in here, since both read the environment as they load."""
+    """Start or join Ray for the length of the block. Ray and verl read the environment on import, so they load here."""
     address = ray_address(config)
     shared = verl_environment(config) | ({} if address else LOOPBACK)
     with ExitStack() as stack:
@@ -159,7 +161,7 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 
 def gather(references: Sequence[Any]) -> list[Any]:
-    """The results, or the first failure at once: the other ranks may be waiting for the failed one for ever."""
+    """`ray.get` that raises at the first failure, since the other ranks may wait for the failed one for ever."""
     import ray
 
     pending = list(references)

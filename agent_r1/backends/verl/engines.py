@@ -135,13 +135,13 @@ class PolicyEngine(FSDPEngineWithLMHead):
             self.engine_config = config
 
     def masters(self) -> list[torch.Tensor]:
-        """This rank's shards of the trained weights, if they act as bfloat16."""
+        """This rank's shards of the float32 master weights, or none unless they are trained in full under bfloat16."""
         if self.overrides.model.dtype != "bfloat16" or self.model_config.lora_rank or self.engine_config.forward_only:
             return []
         return [weight.detach().to_local() for weight in self.module.parameters() if weight.requires_grad]
 
     def get_per_tensor_param(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        """vLLM's loaders know the names in a model's files. verl would send those that it has in memory."""
+        """The weights to sync, for vLLM under their names in the model's files. verl would send the in-memory names."""
         if self.model_config.lora_rank or not self.overrides.streams_stored_names:
             return super().get_per_tensor_param(*args, **kwargs)
         return self._as_stored(), None
@@ -152,7 +152,7 @@ class PolicyEngine(FSDPEngineWithLMHead):
             yield from revert_weight_conversion(self.module, {name: whole}).items()
 
     def export(self, folder: str, dtype: str) -> None:
-        """A transformers folder, or a peft one. verl's own would hold neither with LoRA. Every rank must call."""
+        """Save a transformers folder, or with LoRA a peft one, which verl's checkpoint lacks. Every rank must call."""
         has_lora = self.model_config.lora_rank > 0
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
         weights = self._adapter_weights() if has_lora else get_model_state_dict(self.module, options=options)

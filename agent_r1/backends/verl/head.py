@@ -1,4 +1,4 @@
-"""A Ray of the run's own, in a child process. Started by the trainer itself, it would share the trainer's signals."""
+"""Starting the run's own Ray head in a child process, where it does not share the trainer's signals."""
 
 import json
 import logging
@@ -18,7 +18,7 @@ LOG_LINES_SHOWN = 12
 
 @contextmanager
 def started(options: Mapping[str, Any]) -> Iterator[str]:
-    """Gives its address. `options` are those of `ray.init`."""
+    """Run a Ray head for the length of the block, and yield its address. `options` are those of `ray.init`."""
     ours, theirs = socket.socketpair()
     with ours, ours.makefile("rw") as channel, tempfile.TemporaryFile("w+", errors="replace") as log:
         with theirs:

@@ -21,10 +21,10 @@ class Layout:
     """How one model on one rank takes its rows."""
 
     place: int
-    """Among the data-parallel ranks."""
+    """The rank's index among the data-parallel ranks."""
     ranks: int
     limits: dict[str, tuple[int, int | None]]
-    """By the worker's method: the tokens in a pass, and the rows that take their place if given."""
+    """By the worker's method, the limit of a pass: a token budget, and a row count that replaces it if given."""
     tree_obstacle: str | None
     packs_rows: bool
 
@@ -66,7 +66,7 @@ class ShardedLearner:
 def make_learners(
     call: CallRanks, layouts: list[dict[str, Layout]], with_entropy: bool, notify: Notify
 ) -> dict[str, ShardedLearner]:
-    """`layouts` is what each rank's `build` returned."""
+    """A learner for each role, with a warning if it cannot use a tree. `layouts` has each rank's `build` result."""
     for role, layout in layouts[0].items():
         obstacle = layout.tree_obstacle
         if obstacle and (role != "reference" or obstacle != layouts[0]["policy"].tree_obstacle):

@@ -35,7 +35,7 @@ DOING = {
 
 
 class VerlLearners:
-    """Lives inside `cluster.connected`, whose end stops every worker."""
+    """The verl back end's policy, reference and critic. Use it inside `cluster.connected`, which stops the workers."""
 
     def __init__(
         self,
@@ -101,7 +101,7 @@ class VerlLearners:
 
 
 def _ship_by_value(function: Any) -> None:
-    """A user's loss may come from a file that the workers cannot import by name."""
+    """Have Ray pickle a user's loss by value, since the workers may be unable to import its file."""
     module = inspect.getmodule(function)
     if module and not module.__name__.startswith("agent_r1."):
         ray.cloudpickle.register_pickle_by_value(module)

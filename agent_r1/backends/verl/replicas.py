@@ -21,7 +21,7 @@ from agent_r1.errors import SamplerFailure
 
 
 class Replicas:
-    """They share the ranks' GPUs, and so sleep while those train."""
+    """The sampling replicas and their weight sync. They share the ranks' GPUs, and so sleep while those train."""
 
     def __init__(self, learners: VerlLearners, config: Config, chat: ChatFormat) -> None:
         self._learners = learners

@@ -1,4 +1,4 @@
-"""Sharing steps out among verl's ranks, as prefix trees or as sequences."""
+"""Distributing steps among verl's ranks, as prefix trees or as sequences."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ COLUMNS = {"input_ids": "tokens", "position_ids": "positions"} | {
 
 @dataclass(frozen=True)
 class TreeRow(MergedRow):
-    """One pass. A step's targets index the tree's labels."""
+    """A prefix tree as one row, which takes one forward pass. A step's targets index the tree's labels."""
 
     tree: TreeBatch
 
@@ -37,7 +37,7 @@ TREE_FILLER = replace(TreeRow.of({0: TrainingSample(np.zeros(3, dtype=np.int32),
 
 
 def trees(rows: Sequence[TrainingSample], ranks: int, max_tokens: int, max_leaves: int | None = None) -> list[TreeRow]:
-    """As few rounds of passes as the limit allows, and even trees, since a round lasts as long as its largest."""
+    """Pack rows into trees of even size, for the fewest rounds of passes. A round lasts as long as its largest tree."""
     inputs = inputs_of(rows)
     found = list(chains(inputs))
     leaves = [inputs[chain[-1]] for chain in found]
@@ -63,12 +63,12 @@ def trees(rows: Sequence[TrainingSample], ranks: int, max_tokens: int, max_leave
 
 
 def deal(rows: Sequence[MergedRow], ranks: int, filler: MergedRow = FILLER) -> list[list[MergedRow]]:
-    """Equally many rows for each rank, since they take every pass together, and about equally many tokens."""
+    """Split rows among ranks: equally many each, since they take every pass together, and about equal in tokens."""
     padded = filled(sorted(rows, key=lambda row: -len(row.tokens)), ranks, filler)
     rounds = [padded[start : start + ranks] for start in range(0, len(padded), ranks)]
     return [[dealt[-1 - rank if number % 2 else rank] for number, dealt in enumerate(rounds)] for rank in range(ranks)]
 
 
 def filled(rows: Sequence[MergedRow], multiple: int, filler: MergedRow = FILLER) -> list[MergedRow]:
-    """A whole number of `multiple`s, and at least one: the optimizer steps even when no row has a loss."""
+    """Pad the rows with fillers to a nonzero multiple of `multiple`: the optimizer steps even if no row has a loss."""
     return [*rows, *[filler] * (-len(rows) % multiple if rows else multiple)]

@@ -16,7 +16,7 @@ from agent_r1.errors import RunError
 
 class ReplicaSampler(RemoteSampler):
     def __init__(self, router: Any, chat: ChatFormat, timeout: float, is_seeded: bool) -> None:
-        """`router` is verl's LLMServerClient. Its own `generate` cannot withdraw a request."""
+        # `router` is verl's LLMServerClient. Its own `generate` cannot withdraw a request.
         super().__init__(chat, timeout)
         self._router, self._is_seeded = router, is_seeded
         self.weights_version = 0

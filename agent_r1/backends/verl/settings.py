@@ -1,4 +1,4 @@
-"""Our configuration as verl's. Nothing here imports verl, so a mistake shows within seconds."""
+"""Translating our config into verl's. Nothing here imports verl, so a mistake shows within seconds."""
 
 import importlib.util
 from pathlib import Path
@@ -21,7 +21,7 @@ Flat = dict[str, Any]
 
 
 def verl_settings(config: Config, context_length: int | None = None) -> DictConfig:
-    """verl's `ppo_trainer` defaults, then what our keys say, then what passes through under `verl.`."""
+    """verl's config: its `ppo_trainer` defaults, overridden by our keys, and then by those under `verl.`."""
     spec = importlib.util.find_spec("verl")
     assert spec is not None and spec.origin is not None
     settings = _composed(Path(spec.origin).parent / "trainer/config", "ppo_trainer")
@@ -51,7 +51,7 @@ def _composed(folder: Path, name: str) -> DictConfig:
 
 
 def sampler_name(config: Config) -> str:
-    """Of the replicas beside the ranks. A CPU takes vLLM only where the run names it and it is installed."""
+    """The engine of verl's sampling replicas. On a CPU it is vLLM only if the run names it and it is installed."""
     rollout = config.actor_rollout_ref.rollout
     if rollout.server:
         return NO_REPLICAS
@@ -62,7 +62,7 @@ def sampler_name(config: Config) -> str:
 
 
 def takes_gpu_slots(config: Config) -> bool:
-    """verl's vLLM replica asks each rank for its GPU. On a CPU, Ray hands out slots with no device behind them."""
+    """Whether the ranks request GPUs from Ray. verl's vLLM replica needs that even on a CPU, where they are fake."""
     return config.trainer.device == "cuda" or sampler_name(config) == "vllm"
 
 

@@ -82,7 +82,7 @@ class Server:
         self._version = version
 
     async def clear_kv_cache(self) -> None:
-        """Going to sleep has done so."""
+        """Do nothing: `sleep` has already dropped the cache."""
 
     async def wake_up(self) -> None:
         self._awake = True
@@ -118,7 +118,7 @@ class Replica(RolloutReplica):
 
 
 class Adapter(base.BaseRollout):
-    """A training rank's link to its replica. Of the ranks that share one, the first speaks."""
+    """A training rank's link to its replica. Of the ranks that share a replica, only the first calls it."""
 
     async def _tell(self, method: str, *args: Any) -> None:
         mesh = self.device_mesh

@@ -1,4 +1,4 @@
-"""The engine's tree pass on a sharded model, whose weights FSDP gathers only around the calls of its modules."""
+"""The prefix-tree forward pass on a sharded model, whose weights FSDP gathers only around its modules' calls."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from agent_r1.engine.tree_pass import Outputs, TreeBatch, read_out
 
 
 class TreeForward:
-    """The forward pass of the model, and that of its output layer, run whatever they are given."""
+    """Patches the `forward` of a model and of its output layer to run a given function, inside FSDP's hooks."""
 
     def __init__(self, model: Any, value_head: torch.nn.Module | None) -> None:
         self._model, self._value_head = model, value_head
@@ -20,7 +20,7 @@ class TreeForward:
             model.get_output_embeddings().forward = lambda hidden, read: read(hidden)
 
     def of(self, tree: TreeBatch, temperature: float, device: torch.device) -> Callable[[], Outputs]:
-        """What to give the model as `run`."""
+        """The function that computes this tree's outputs, to pass to the model as `run`."""
 
         def read(hidden: torch.Tensor) -> Outputs:
             return read_out(self._model, hidden, tree.predictors, tree.labels, temperature, self._value_head)

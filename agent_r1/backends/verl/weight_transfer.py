@@ -15,7 +15,7 @@ SECONDS_TO_OPEN_THE_SOCKET = 1.0
 
 
 def guard(adapter: Any) -> None:
-    """`adapter` is verl's ServerAdapter."""
+    """Patch verl's ServerAdapter to use a socket name of this run's own, and to fail where it would hang."""
     # The socket is named by Ray's job id, which is the same in every Ray that a run starts. The receiver adds this too.
     stem, _, rank = adapter.zmq_handle.removesuffix(".sock").rpartition("-")
     adapter.zmq_handle = f"{stem}-{int(rank) + int(os.environ[SOCKET_OFFSET])}.sock"
@@ -47,6 +47,6 @@ def guard(adapter: Any) -> None:
 
 
 def _wake_sender_on_failure(context: "zmq.Context[Any]", receiving: Future[Any]) -> None:
-    """A receiver that fails never answers. verl would wait on its socket, and look at the error only afterwards."""
+    """Unblock the sender if the receiver has failed. verl would wait on its socket before looking at the error."""
     if receiving.exception():
         threading.Timer(SECONDS_TO_OPEN_THE_SOCKET, context.term).start()

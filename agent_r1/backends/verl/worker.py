@@ -105,7 +105,7 @@ class Worker(ActorRolloutRefWorker):
     def learn(
         self, rows: list[MergedRow], role: Role, loss: Loss, lr: float, with_entropy: bool
     ) -> tuple[float, dict[str, float]] | None:
-        """The gradient's norm and this rank's shares of the metrics, or None if another rank has the same rows."""
+        """Take an optimizer step, and return the gradient norm and this rank's metrics, or None on a duplicate rank."""
         self._train(role)
         worker = self._roles[role]
         batch = Batch(
@@ -123,7 +123,7 @@ class Worker(ActorRolloutRefWorker):
         return None if output is None else (tensordict_utils.get(output, "metrics")["grad_norm"], dict(batch.metrics))
 
     def _train(self, role: Role | None) -> None:
-        """An offloaded model and its optimizer come to the GPU once for all of an iteration's mini-batches."""
+        """Put only this role in train mode, so that an offloaded model moves to the GPU once for all mini-batches."""
         if role != self._training:
             self._on_device.close()
             self._training = role

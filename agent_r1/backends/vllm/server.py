@@ -32,7 +32,7 @@ A_YEAR = 365 * 24 * 3600
 HEALTH_SECONDS = 2
 TRIAL_TOKENS = 16
 ANOTHER_MODELS_GAP = 0.25
-"""Nats per token: far above what bfloat16 explains."""
+"""The log-prob gap, in nats per token, that shows a server to hold another model. bfloat16 explains far less."""
 
 
 class ExportingLearners(Learners, Protocol):
@@ -40,7 +40,7 @@ class ExportingLearners(Learners, Protocol):
         """Write the policy for transformers in this dtype, or its adapter for peft."""
 
     def free_memory(self) -> None:
-        """Give back what the learners can spare of a GPU, which a sampler may share."""
+        """Free the GPU memory that the learners can spare, for a sampler that shares their GPU."""
 
 
 class ServerSampler(RemoteSampler):
@@ -67,7 +67,7 @@ class ServerSampler(RemoteSampler):
 
 
 class FolderSync:
-    """A server of the run's own sleeps while the learners work, since it may share their GPU."""
+    """Syncs weights to a vLLM server through a folder. The run's own sleeps during updates, as it may share a GPU."""
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class FolderSync:
             asyncio.run(self._while_healthy(route, body))
 
     async def _while_healthy(self, route: str, body: dict[str, Any]) -> None:
-        """If its engine dies during a command, vLLM neither answers nor exits."""
+        """Send a command while polling the server's health. If its engine dies, vLLM neither answers nor exits."""
         command = asyncio.ensure_future(self._client.command(route, body))
         while not (await asyncio.wait([command], timeout=HEALTH_SECONDS))[0]:
             try:
@@ -145,7 +145,7 @@ class FolderSync:
         command.result()
 
     def _check_agreement(self) -> None:
-        """A server that someone else started may hold another base model, or another run's weights."""
+        """Check an external server's log-probs against the policy's. It may hold another model, or another run's."""
         rollout, prompt = self._config.actor_rollout_ref.rollout, [1]
         length = min(TRIAL_TOKENS, self._config.data.max_response_length)
         reply = asyncio.run(
@@ -166,7 +166,7 @@ class FolderSync:
 def opened(
     config: Config, chat: ChatFormat, run_folder: Path, unopened: AbstractContextManager[ExportingLearners]
 ) -> Iterator[Backend]:
-    """The learners are opened once the server has proved fit."""
+    """Start or join the vLLM server, check it, and only then open the learners and yield the back end."""
     rollout, longest = config.actor_rollout_ref.rollout, config.data.longest_row(chat.context_length)
     headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get("VLLM_API_KEY")) else {}
     client = ServiceClient(str(rollout.server), rollout.timeout, headers)

@@ -1,4 +1,4 @@
-"""What can be checked before a vLLM server is used."""
+"""Checks of a vLLM server before it is used."""
 
 from collections.abc import Collection
 from typing import Any
@@ -28,7 +28,7 @@ def check_machine(config: Config, notify: Notify) -> None:
 
 
 def check_server(settings: dict[str, Any], config: Config, longest: int) -> None:
-    """`settings` is the server's own account of its VllmConfig."""
+    """Refuse a server whose options do not suit the run. `settings` is the VllmConfig that it reports."""
     rank, modes = config.actor_rollout_ref.model.lora_rank, exact_logprob_modes(config.actor_rollout_ref.rollout)
     model, lora = settings["model_config"], settings["lora_config"]
     needs = {
@@ -42,7 +42,7 @@ def check_server(settings: dict[str, Any], config: Config, longest: int) -> None
 
 
 def check_routes(offered: Collection[str], config: Config) -> None:
-    """Whatever its version, a server will do if it has the routes that the run calls."""
+    """Refuse a server that lacks a route that the run calls. Its version does not matter otherwise."""
     rollout, has_lora = config.actor_rollout_ref.rollout, config.actor_rollout_ref.model.lora_rank
     routes = (
         ["v1/load_lora_adapter", "v1/unload_lora_adapter"] if has_lora else ["collective_rpc", "reset_prefix_cache"]

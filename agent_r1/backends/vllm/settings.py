@@ -15,13 +15,13 @@ from agent_r1.errors import ConfigError
 
 ROLLOUT = "actor_rollout_ref.rollout"
 VERSIONS = {"vllm": "==0.24.*"}
-"""What has been tested, and what verl and our CPU plugin need."""
+"""The vLLM version that has been tested, and that verl and our CPU plugin need."""
 WITHOUT_A_COMPILER = {"gdn_prefill_backend": "triton"}
-"""FlashInfer compiles its sampler and its kernel for Qwen3.5 at their first use, with an nvcc that pip lacks."""
+"""Engine options that avoid FlashInfer's Qwen3.5 kernel. Like its sampler, it compiles with an nvcc that pip lacks."""
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 NO_TELEMETRY = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-"""Without the first, vLLM finds its own address through a socket aimed at a public DNS server."""
+"""Variables that keep vLLM on loopback. Without the first, it finds its address by a socket to a public DNS server."""
 
 
 def platform_variables(config: Config) -> dict[str, str]:
@@ -30,18 +30,24 @@ def platform_variables(config: Config) -> dict[str, str]:
 
 
 def with_own_programs() -> dict[str, str]:
-    """vLLM runs ninja by its bare name, and the example scripts do not activate the environment that has it."""
+    """A PATH that starts with this Python's bin folder. vLLM runs ninja by name, and the venv may not be active."""
     return {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])}
 
 
 def seeds_requests(config: Config) -> bool:
-    """On a GPU, a seed costs vLLM a kernel for each request and token, and replies vary with the batch all the same."""
+    """Whether requests to vLLM carry a seed, which by default they do only on a CPU.
+
+    On a GPU, a seed costs a kernel for each request and token, and replies vary with the batch all the same.
+    """
     chosen = config.actor_rollout_ref.rollout.seed_requests
     return config.trainer.device == "cpu" if chosen is None else chosen
 
 
 def exact_logprob_modes(rollout: RolloutConfig) -> list[str]:
-    """Ours come after temperature and before top-p and top-k. vLLM's come after all three, or before all three."""
+    """vLLM's `logprobs_mode` values that match the learner's log-probs under these sampling settings.
+
+    Ours come after temperature and before top-p and top-k. vLLM's come after all three, or before all three.
+    """
     exact = {"processed_logprobs": rollout.top_p == 1 and rollout.top_k <= 0, "raw_logprobs": rollout.temperature == 1}
     return [mode for mode, is_exact in exact.items() if is_exact]
 
@@ -74,7 +80,10 @@ def check_heads(config: Config, width: int) -> None:
 
 
 def check_rope(config: Config, longest: int) -> None:
-    """Past that length, vLLM encodes all positions for the long context, and verl those of each pass that is long."""
+    """Refuse rows longer than a LongRoPE model's switch to its long-context encoding.
+
+    Past that length, vLLM encodes all positions for the long context, and verl those of each pass that is long.
+    """
     policy = config.actor_rollout_ref.model
     switch = rope_switch(load_model_config(policy.path, "actor_rollout_ref.model.path", policy.trust_remote_code))
     if switch and longest > switch:
@@ -86,7 +95,7 @@ def check_rope(config: Config, longest: int) -> None:
 
 
 def sampling_arguments(params: SamplingParams, eos_ids: Collection[int], is_seeded: bool = True) -> dict[str, Any]:
-    """For vLLM's SamplingParams."""
+    """The keyword arguments of vLLM's SamplingParams for this request."""
     return {
         "max_tokens": params.max_tokens,
         "temperature": params.temperature,

@@ -53,7 +53,7 @@ def check_recipe(name: str, overrides: Sequence[str]) -> None:
 
 
 def _check_data(config: Config, terminal: Terminal) -> tuple[list[Task], list[Task]]:
-    """Every row is read, and every first prompt measured."""
+    """Load the training and validation tasks, and keep those whose first prompt fits the length limit."""
     splits = load_tasks(config, terminal.say)
     chat = load_chat_format(config.actor_rollout_ref.model.path, config, terminal.warn)
     train, val = (fitting_tasks(tasks, chat, config, terminal.warn) for tasks in splits)
@@ -63,7 +63,7 @@ def _check_data(config: Config, terminal: Terminal) -> tuple[list[Task], list[Ta
 
 
 class _FixedReply:
-    """A sampler that always says the same."""
+    """A sampler that always gives the reply last set with `say`."""
 
     cache_tokens = 2**40
 
@@ -76,7 +76,10 @@ class _FixedReply:
 
 
 def _check_reward(config: Config, chat: ChatFormat, scorers: Scorers, tasks: list[Task], terminal: Terminal) -> None:
-    """Through the flow, since an environment or an evaluator may be what pays."""
+    """Check the reward on an empty reply, which must earn nothing, and on the ground truth as the reply.
+
+    Both go through the flow, since an environment or an evaluator may be what gives the reward.
+    """
     config = config.model_copy(deep=True)
     config.actor_rollout_ref.rollout.n = 1
 

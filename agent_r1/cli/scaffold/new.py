@@ -22,7 +22,7 @@ NEED_MORE = ("sft", "distill")
 
 
 def write_recipe(name: str, kind: str, root: Path) -> list[Path]:
-    """The files written under `root`: all of them or, after an error, none."""
+    """Write a new recipe's files under `root`, and return their paths. After an error, none is left."""
     _check_name(name, root)
     contents = {root / path: text for path, text in _render(name, kind, _is_checkout(root)).items()}
     with ExitStack() as undo:

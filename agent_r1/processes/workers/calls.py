@@ -1,4 +1,4 @@
-"""An episode's way to the workers."""
+"""Running an episode's calls of users' code in worker processes."""
 
 import asyncio
 import itertools
@@ -23,14 +23,14 @@ from agent_r1.registry import load_object
 from agent_r1.trajectory import Task
 
 WORKERS: ContextVar["Workers | None"] = ContextVar("workers", default=None)
-"""Those of the current episode, or None under threads."""
+"""The current episode's workers, or None if users' code runs in threads."""
 Named = Mapping[str, Any]
 OF_THE_TASK = ("ground_truth", "extra_info")
 PLAIN = (dict, list, set, tuple)
 
 
 def start_pool(config: Config, notify: Notify) -> Pool | None:
-    """Its workers end with the run, or when it is dropped."""
+    """Create the run's worker pool, or None under `isolation=thread`. Workers end with the run, or with the pool."""
     agent = config.actor_rollout_ref.rollout.agent
     if agent.isolation == "thread":
         return None
@@ -41,7 +41,7 @@ def start_pool(config: Config, notify: Notify) -> Pool | None:
 
 
 def _modules(config: Config) -> Iterator[str]:
-    """Those that are imported once for all workers."""
+    """The user's modules that the fork server imports once for all workers."""
     agent, reward = config.actor_rollout_ref.rollout.agent, config.custom_reward_function
     yield from config.imports
     tools = agent.flow_args.get("tools")
@@ -60,7 +60,7 @@ def _modules(config: Config) -> Iterator[str]:
 
 @asynccontextmanager
 async def supervising(pool: Pool | None) -> AsyncIterator[None]:
-    """For the length of one batch. It raises if the batch's results may differ from what threads would give."""
+    """The context of one batch, with the watchdog on. It raises if results may differ from what threads would give."""
     with watching():
         if pool is None:
             yield
@@ -85,7 +85,7 @@ async def supervising(pool: Pool | None) -> AsyncIterator[None]:
 
 @contextmanager
 def isolated_in(pool: Pool | None, seed: str) -> Iterator[None]:
-    """For the length of one episode."""
+    """The context of one episode, in which `call_isolated` uses this pool. Its remote objects are released on exit."""
     workers = Workers(pool, seed) if pool else None
     token = WORKERS.set(workers)
     try:
@@ -99,7 +99,7 @@ def isolated_in(pool: Pool | None, seed: str) -> Iterator[None]:
 
 
 async def call_isolated(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """In a worker if the run has any, and otherwise as `call`. What it is given of a task is its own to change."""
+    """Call a function in a worker if the run has any, and otherwise with `call`. It may change the task's data."""
     if not (workers := WORKERS.get()):
         return await call(function, *args, **kwargs)
     watched = {f"argument {number}": each for number, each in enumerate(args, 1) if not isinstance(each, Task)}
@@ -116,10 +116,11 @@ async def call_isolated(function: Callable[..., Any], /, *args: Any, **kwargs: A
 
 
 class Workers:
-    """Under `auto`, three kinds of object are held to keep no state.
+    """An episode's handle on the worker pool.
 
-    `code` is the user's functions, classes and tool objects, and `data` what else episodes share. A worker is sent
-    each once. `watched` are arguments whose changes the caller would otherwise see.
+    Under `auto`, three kinds of object must keep no state. `code` is the user's functions, classes and tool objects,
+    and `data` what else episodes share. A worker is sent each once. `watched` are arguments whose changes the caller
+    would otherwise see.
     """
 
     def __init__(self, pool: Pool, seed: str) -> None:
@@ -196,7 +197,7 @@ class RemoteObject:
         return replace(request, offers={**request.offers, **self._offers, "run": partial(self._run_beside, request)})
 
     async def _run_beside(self, outer: Request, label: str, pickled: bytes, seconds: float | None) -> Any:
-        """A call that this object has another worker run, with the same shared objects."""
+        """Run a call on this object's behalf in another worker, with the same shared objects."""
         inner = replace(outer.call, label=label, pickled=pickled, seed=next(self._workers.seeds), seconds=seconds)
         with self._workers.calling(label):
             return await self._pool.run(replace(outer, call=inner))
@@ -217,7 +218,7 @@ class RemoteObject:
                     self._pool.give_back(process, for_episode=True)
 
     def release(self) -> None:
-        """It does not wait, so that it also works in an episode that is being cancelled."""
+        """Give the worker back to the pool, without waiting, so that it also works in a cancelled episode."""
         released = asyncio.run_coroutine_threadsafe(self._release(), own_loop("workers"))
         self._pool.releases.add(released)
         released.add_done_callback(self._pool.releases.discard)

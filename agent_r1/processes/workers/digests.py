@@ -24,11 +24,11 @@ SCALARS = {type(None), bool, int, float, complex, str, bytes}
 MACHINERY = ("asyncio.locks", "asyncio.unix_events", "_asyncio", "concurrent", "http.client", "os", "subprocess")
 """Modules whose objects change as they work, and hold nothing that a result depends on."""
 Parts = tuple[str, dict[str, Any]]
-"""What a function, a class or an object of the user's is called, and the variables that it holds."""
+"""The name of a function, a class or an object of the user's, and the variables that it holds."""
 
 
 class _IsHandle(Exception):
-    """The object stands for something outside of the process's data, as a lock or a socket does."""
+    """Raised for an object that stands for something outside of the process's data, as a lock or a socket does."""
 
 
 def combined(*parts: str | bytes) -> bytes:
@@ -37,7 +37,7 @@ def combined(*parts: str | bytes) -> bytes:
 
 
 class Digester:
-    """For one variable. `split` takes apart what is the user's own, and gives None for anything else."""
+    """Computes the digest of one variable. `split` takes apart the user's own objects, and gives None for others."""
 
     def __init__(self, split: Callable[[Any], Parts | None]) -> None:
         self._split = split
@@ -70,7 +70,7 @@ class Digester:
         return self._of_library_object(value)
 
     def _of_library_object(self, value: Any) -> bytes:
-        """One that can be pickled is data. Of any other, such as a client, only the public settings count."""
+        """The digest of a library's object: of what it pickles or, for a client or the like, of its public settings."""
         label, is_inner = f"{module_of(value)}.{type(value).__qualname__}", self._within_library
         is_standard = label.partition(".")[0] in sys.stdlib_module_names
         self._within_library = is_inner or not is_standard
@@ -98,7 +98,7 @@ def _contents(value: Any) -> list[Any]:
 
 
 def _special_contents(value: Any) -> list[Any] | None:
-    """Of what pickles slowly, unevenly or not at all."""
+    """What to digest of an object that pickles slowly, unevenly or not at all. None for any other."""
     module = module_of(value)
     if isinstance(value, threading.Thread) or any(f"{module}.".startswith(f"{each}.") for each in MACHINERY):
         raise _IsHandle
@@ -140,7 +140,7 @@ class _PlainPickler(pickle.Pickler):
 
 
 def _of_plain_data(value: Any) -> bytes | None:
-    """At the speed of C, for a table of lists, dicts, texts and numbers. This protocol has no opcode for sets."""
+    """A fast digest of nested lists, dicts, texts and numbers, or None. Sets give None: protocol 3 has no opcode."""
     digest = hashlib.sha1(usedforsecurity=False)
     pickler = _PlainPickler(SimpleNamespace(write=digest.update), protocol=3)
     # Without a memo, whose entries would depend on which equal objects are one.

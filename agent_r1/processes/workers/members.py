@@ -1,4 +1,4 @@
-"""The objects within the arguments of an environment or a call, any of which other episodes may hold too."""
+"""Finding the objects within the arguments of an environment or a call, which other episodes may hold too."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +15,7 @@ ENVIRONMENT_MODULES = ("agent_r1.flow.tools", "agent_r1.flow.tool_env", "agent_r
 def members(
     values: Mapping[str, Any], looks_into: Callable[[Any], bool], depth: int = SEARCHED_DEPTH
 ) -> Iterator[tuple[str, Any]]:
-    """Those that could hold state, with their names."""
+    """The objects among and within these values that could hold state, each with its name."""
     for name, value in values.items():
         if value is None or isinstance(value, str | bytes | int | float) or inspect.ismodule(value):
             continue
@@ -34,7 +34,7 @@ def holds_part_of(values: Mapping[str, Any], whole: Any) -> bool:
 
 
 def is_definition(value: Any) -> bool:
-    """A class, or a function that holds nothing of one episode's."""
+    """Whether the value is a class, or a function without a closure, and so holds nothing of one episode's."""
     return isinstance(value, type) or (isinstance(value, FunctionType) and not value.__closure__)
 
 

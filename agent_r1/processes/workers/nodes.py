@@ -17,13 +17,16 @@ from agent_r1.processes.workers.worker_server import WorkerServer
 T = TypeVar("T")
 CHUNK_BYTES = 2**20
 CALLS_AT_ONCE = 100_000
-"""Of an actor. Each of its workers keeps one waiting."""
+"""The `max_concurrency` of a node's actor. Each of its workers keeps one call waiting."""
 _connections: list[ExitStack] = []
 
 
 @contextmanager
 def nodes_offered() -> Iterator[None]:
-    """While Ray is connected. Relays must end before it does: a later call would start a new Ray, or abort."""
+    """A context, within a Ray connection, in which workers may run on the cluster's nodes.
+
+    Their relays end with it: a call after Ray has disconnected would start a new Ray, or abort.
+    """
     with ExitStack() as stack:
         _connections.append(stack)
         stack.callback(_connections.pop)
@@ -39,7 +42,7 @@ def servers_on_nodes(modules: Sequence[str]) -> "NodeServers | None":
 
 
 class NodeAgent:
-    """The actor. When it ends, its supervisor kills the workers."""
+    """The Ray actor that runs one node's workers. When it ends, its supervisor kills them."""
 
     def __init__(self, modules: Sequence[str], path: list[str], folder: str) -> None:
         os.chdir(folder)
@@ -78,7 +81,10 @@ class _Node:
 
 
 class NodeServers:
-    """As one WorkerServer. Once it is built, it calls Ray only on an event loop of its own."""
+    """The workers of all nodes, behind the interface of one `WorkerServer`.
+
+    Once it is built, it calls Ray only on an event loop of its own.
+    """
 
     weighing_seconds = 1.0
 
@@ -100,7 +106,7 @@ class NodeServers:
         self._loop = own_loop("nodes")
 
     def start(self) -> None:
-        """Each node's has been started with its actor."""
+        """Do nothing: each node's server starts with its actor."""
 
     def fork(self) -> tuple[int, socket.socket]:
         return self._wait_for(self._fork())
@@ -140,7 +146,10 @@ class NodeServers:
         return {number: found.get(node, {}).get(process, 0) for number, (node, process) in self._workers.items()}
 
     async def _relay(self, node: _Node, process: int, connection: socket.socket) -> None:
-        """After any failure it hangs up. The pool then ends the worker, and learns the cause from that."""
+        """Relay bytes between a local socket and a node's worker.
+
+        After any failure it hangs up. The pool then ends the worker, and learns the cause from that.
+        """
         reader, writer = await asyncio.open_unix_connection(sock=connection, limit=CHUNK_BYTES)
 
         async def send() -> None:

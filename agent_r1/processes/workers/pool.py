@@ -1,4 +1,4 @@
-"""The run's worker processes. All of this happens on one event loop of its own, which users' code cannot block."""
+"""The run's pool of worker processes. It runs on an event loop of its own, which users' code cannot block."""
 
 import asyncio
 import contextlib
@@ -34,9 +34,9 @@ from agent_r1.processes.workers.wire import (
 from agent_r1.processes.workers.worker_server import WorkerServer
 
 PATIENCE_SECONDS = 0.05
-"""A call waits this long for a busy worker before another is started, so quick calls share a few."""
+"""How long a call waits for a busy worker before another is started, so that quick calls share a few."""
 LOADING_AT_ONCE = min(8, max(2, (os.cpu_count() or 1) // 2))
-"""New workers, which may have heavy libraries to import. More would only slow each other, and fill the memory."""
+"""The most new workers that may import at once. More would only slow each other, and fill the memory."""
 LOADING_POLL_SECONDS = 0.002
 
 
@@ -44,7 +44,7 @@ LOADING_POLL_SECONDS = 0.002
 class Request:
     call: Call
     offers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """What the worker may call in the run's process meanwhile."""
+    """The functions, by name, that the worker may call in the run's process during the call."""
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ class Process:
     is_alive: bool = True
     peak_bytes: int = 0
     first_bytes: int = 0
-    """After its first call, with all that the user's code imports."""
+    """The worker's peak memory after its first call, with all that the user's code imports."""
     has_zombies: bool = False
     is_checked: bool = True
     surroundings: object = None
@@ -69,7 +69,7 @@ class Pool:
         self._config, self._starts_early = config, bool(modules)
         self.shared = shared
         self.batches = 0
-        """Those that are under way."""
+        """The number of batches that are under way."""
         self.releases: set[Future[None]] = set()
         self._cap = config.process_memory_gb * 1e9
         on_nodes = servers_on_nodes(modules) if config.isolation == "cluster" else None
@@ -84,12 +84,12 @@ class Pool:
         self._weighing: asyncio.Task[None] | None = None
 
     def prepare(self) -> None:
-        """The user's modules are imported while the first replies are sampled."""
+        """Start the fork server early, so that it imports the user's modules while the first replies are sampled."""
         if self._starts_early:
             self._server.start()
 
     async def run_in_unchecked(self, request: Request) -> None:
-        """In each idle worker that has put off a check."""
+        """Run the request in each idle worker that has put off a check of its shared state."""
         async with self._turn:
             idle = [self._idle.get_nowait() for _ in range(self._idle.qsize())]
             try:
@@ -134,7 +134,10 @@ class Pool:
             return process
 
     def _has_room(self) -> bool:
-        """Where each worker holds a reward model, say, a call that will free one is worth waiting for."""
+        """Whether to start another worker: there is memory for it, or no running call will free one.
+
+        Each worker may hold something large, such as a reward model.
+        """
         needed = (len(self._loading) + 2) * self._worker_bytes
         return not self._calls or self._config.isolation == "cluster" or psutil.virtual_memory().available > needed
 
@@ -211,7 +214,10 @@ class Pool:
         return in_thread(end)
 
     async def _weigh_while_busy(self) -> None:
-        """A limit on the address space would instead break whatever reserves much of it, such as torch or Java."""
+        """Poll the busy workers' memory, and fail the call of any that is over the cap.
+
+        A limit on the address space would instead break whatever reserves much of it, such as torch or Java.
+        """
         cost = 0.0
         while self._busy:
             await asyncio.sleep(max(self._server.weighing_seconds, 20 * cost))

@@ -18,14 +18,14 @@ from agent_r1.registry import is_installed
 class References:
     globals: frozenset[str]
     names: frozenset[str]
-    """Also those of attributes."""
+    """All the names that the code uses, including those of attributes."""
     imports: frozenset[str]
     """The modules of its own import statements, with any leading dots."""
 
 
 @cache
 def references(code: CodeType) -> References:
-    """Those of the functions within it count too."""
+    """The globals, names and imports that this code uses, including those of the functions within it."""
     inner = [references(each) for each in code.co_consts if isinstance(each, CodeType)]
     steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
     # pytest adds names with an @ when it rewrites assertions.
@@ -44,7 +44,7 @@ def references(code: CodeType) -> References:
 
 @cache
 def imported(name: str, package: str | None, own_package: str) -> ModuleType | None:
-    """A module of the user's that a function would import once it runs."""
+    """Import the module that a function would import once it runs, if it is the user's. Otherwise None."""
     with suppress(Exception):
         name = importlib.util.resolve_name(name, package)
         top = name.partition(".")[0]
@@ -59,7 +59,7 @@ def imported(name: str, package: str | None, own_package: str) -> ModuleType | N
 
 
 def module_of(value: Any) -> str:
-    """Where a function, a class or an object's class was written."""
+    """The name of the module that defines a function, a class or an object's class."""
     if isinstance(value, FunctionType):
         return str(value.__globals__.get("__name__"))
     return str((value if isinstance(value, type) else type(value)).__module__)
@@ -72,7 +72,7 @@ def unwrapped(code: Any) -> Any:
 
 
 def package_of(code: Any) -> str:
-    """That of a reward, a tool or an environment counts as the user's own even when it is installed."""
+    """The top-level package of a reward, a tool or an environment. It counts as the user's own even if installed."""
     top = module_of(unwrapped(code)).partition(".")[0]
     return "" if top in sys.stdlib_module_names else top
 

@@ -22,7 +22,7 @@ USE_THREADS = f"Set {SETTINGS}.isolation=thread to run your code in the trainer'
 
 
 class NotIsolable(FatalError):
-    """The user's code would give other results in a worker than in the trainer."""
+    """Raised where the user's code would give other results in a worker than in the trainer."""
 
 
 def keeps_state(problem: str) -> NotIsolable:
@@ -47,12 +47,15 @@ class _Sent:
 
 
 class SharedObjects:
-    """Each is pickled once for as long as it stays the same, and may change only between batches."""
+    """The trainer's record of the objects that workers share, which may change only between batches.
+
+    Each is pickled once for as long as it stays the same.
+    """
 
     def __init__(self, checks_every_call: bool) -> None:
         self.checks_every_call = checks_every_call
         self.failure: NotIsolable | None = None
-        """Kept, since a flow may catch it."""
+        """The first isolation error. It is kept, since a flow may catch it."""
         self.offers: dict[str, Callable[..., Any]] = {"object": self._object, "values": self._values}
         self._by_id: dict[int, _Sent] = {}
         self._by_number: dict[int, _Sent] = {}
@@ -101,7 +104,7 @@ class SharedObjects:
                 self._handed[key] = value, key in self._handed or key in self._handed_before
 
     def is_shared(self, value: Any) -> bool:
-        """Whether several episodes have been given it."""
+        """Whether several episodes have been given this object."""
         return self._handed.get(id(value), (None, False))[1]
 
     def _object(self, number: int) -> tuple[Any, ...]:
@@ -148,7 +151,7 @@ class Copies:
         return not self._unchecked
 
     def load(self, label: str, numbers: Sequence[int]) -> dict[int, Any]:
-        """The objects of the next call."""
+        """The shared objects of the next call, by number. Missing ones are fetched from the trainer."""
         states = {number: self._copies.get(number) or self._fetch(label, number) for number in numbers}
         others = [each for each in self._copies.items() if each[0] not in states]
         self._copies = dict(others[-COPIES_KEPT:]) | states
@@ -183,11 +186,11 @@ class Copies:
         return state
 
     def watch(self, values: Mapping[str, Any]) -> None:
-        """Arguments that the caller would see changed, if the call ran in the trainer."""
+        """Check these arguments for changes after the call: in the trainer, the caller would see such changes."""
         self._in_use += [State(name, value) for name, value in values.items()]
 
     def keep(self, name: str, built: Any) -> None:
-        """An object that this worker has built for all its calls."""
+        """Check an object that this worker has built for all its calls for changes after each."""
         self._built.append(State(name, built))
 
     def check_call(self, label: str, thoroughly: bool) -> None:

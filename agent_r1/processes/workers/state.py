@@ -19,12 +19,12 @@ from agent_r1.processes.workers.wire import CACHED_FUNCTION, LOADED_BY_PATH
 from agent_r1.registry import Registry
 
 NAMED_DEPTH = 4
-"""Attributes of attributes are variables with names of their own down to here."""
+"""The depth down to which nested attributes count as variables with names of their own."""
 LARGE_SECONDS = 0.002
 LARGE_SHARE = 0.01
 """The share of the time that may go into reading a large variable, or all of them, between two thorough checks."""
 EAGER_CHECKS = 16
-"""The first calls are all checked, since most code that keeps state does so at once."""
+"""How many of the first checks are never put off, since most code that keeps state does so at once."""
 CONTAINERS: tuple[Any, ...] = (dict, list, set, frozenset, tuple, deque)
 UNSET = object()
 
@@ -44,18 +44,18 @@ class Variable:
 
 
 class State:
-    """That of `root` when this was made. `package` is installed, perhaps, but counts as the user's own."""
+    """A snapshot of the digests of all variables that `root` can reach. `package` is the user's even if installed."""
 
     def __init__(self, name: str, root: Any, package: str = "") -> None:
         self.name, self.root, self.package = name, root, package
         self._next_reading: dict[Key, float] = {}
         self._checks, self._next_check = 0, 0.0
         self.is_checked = True
-        """False while a variable has been left out of the latest check."""
+        """Whether the latest check read every variable."""
         self.variables = self._read(set())
 
     def changed(self, thoroughly: bool) -> str | None:
-        """The name of a variable that has changed."""
+        """The name of a variable that has changed, or None. Unless `thoroughly`, costly reads may be put off."""
         now = math.inf if thoroughly else time.monotonic()
         self._checks += 1
         if self._checks > EAGER_CHECKS and now < self._next_check:
@@ -82,7 +82,7 @@ class _Place(NamedTuple):
 
 
 class _Walk:
-    """It follows globals, closures, defaults and attributes through the user's code, and stops at libraries."""
+    """A walk through the globals, closures, defaults and attributes of the user's code. It stops at libraries."""
 
     def __init__(self, package: str, skipped: set[Key]) -> None:
         self._package, self._skipped = package, skipped
@@ -174,7 +174,7 @@ class _Walk:
                 self._module(other, attributes)
 
     def _module(self, module: ModuleType, names: Collection[str] | None) -> None:
-        """Without `names`, the code may use any of its variables."""
+        """Queue these variables of a module of the user's, or all of them if `names` is None."""
         if module.__name__ != "__main__" and is_users(module.__name__, self._package):
             for name, value in sorted(vars(module).items()):
                 if (name in names) if names is not None else not isinstance(value, ModuleType):

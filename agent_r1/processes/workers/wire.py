@@ -1,4 +1,4 @@
-"""What the run and a worker say to each other."""
+"""The messages between the run and a worker, and how they are pickled."""
 
 import io
 import pickle
@@ -55,7 +55,7 @@ class WorkerTraceback(Exception):
 class Call:
     label: str
     pickled: bytes
-    """A function without parameters, and by name those of its arguments that it must not change."""
+    """A pickled pair: a function without parameters, and by name those of its arguments that it must not change."""
     seed: str | None = None
     seconds: float | None = None
     shared: Sequence[int] | None = None
@@ -65,7 +65,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Limit:
-    """The worker has loaded its call. From now on it has so many seconds, or else the usual time."""
+    """A worker's message that it has loaded its call, and now has `seconds` for it, or else the usual time-out."""
 
     seconds: float | None = None
     label: str | None = None
@@ -73,7 +73,7 @@ class Limit:
 
 @dataclass(frozen=True)
 class Question:
-    """The worker calls one of the functions that the run offers it, and waits for an Outcome."""
+    """A worker's call of one of the functions that the run offers it. The answer is an `Outcome`."""
 
     name: str
     arguments: tuple[Any, ...]
@@ -88,7 +88,7 @@ class Outcome:
     peak_bytes: int = 0
     has_zombies: bool = False
     is_checked: bool = True
-    """False while the worker has put off the check of a large variable."""
+    """Whether the worker has checked all its variables. It may put off a large one."""
 
     @classmethod
     def failed(cls, error: BaseException) -> "Outcome":
@@ -108,7 +108,7 @@ class Outcome:
 
 
 def _packed(error: BaseException) -> bytes:
-    """As much of it as pickles. Python's own exceptions keep fields outside of `args`, and pickle them rightly."""
+    """Pickle as much of an exception as can be. Built-in ones go whole, as they keep fields outside of `args`."""
     kind = type(error)
     for form in (
         error if kind.__module__ == "builtins" else (kind, error.args, vars(error)),
@@ -120,7 +120,10 @@ def _packed(error: BaseException) -> bytes:
 
 
 def _rebuilt(pickled: bytes, summary: str) -> BaseException:
-    """Without calling __init__, whose parameters often differ from the `args` that pickle would give it."""
+    """Unpickle an exception without calling `__init__`, whose parameters often differ from its `args`.
+
+    If that fails, the result is a RunError with the summary.
+    """
     try:
         error = found = pickle.loads(pickled)
         if not isinstance(found, BaseException):
@@ -173,7 +176,7 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 def dumps(value: Any, what: str, numbers: Mapping[int, int] | None = None) -> bytes:
-    """An object whose id is in `numbers` is left out, as the worker has it already."""
+    """Pickle a value. An object whose id is in `numbers` is sent as its number, as the worker has it already."""
     buffer = io.BytesIO()
     pickler = _SharingPickler(buffer) if numbers else _Pickler(buffer)
     pickler.numbers = numbers or {}
@@ -207,7 +210,7 @@ def is_picklable(value: Any) -> bool:
 
 
 def modules_needed_by(value: Any) -> list[str]:
-    """Those that a worker would import to unpickle it."""
+    """The modules that a worker would import to unpickle this value."""
     pickler = _Pickler(io.BytesIO())
     with suppress(Exception):
         pickler.dump(value)

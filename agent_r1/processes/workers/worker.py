@@ -21,7 +21,7 @@ RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 class Worker:
     current: "Worker | None" = None
-    """Set in a worker's process."""
+    """This process's worker, or None outside a worker's process."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -72,7 +72,7 @@ class Worker:
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for all calls, since users' clients belong to the loop that first used them."""
+        """The event loop of all this worker's calls, since users' clients belong to the loop that first used them."""
         return asyncio.new_event_loop()
 
     def tell(self, message: Outcome | Limit | Question) -> None:

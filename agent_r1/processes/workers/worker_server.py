@@ -26,7 +26,7 @@ CANNOT_PRELOAD = 75
 
 
 class WorkerServer:
-    """The run's handle on it. It is started when it is first needed. `fork` and `end` block."""
+    """The run's handle on the workers' fork server, which starts when it is first needed. `fork` and `end` block."""
 
     weighing_seconds = 0.1
 
@@ -38,7 +38,7 @@ class WorkerServer:
         self._has_forked = False
 
     def start(self) -> tuple[Child, ForkServer]:
-        """It does not wait for the imports."""
+        """Start the fork server unless it is running. This does not wait for its imports."""
         with self._lock:
             code = self._running[0].poll() if self._running else None
             # One that has failed in its imports would only fail again.
@@ -70,7 +70,7 @@ class WorkerServer:
         return worker.pid, ours
 
     def end(self, worker: int) -> int:
-        """Kill it with all that it started, and give its exit code."""
+        """Kill a worker with all that it started, and return its exit code."""
         child = self._workers.pop(worker)
         child.kill()
         return child.wait() or 0
@@ -89,7 +89,7 @@ def main(modules: list[str], preloads: bool) -> None:
 
 
 def _import_for_all(modules: list[str]) -> bool:
-    """False if that left what a fork would lose or share: threads, open files, connections or children."""
+    """Import the modules, and return whether forking is still safe: they left no threads, open files or children."""
     process = psutil.Process()
     files, threads = process.num_fds(), process.num_threads()
     for module in modules:

@@ -21,7 +21,7 @@ from agent_r1.runs.terminal import Terminal
 
 FINISH_SECONDS = 60
 GRACE_SECONDS = 10
-"""For the last metrics of a run that was killed."""
+"""The time that a tracker gets to send the last metrics of a run that was killed."""
 
 
 def installed_trackers(config: Config, warn: Notify = lambda message: None) -> list[str]:
@@ -34,7 +34,7 @@ def installed_trackers(config: Config, warn: Notify = lambda message: None) -> l
 
 @contextmanager
 def tracking(config: Config, run: Path, step: int, terminal: Terminal) -> Iterator[None]:
-    """`step` is the one that the run resumes from."""
+    """Run a process for each installed tracker within this context. `step` is the one that the run resumes from."""
     with ExitStack() as stack:
         for name in installed_trackers(config):
             try:

@@ -28,12 +28,12 @@ POLL_SECONDS = 1.0
 
 @dataclass
 class Progress:
-    """Stored, so that a resumed run goes on in the same experiment, and a tracker that was away catches up."""
+    """What a tracker was sent so far. It is stored, so that a resumed run keeps its experiment and catches up."""
 
     id: str | None = None
     step: int = -1
     names: list[str] | None = None
-    """Those that were sent of that step, to which a resumed run may add its validation. None means all."""
+    """The metrics of that step that were sent, or None for all. A resumed run may add its validation to them."""
     format_version: int = 1
 
     def unsent(self, line: dict[str, Any]) -> dict[str, float]:
@@ -44,7 +44,7 @@ class Progress:
 
 
 def _lines(path: Path) -> Iterator[dict[str, Any]]:
-    """From the top again whenever the file is rewritten."""
+    """Yield the lines of metrics.jsonl until stdin closes, from the top again whenever the file is rewritten."""
     tail, ended = Tail(), False
     while not ended:
         ended = bool(select.select([sys.stdin], [], [], POLL_SECONDS)[0])

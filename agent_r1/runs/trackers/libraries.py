@@ -1,4 +1,4 @@
-"""Each tracker through its own library, with its telemetry and its probing of the machine off."""
+"""Adapters for TensorBoard, W&B, SwanLab and MLflow, with their telemetry and their probing of the machine off."""
 
 import os
 import re
@@ -15,7 +15,7 @@ class Experiment:
     settings: dict[str, Any]
     folder: Path
     id: str | None
-    """The tracker's own, if the run was tracked before."""
+    """The tracker's own id of the run, if the run was tracked before."""
     next_step: int
 
 
@@ -127,5 +127,5 @@ class MLflow:
 
 
 def _mlflow_name(name: str) -> str:
-    """It takes only names that could be a relative path."""
+    """The name with what MLflow refuses replaced. It takes only names that could be a relative path."""
     return re.sub(r"[^\w./ -]|(?<![^/])[./]|/$", "_", name.replace("@", "_at_"))[:250]

@@ -1,4 +1,4 @@
-"""A file of demonstrations, checked against the training games and rid of wasted commands."""
+"""Importing a file of demonstrations: each is checked against its training game, and loses its wasted commands."""
 
 import json
 from collections import Counter
@@ -19,7 +19,7 @@ from recipes.alfworld.prompts import split_opening
 from recipes.alfworld.transcript import count_kinds, shorten, things_in
 
 MOST_COMMANDS = 10
-"""Longer episodes are mostly a search, which the scripted player shows in fewer tokens and in an order."""
+"""The most commands of a kept demonstration. Longer ones are mostly a search, which the scripted policy shortens."""
 
 
 def import_demonstrations(path: Path, data_dir: Path) -> None:
@@ -72,7 +72,7 @@ def _recording(row: Record) -> Recording:
 
 
 def _without_waste(recording: Recording) -> Recording:
-    """Drops only what changes no later answer."""
+    """The recording without idle and refused commands. Only what changes no later answer is dropped."""
 
     def is_waste(at: int) -> bool:
         verb, _, thing = recording.commands[at].partition(" ")

@@ -22,7 +22,7 @@ SPLITS = ("train", *VALIDATION_SPLITS)
 
 
 def fetch(target: Path) -> None:
-    """The games come first, so that no task file is there without them."""
+    """Download the release's games and task files. The games come first, so that no task file is without them."""
     games = [] if (target / FOLDER).is_dir() and (target / "train.parquet").exists() else [ARCHIVE]
     fetch_release("alfworld", target, [*games, *(f"{split}.parquet" for split in SPLITS)])
     print(f"ALFWorld is in {target}")

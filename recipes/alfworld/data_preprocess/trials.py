@@ -20,7 +20,7 @@ GOAL = re.compile(rf'{GOAL_MARK} *([^"\n]+)')
 
 
 def trial_row(game_file: Path, split: str, index: int) -> Record | None:
-    """None for a game that is not solvable, or not of the six types."""
+    """The row of one trial, or None if its game is not solvable or not of the six task types."""
     game = _read(game_file, "pddl_domain", "grammar", "pddl_problem")
     if not game.get("solvable"):
         return None

@@ -1,4 +1,4 @@
-"""Who plays a training game under algorithm=sft: its recording, or else the scripted searcher."""
+"""The demonstrator of `algorithm=sft`: it plays a training game from its recording, or else by the scripted policy."""
 
 import random
 from collections.abc import Callable, Iterable, Mapping

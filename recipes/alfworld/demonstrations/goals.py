@@ -1,4 +1,4 @@
-"""What a task's sentence asks for."""
+"""Parsing a task's sentence into the goal that it asks for."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ SENTENCES = (
 
 @dataclass(frozen=True)
 class Goal:
-    """Things and places are named by their kind."""
+    """A task's goal. Things and places are named by their kind, such as "apple"."""
 
     thing: str
     count: int
@@ -35,7 +35,7 @@ class Goal:
         raise ValueError(f"the task {sentence!r:.100} is not worded like any of ALFWorld's six types.")
 
     def is_reached_by(self, steps: Sequence[tuple[str, str]]) -> bool:
-        """Judged from commands and their shortened answers alone."""
+        """Whether these steps, each a command and its shortened answer, reach the goal."""
         held, is_lit, treated = None, False, set()
         where: dict[str, str] = {}
         for command, answer in steps:

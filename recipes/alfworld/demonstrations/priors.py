@@ -17,9 +17,9 @@ FACT = re.compile(r"\((objectType|receptacleType|inReceptacle|openable) (\w+) ?(
 @dataclass
 class Priors:
     finds: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """By kind of thing and kind of place: the places that held such a thing, in rooms that had one."""
+    """How many places held a thing, by kind of thing and kind of place."""
     commands: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """What it takes to look into all those places. One that is closed takes two."""
+    """How many commands it takes to look into all such places, in rooms with such a thing. A closed one takes two."""
 
     def finds_per_command(self, thing: str, place: str) -> float:
         return self.finds[thing, place] / (self.commands[thing, place] + 1)

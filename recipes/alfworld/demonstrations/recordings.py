@@ -17,7 +17,7 @@ class Recording:
     opening: str
     commands: list[str]
     answers: list[str]
-    """The last one comes with the win."""
+    """The game's answer to each command. The last one comes with the win."""
 
 
 def store_recordings(data_dir: Path, by_game: Mapping[str, Recording]) -> None:

@@ -1,4 +1,4 @@
-"""A scripted player. Of its own game it knows only the task, the room's places, and the answers to its commands."""
+"""A scripted policy. Of its game it knows only the task, the room's places, and the answers to its commands."""
 
 import random
 from collections.abc import Generator
@@ -8,14 +8,14 @@ from recipes.alfworld.demonstrations.priors import Priors
 from recipes.alfworld.transcript import CLOSED, DONE, REFUSED, SEE, things_in
 
 Play = Generator[str, str, None]
-"""Yields commands, and is sent their shortened answers."""
+"""A generator that plays a game: it yields commands, and is sent their shortened answers."""
 APPLIANCES = {"clean": "sinkbasin 1", "heat": "microwave 1", "cool": "fridge 1"}
 SLIP_SHARE = 0.05
-"""How often it reaches for a thing or a place that is not there. A model that never saw a refusal loops on one."""
+"""How often the policy tries a thing or a place that is not there. A model that never saw a refusal loops on one."""
 
 
 class Searcher:
-    """Looks through the likeliest kind of place first, from its highest number down to 1.
+    """A scripted policy that searches the likeliest kind of place first, from its highest number down to 1.
 
     A small model that is shown to count upwards does not learn where to stop.
     """
@@ -51,7 +51,7 @@ class Searcher:
         self._seen[place] = [each for each in self._seen.get(place, []) if kind_of(each) != self._goal.thing]
 
     def _find(self, kind: str) -> Generator[str, str, str]:
-        """Ends where the thing is."""
+        """Search for a thing of this kind, go to where it is, and return its name."""
         unseen = iter([place for place in self._by_promise(kind) if place not in self._seen])
         while True:
             for place, things in self._seen.items():

@@ -16,7 +16,7 @@ from recipes.alfworld.reward_fn import compute_score
 
 
 class AlfworldEnv(CommandEnv):
-    """Each step has a fresh prompt."""
+    """An ALFWorld environment in which each step has a fresh prompt."""
 
     def __init__(self, prompt_style: str, workers: int, max_open_games: int, engine_timeout: float) -> None:
         if find_spec("alfworld") is None:
@@ -50,7 +50,7 @@ class AlfworldEnv(CommandEnv):
         return await self._exits.enter_async_context(shared_pool(self._limits).open(file))
 
     async def _act(self, action: Action) -> str:
-        """What to tell the model, if its reply did not reach the game."""
+        """Send the reply's command to the game. Returns what to tell the model if none reached it, or else ""."""
         played = len(self._tool.commands)
         result = await self.run_command(action)
         if len(self._tool.commands) == played:

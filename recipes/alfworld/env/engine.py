@@ -20,7 +20,10 @@ from recipes.alfworld.env.scene import NOTHING_HAPPENS, Scene
 
 
 def spare_repeated_work() -> None:
-    """TextWorld translates a game four times to start it, and parses and copies much for every admissible command."""
+    """Patch TextWorld to cache work that it repeats.
+
+    It translates a game four times to start it, and parses and copies much for every admissible command.
+    """
     translate = lru_cache(maxsize=1)(fast_downward.pddl2sas)
     # The optimised translation is for the planner, which is never asked.
     fast_downward.pddl2sas = lambda domain, problem, **options: translate(domain, problem)
@@ -35,12 +38,12 @@ def spare_repeated_work() -> None:
 
 
 def _copy_context(context: dict[str, Any]) -> dict[str, Any]:
-    """A derivation adds to these two, but changes nothing that is in them."""
+    """A cheap copy of a grammar's context. A derivation adds to `variables` and `mapping`, but changes no entry."""
     return context | {"variables": dict(context["variables"]), "mapping": dict(context["mapping"])}
 
 
 def _copy_symbol(symbol: textgen.Symbol, memo: Any = None) -> textgen.Symbol:
-    """Without copying the syntax trees of its expressions, which are only read."""
+    """A copy of a symbol that shares the syntax trees of its expressions, which are only read."""
     other = copy(symbol)
     vars(other).update(
         {name: _copy_symbol(part) for name, part in vars(symbol).items() if isinstance(part, textgen.Symbol)}
@@ -80,5 +83,5 @@ class Engine:
 
 
 def _true_facts(state: Any) -> set[Proposition]:
-    """Without the planner's bookkeeping, which depends on the route taken."""
+    """The facts that hold in a state, without the planner's bookkeeping, which depends on the route taken."""
     return {fact for fact in state["_facts"] if not fact.name.startswith(("not_", "new-axiom@"))}

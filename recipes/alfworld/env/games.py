@@ -17,7 +17,7 @@ FOLDER, ARCHIVE = "games", "games.zip"
 class GameFile:
     path: Path
     member: str | None = None
-    """Its name, if `path` is an archive."""
+    """The game's name within the archive, if `path` is one."""
 
     def __str__(self) -> str:
         return str(self.path / (self.member or ""))
@@ -47,7 +47,7 @@ def find_game(data_dir: Path, relative_path: str) -> GameFile:
 
 
 def placing_template(game_text: str) -> str:
-    """The older games' grammar says "put {o} in/on {r}", and the newer ones' "move {o} to {r}"."""
+    """The game's command for placing an object: "put {o} in/on {r}" in older games, "move {o} to {r}" in newer."""
     found = re.search(r'action PutObject \{\s*template :: "(.*?)"', json.loads(game_text)["grammar"])
     if found is None:
         raise ValueError("the game's grammar has no action PutObject, as ALFWorld's have.")

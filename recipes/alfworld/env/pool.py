@@ -28,7 +28,7 @@ class Limits:
 
 @dataclass
 class Game:
-    """One episode's copy."""
+    """One episode's copy of a game, in a worker of its own."""
 
     scene: Scene
     worker: Worker
@@ -41,7 +41,7 @@ class Game:
 
 @dataclass
 class _Original:
-    """A game at its start."""
+    """A loaded game at its start, from which its episodes' copies are forked."""
 
     episodes: int = 0
     has_place: bool = False
@@ -85,7 +85,10 @@ class GamePool:
         return original.loaded
 
     def _leave(self, original: _Original) -> None:
-        """The game that was left last stays loaded, for a group whose rollouts come one after another."""
+        """Note that an episode has left a game, and unload the other idle games.
+
+        The game that was left last stays loaded, for a group whose rollouts come one after another.
+        """
         original.episodes -= 1
         if original.episodes:
             return
@@ -105,5 +108,5 @@ def shared_pool(limits: Limits) -> GamePool:
 
 @lru_cache(maxsize=1)
 def _pool_of(loop: asyncio.AbstractEventLoop, limits: Limits) -> GamePool:
-    """Semaphores belong to one event loop. The sockets of a pool that is dropped close, and its workers end."""
+    """The pool for this event loop, to which its semaphores belong. A pool that is dropped ends its workers."""
     return GamePool(limits)

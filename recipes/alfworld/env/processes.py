@@ -18,7 +18,7 @@ WORKER_ENVIRONMENT = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTH
 
 
 class EngineError(Exception):
-    """A worker died or raised. It fails the episode, and is never a reward of zero."""
+    """Raised when a worker died or raised. It fails the episode, and is never a reward of zero."""
 
 
 class Worker:
@@ -34,7 +34,7 @@ class Worker:
 
     @cached_property
     def _server(self) -> ForkServer:
-        """Once a worker has nothing more to load, it serves forks on its connection."""
+        """The worker as a fork server, which it becomes once it has nothing more to load."""
         return ForkServer(socket.socket(fileno=os.dup(self._connection.fileno())), START_SECONDS)
 
     async def fork(self, name: str) -> "Worker":
@@ -54,7 +54,7 @@ class Worker:
             raise
 
     def close(self) -> None:
-        """Kill it, with its forks."""
+        """Kill the worker, with its forks."""
         self._process.kill()
         self._connection.close()
 

@@ -7,7 +7,7 @@ from recipes.alfworld.env.scene import Playable, Scene
 
 
 class Replay:
-    """It knows no state, and admits only the recorded command. At any other, the engine takes over."""
+    """A game replayed from its recording. It has no state, and at any other command the engine takes over."""
 
     def __init__(self, recording: Recording, start_game: Callable[[], Awaitable[Playable]]) -> None:
         self._recording, self._start_game = recording, start_game

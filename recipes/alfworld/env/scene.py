@@ -10,7 +10,7 @@ NOTHING_HAPPENS = "Nothing happens."
 class Scene:
     text: str
     commands: tuple[str, ...]
-    """Those that the game admits now, in the wording of its own grammar."""
+    """The commands that the game admits now, in the wording of its own grammar."""
     won: bool
     state: str
     """How the room differs from its start. Routes that leave it the same have the same state."""

@@ -12,7 +12,7 @@ from recipes.alfworld.env.scene import Playable
 
 
 class TranscriptEnv(AlfworldEnv):
-    """Each prompt extends the one before. A reply is a bare command, though a call of env_step counts too."""
+    """An ALFWorld environment in which each prompt extends the last. A reply is a bare command, or an env_step call."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

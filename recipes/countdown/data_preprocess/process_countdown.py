@@ -20,7 +20,7 @@ DEFAULT_TEST_SIZE = 500
 
 
 def read_puzzles(paths: list[Path], numbers: int | None) -> list[Puzzle]:
-    """Without repeats, so that no test puzzle is also trained on."""
+    """Read the distinct puzzles of these files. Repeats are dropped, so that no test puzzle is also trained on."""
     puzzles: dict[tuple[int, ...], Puzzle] = {}
     for path in paths:
         for place, row in iter_rows(path, ("target", "nums", *VERL_COLUMNS)):

@@ -11,13 +11,13 @@ GENERATED = {"val": (0, 500), "train": (500, 8500)}
 
 
 def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """A puzzle is one task, however it is worded and in whichever order its numbers stand."""
+    """The row with its prompt and task key. The key is the same for any wording and any order of the numbers."""
     row = worded(row, recipe["prompt_style"])
     return row | {"task_key": f"countdown {Puzzle(row['target'], tuple(row['nums'])).key}"}
 
 
 def worded(row: Mapping[str, Any], prompt_style: str) -> dict[str, Any]:
-    """A prompt that this recipe wrote follows the style. Anyone else's is kept as it is."""
+    """The row in verl's layout, with a prompt in this style. A prompt that this recipe did not write is kept."""
     puzzle = Puzzle.from_row(row)
     prompt = row.get("prompt")
     if not prompt or any(prompt == prompts.whole_puzzle(puzzle, style) for style in prompts.STYLES):
@@ -33,6 +33,6 @@ def worded(row: Mapping[str, Any], prompt_style: str) -> dict[str, Any]:
 
 
 def generated_rows(split: str, recipe: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Both splits are cut from one stream without repeats, so they are disjoint."""
+    """The generated puzzles of a split. Both splits are cut from one stream without repeats, so they are disjoint."""
     puzzles = islice(generate(recipe["numbers"], recipe["data_seed"]), *GENERATED[split])
     return [{"target": puzzle.target, "nums": list(puzzle.numbers)} for puzzle in puzzles]

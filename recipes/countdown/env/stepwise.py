@@ -11,7 +11,10 @@ from recipes.countdown.reward_fn import ANSWERED, SOLVED, marked_answer, read_eq
 
 
 class StepwiseCountdown(AgentEnv):
-    """Only the last move is rewarded: 1 if it leaves the target, else 0.1. An illegal move ends the game with 0."""
+    """Countdown as an environment in which each step combines two numbers.
+
+    Only the last move is rewarded: 1 if it leaves the target, else 0.1. An illegal move ends the episode with 0.
+    """
 
     def __init__(self, prompt_style: str) -> None:
         self._style = prompt_style

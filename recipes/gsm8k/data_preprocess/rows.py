@@ -16,7 +16,7 @@ RAW_COLUMNS = ("question", "answer")
 
 
 def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """A prompt that this recipe wrote follows `recipe.mode`. Anyone else's is kept as it is."""
+    """The row in verl's layout, with a prompt for `recipe.mode`. A prompt that this recipe did not write is kept."""
     label, is_compact = _label(row), recipe.get("prompt_style") == "compact"
     if is_compact and recipe["mode"] != "tool":
         raise ConfigError("recipe.prompt_style=compact is a style of the tool mode. Add recipe.mode=tool.")
@@ -33,7 +33,7 @@ def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, 
 
 
 def prepare_row_with_env(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """For the plain agent_env_loop, which takes its environment from the row."""
+    """`prepare_row` with `env_kwargs` added, for the plain agent_env_loop, which takes its environment from the row."""
     env = {"env_type": "tool", "tools": ["calc_gsm8k_reward"], "max_parallel_calls": 1}
     own = row.get("env_kwargs") or {}
     return prepare_row(row, recipe) | {"env_kwargs": own if own.get("env_type") else env | own}
@@ -48,7 +48,7 @@ def _label(row: Mapping[str, Any]) -> str:
 
 
 def stored_row(row: Mapping[str, Any], mode: str, split: str, index: int) -> dict[str, Any]:
-    """With all the columns of the published files."""
+    """The row as it is written to parquet, with all the columns of the published files."""
     raw = {column: str(row[column]) for column in RAW_COLUMNS}
     prepared = prepare_row(raw, {"mode": mode})
     del prepared["task_key"]

@@ -18,11 +18,11 @@ COLUMNS = (
 SPLIT_WORDS = {"train": "train", "dev": "validation", "val": "validation", "valid": "validation"}
 SPLIT_WORDS["validation"] = "validation"
 OTHER_SETTINGS = {"fullwiki", "full"}
-"""Their files repeat the questions, with paragraphs that may lack the evidence."""
+"""Words in the names of files that are passed over: they repeat the questions, perhaps without the evidence."""
 
 
 def find_splits(source: Path, usual_split: str) -> dict[str, list[Path]]:
-    """A lone file whose name gives no split is `usual_split`."""
+    """The raw files of each split in a file or folder. A lone file whose name gives no split is `usual_split`."""
     if source.is_file():
         return {_split_of(source) or usual_split: [source]}
     if not source.is_dir():
@@ -53,7 +53,7 @@ def read_records(path: Path) -> Iterator[Located]:
 
 
 def paragraphs(record: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """Titles and texts. Sentences are joined by spaces, as in the release's corpus."""
+    """A record's paragraphs as (title, text). Sentences are joined by spaces, as in the release's corpus."""
     try:
         if listed := _parsed(record.get("paragraphs") or None):
             pairs = [(each["title"], each["paragraph_text"]) for each in listed]

@@ -29,12 +29,12 @@ def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> dict[str, 
 
 
 def recognize(row: Mapping[str, Any]) -> Dataset | None:
-    """By the fields that only their official files have."""
+    """MuSiQue or 2WikiMultiHopQA if the row has a field that only their official files have, or else None."""
     return MUSIQUE if "question_decomposition" in row else TWO_WIKI if "evidences" in row else None
 
 
 def stored_row(row: Mapping[str, Any], dataset: Dataset, split: str = "", index: int = 0) -> dict[str, Any]:
-    """With the columns of the release's files. The paragraphs are left behind: the model must search for them."""
+    """A raw question as a row like the release's. Its paragraphs are left out: the model must search for them."""
     require_columns(dict(row), RAW_COLUMNS)
     aliases = row.get("answer_aliases")
     if isinstance(aliases, str) and aliases.startswith("["):

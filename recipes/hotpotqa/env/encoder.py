@@ -1,4 +1,4 @@
-"""From texts to unit vectors."""
+"""Encoding queries and passages as unit vectors."""
 
 import re
 import threading
@@ -18,7 +18,7 @@ PROMPTS = {
     r"bge-\w+-en": {"query": "Represent this sentence for searching relevant passages: "},
     r"\be5-(small|base|large)": {"query": "query: ", "document": "passage: "},
 }
-"""What these models were trained with, but do not declare in their own settings."""
+"""The prefixes that these encoders were trained with, but do not declare in their own settings."""
 OPTIONS: dict[str, Any] = {"normalize_embeddings": True, "show_progress_bar": False}
 PROBE = "Which river runs through the city where the author was born?"
 
@@ -41,7 +41,7 @@ class Encoder:
         self._lock = threading.Lock()
         self._passages_per_pass, self._query_tokens_per_pass = (16, 320) if device == "cpu" else (128, 16384)
         self.fingerprint: list[float] = self.queries([PROBE])[0].tolist()
-        """The vector of a fixed sentence. It knows an encoder under any name or path."""
+        """The vector of a fixed sentence, which identifies the encoder under any name or path."""
 
     def is_the_one_with(self, fingerprint: Sequence[float]) -> bool:
         return len(fingerprint) == len(self.fingerprint) and float(np.dot(fingerprint, self.fingerprint)) > 0.999
@@ -60,7 +60,7 @@ class Encoder:
             return _checked(self._model.encode_document(texts, batch_size=self._passages_per_pass, **OPTIONS))
 
     def _of_like_length(self, texts: Sequence[str]) -> list[list[str]]:
-        """Questions differ so much in length that batches of a fixed size would add a third in padding."""
+        """Group texts into batches of similar length. Batches of a fixed size would add a third in padding."""
         if len(texts) == 1:
             return [list(texts)]
         groups: list[list[str]] = []
@@ -72,14 +72,17 @@ class Encoder:
 
 
 def _checked(vectors: np.ndarray) -> np.ndarray:
-    """faiss answers such a vector with no hits, which would pass for an empty result."""
+    """The vectors as float32. One that is not finite raises, as faiss would silently give it no hits."""
     if not np.isfinite(vectors).all():
         raise ConfigError("The encoder gave a vector that is not finite. Choose another encoder or device.")
     return np.asarray(vectors, dtype=np.float32)
 
 
 def load_encoder(name: str, device: str, known_as: str | None = None) -> Encoder:
-    """`known_as` is the name under which it built an index: a copy under another name needs the same prompts."""
+    """Load an encoder, once per process.
+
+    `known_as` is the name under which it built an index: a copy under another name needs the same prompts.
+    """
     return _shared(name, device, next((pattern for pattern in PROMPTS if re.search(pattern, known_as or name)), ""))
 
 

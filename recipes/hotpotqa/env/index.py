@@ -51,7 +51,7 @@ def save_index(index: Any, index_type: str, corpus: Corpus, encoder: Encoder) ->
 
 
 def read_record(folder: Path) -> IndexRecord | None:
-    """None for an index that was built elsewhere, such as the release's. A link may have it beside its target."""
+    """Read the record beside the index or its link's target. None for an index built elsewhere, like the release's."""
     index = folder / INDEX_FILE
     path = next(filter(Path.exists, (place.with_name(RECORD_FILE) for place in (index, index.resolve()))), None)
     if path is None:

@@ -16,7 +16,7 @@ MAX_QUERY_CHARACTERS = 300
 TEMPLATE_TOKENS = 128
 CHARACTERS_PER_TOKEN = 3
 UNANSWERED = {"f1": 0.0}
-"""Until the reward function replaces it: an episode that never answers counts in the mean F1 too."""
+"""An episode's metrics until the reward function replaces them, so one that never answers counts in the mean F1."""
 
 Found = dict[str, tuple[Passage, ...]]
 
@@ -115,7 +115,10 @@ class SearchEnv(ToolEnv):
         return Observation(messages=prompt([self._line(passage) for passage in shown]), anchor=anchor)
 
     def _fitting(self, room: int) -> list[Passage]:
-        """In the order found. Where room is short, each search keeps its best hits, the newest search first."""
+        """The passages that fit in `room` tokens, in the order found.
+
+        Where room is short, each search keeps its best hits, the newest search first.
+        """
         hits = [(rank, -n, hit) for n, found in enumerate(self._found.values()) for rank, hit in enumerate(found)]
         kept = set()
         for passage in dict.fromkeys(hit for *_, hit in sorted(hits)):
@@ -133,7 +136,7 @@ class SearchEnv(ToolEnv):
 
 @lru_cache(8192)
 def _count_tokens(tokenizer: Any, text: str) -> int:
-    """An endpoint has no tokenizer here."""
+    """The number of tokens in a text, estimated from its length where there is no tokenizer, as with an endpoint."""
     if tokenizer is None:
         return len(text) // CHARACTERS_PER_TOKEN
     return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))

@@ -100,7 +100,7 @@ def _text(row: Mapping[str, Any], column: str, most: int) -> str:
 
 
 def _read_links(path: Path) -> Iterator[tuple[str, str]]:
-    """Such files are extracted from papers' text, so an id that is none is passed over like one of an absent paper."""
+    """Yield (citing, cited) pairs of arXiv ids. Invalid ids are skipped: such files are extracted from papers' text."""
     form = "It must be one JSON object in UTF-8 from each arXiv id to the list of those that it cites."
     is_empty = True
     for key, references in json_entries(path, list, form):

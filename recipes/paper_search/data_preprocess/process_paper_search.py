@@ -16,7 +16,7 @@ CANDIDATES = {
     TRAIN_FILE: ("AutoScholarQuery/train", "train", "AutoScholarQuery/dev", "dev"),
     TEST_FILE: ("RealScholarQuery/test", "AutoScholarQuery/test", "test"),
 }
-"""The first of these that a --source folder has is taken."""
+"""The stems of the files to look for in a --source folder, for each split. The first that exists is taken."""
 SUFFIXES = (".jsonl", ".jsonl.gz", ".json", ".parquet", ".csv")
 
 

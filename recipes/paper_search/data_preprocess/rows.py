@@ -28,7 +28,7 @@ MAX_QUERY_CHARACTERS = 2000
 class Query:
     text: str
     answers: list[str]
-    """arXiv ids. The release's queries have none."""
+    """The arXiv ids of the papers that answer it. The release's queries have none."""
     cutoff: date | None
     """Only papers from before this day may be found."""
     qid: str
@@ -55,7 +55,7 @@ class Query:
         return cls(_text(_last_message(prompt)), answers, cutoff, str(details.get("qid") or ""))
 
     def row(self, index: int = 0) -> dict[str, Any]:
-        """With the columns of the release's files."""
+        """The query as a verl-style row, with the columns of the release's files."""
         return {
             "data_source": DATA_SOURCE,
             "prompt": [{"role": "user", "content": self.text}],

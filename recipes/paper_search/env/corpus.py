@@ -48,7 +48,7 @@ def require_corpus(data_dir: Path) -> None:
 
 
 class Corpus:
-    """Any number of threads may read at once."""
+    """Searches and reads the local corpus. Any number of threads may read at once."""
 
     def __init__(self, data_dir: Path) -> None:
         require_corpus(data_dir)
@@ -70,7 +70,7 @@ class Corpus:
         return next(iter(self._papers("papers WHERE id = ?", [paper_id])), None)
 
     def search(self, query: str, limit: int, period: Period) -> list[StoredPaper]:
-        """Best first. The period is applied to the best MOST_CANDIDATES matches."""
+        """The papers that best match a query, best first. The period is applied to the best MOST_CANDIDATES matches."""
         wanted = max(FIRST_CANDIDATES, limit)
         while True:
             ids = [hit.id for hit in self._index.search(query, wanted)]
@@ -86,7 +86,7 @@ class Corpus:
     def linked(
         self, paper_id: str, kind: Literal["citing", "cited"], limit: int, offset: int, period: Period
     ) -> list[StoredPaper]:
-        """The papers that cite it, or that it cites, newest first."""
+        """The papers that cite this paper, or that it cites, newest first."""
         own, other = ("cited", "citing") if kind == "citing" else ("citing", "cited")
         return self._papers(
             f"links CROSS JOIN papers ON papers.id = {other} WHERE {own} = ? AND public_by BETWEEN ? AND ? "

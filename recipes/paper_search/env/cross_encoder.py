@@ -15,7 +15,7 @@ PAIRS_PER_GPU_PASS = 32
 
 
 class CrossEncoder:
-    """Any sequence classifier for pairs, with one output or with two of which the second means relevant."""
+    """Scores (query, text) pairs with any sequence classifier of one output, or two whose second means relevant."""
 
     def __init__(self, name: str, device: str) -> None:
         logging.disable_progress_bar()

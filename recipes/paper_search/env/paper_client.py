@@ -22,7 +22,7 @@ NOT_FOUND = 404
 
 
 class Record(BaseModel):
-    """Any field may be null, and the id is for a reference that Semantic Scholar could not resolve."""
+    """A paper as the API gives it. Any field may be null, even the id for a reference that it could not resolve."""
 
     paperId: str | None
     title: str | None = None
@@ -32,7 +32,7 @@ class Record(BaseModel):
     externalIds: dict[str, Any] | None = None
 
     def paper(self, before: date | None) -> Paper | None:
-        """None unless it has an id and a title, and surely appeared before that day."""
+        """The record as a `Paper`, or None unless it has an id and a title, and surely appeared before that day."""
         arxiv = find_arxiv_id((self.externalIds or {}).get("ArXiv"))
         if not (self.paperId and self.title) or (before and self._public_by(arxiv) >= before):
             return None
@@ -68,7 +68,7 @@ class SearchPage(BaseModel):
 
 class LinkPage(BaseModel):
     data: list[Link] | None
-    """Null where the publisher withholds the list."""
+    """The links, or null where the publisher withholds the list."""
     next: int | None = None
 
     @property
@@ -84,7 +84,10 @@ class Listing(NamedTuple):
 
 
 class PaperClient:
-    """`before` is the cut-off. The service is asked to apply it, and each record is checked again."""
+    """A caching client of the paper service.
+
+    `before` is the cut-off date. The service is asked to apply it, and each record is checked again.
+    """
 
     def __init__(self, client: ServiceClient) -> None:
         self._client = client
@@ -97,14 +100,14 @@ class PaperClient:
         return (await self._listings.get([Listing("paper/search", limit, before, query.replace("-", " "))]))[0]
 
     async def linked(self, paper: Paper, citations: int, references: int, before: date | None) -> list[Paper]:
-        """Up to so many papers that cite it, then papers that it cites. Only those with an abstract count."""
+        """Up to so many papers that cite this one, then papers that it cites. Only those with an abstract count."""
         route = f"paper/{quote(paper.service_id, safe='/:')}"
         wanted = [Listing(f"{route}/citations", citations, before), Listing(f"{route}/references", references, before)]
         citing, cited = await self._listings.get(wanted)
         return [*citing, *cited]
 
     async def look_up(self, arxiv_ids: list[str], before: date | None) -> list[Paper]:
-        """Those that the service knows."""
+        """The papers with these arXiv ids that the service knows, and that appeared before that day."""
         return [paper for record in await self._records.get(arxiv_ids) if record and (paper := record.paper(before))]
 
     async def _read_record(self, arxiv_id: str) -> Record | None:
@@ -133,7 +136,7 @@ class PaperClient:
         return list(papers.values())[:limit]
 
     async def _get(self, model: type[M], route: str, params: dict[str, Any]) -> M | None:
-        """None if the service says that it has no such paper. Any other 404 is a wrong URL."""
+        """GET a route and parse its reply. None if the service has no such paper: any other 404 is a wrong URL."""
         async with self._slots:
             try:
                 reply = await self._client.get(route, {"fields": FIELDS, **params})

@@ -64,7 +64,7 @@ def create_app(data_dir: str) -> Flask:
 
 
 def _allow(*names: str) -> None:
-    """A filter that was ignored would give wrong results without a word."""
+    """Refuse a request with any other parameter, since an ignored filter would silently give wrong results."""
     if unknown := [name for name in request.args if name not in names]:
         abort(400, f"This route has no parameter {unknown[0]!r:.60}. It takes: {', '.join(names)}.")
 
@@ -89,7 +89,7 @@ def _period() -> Period:
 
 
 def _days(text: str) -> Period:
-    """Those of a year, a month or a day, or all."""
+    """The period that a year, a month or a day covers. An empty text covers all time."""
     match [int(part) for part in text.split("-")] if text else []:
         case []:
             return Period()
@@ -113,7 +113,7 @@ def _record(paper: StoredPaper) -> Reply:
 
 
 def _page(items: list[Reply], offset: int, limit: int) -> Reply:
-    """`items` has one more than the page if another page follows."""
+    """One page of results in the API's layout. `items` has one more than the page if another page follows."""
     return {"offset": offset, "data": items[:limit]} | ({"next": offset + limit} if len(items) > limit else {})
 
 

@@ -10,7 +10,7 @@ from recipes.paper_search.papers import Paper, find_arxiv_id
 class Entry:
     paper: Paper
     score: float | None
-    """The selector's, if there is one."""
+    """The selector's score, if there is a selector."""
     rank: int
     """Its place in the results of the call that found it."""
     found_by: str
@@ -21,10 +21,10 @@ class Pool:
     def __init__(self, threshold: float) -> None:
         self._threshold = threshold
         self.entries: dict[str, Entry] = {}
-        """By id, in the order found."""
+        """The entries by paper id, in the order found."""
 
     def add(self, results: Sequence[tuple[Paper, float | None]], found_by: str) -> list[Entry]:
-        """The entries that are new."""
+        """Add the results that are new and not below the threshold, and return their entries."""
         new = []
         for rank, (paper, score) in enumerate(results):
             if paper.id not in self.entries and (score is None or score >= self._threshold):

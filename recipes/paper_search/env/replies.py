@@ -10,7 +10,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def parsed(model: type[M], reply: Any, address: str, protocol: str) -> M:
-    """A reply of another shape is an error, as it would otherwise pass for an empty result."""
+    """Validate a reply against a model. Another shape raises, as it would otherwise pass for an empty result."""
     try:
         return model.model_validate(reply)
     except ValidationError as error:

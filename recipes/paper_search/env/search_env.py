@@ -44,7 +44,10 @@ class TextTool(BaseTool):
 
 
 class PaperSearchEnv(ToolEnv):
-    """A reply's calls fetch and score concurrently, but are settled in the order written, so timing changes nothing."""
+    """An environment in which search and expand calls collect papers.
+
+    A reply's calls fetch and score concurrently, but are settled in the order written, so timing changes nothing.
+    """
 
     stays_in_trainer = True
     short_calls: dict[str, str] | None = None
@@ -86,7 +89,7 @@ class PaperSearchEnv(ToolEnv):
         return self._observe(self.results_if_malformed), reward, False, info
 
     async def _reward_if_cut_short(self) -> float:
-        """The calls have had their rewards, and there is no answer to wait for."""
+        """0 for an episode that is cut short: its calls have had their rewards, and there is no answer to wait for."""
         return 0.0
 
     # Calls start in the order written, so what these two do before they first wait is done in that order.
@@ -153,7 +156,7 @@ class PaperSearchEnv(ToolEnv):
         return " ".join(sorted(entry.paper.id + "*" * entry.expanded for entry in self.pool.entries.values()))
 
     def _ever_shorter(self) -> Iterator[tuple[int, int]]:
-        """How many papers of each kind to list, and how many words of their abstracts."""
+        """Ever smaller sizes to try for a prompt: how many papers of each kind, and how many words per abstract."""
         words = self._settings.abstract_words
         while words:
             yield self._settings.shown_papers, words

@@ -16,7 +16,10 @@ from recipes.paper_search.settings import Settings
 BATCH_SIZE = 32
 CACHED_SCORES = 65536
 IN_FLIGHT_OWN, IN_FLIGHT_REMOTE = 2, 16
-"""The rest wait here, where no time-out runs. The run's own service scores one batch at a time."""
+"""The most requests in flight to the run's own selector, which scores one batch at a time, and to a remote one.
+
+The rest wait here, where no time-out runs.
+"""
 
 
 class Classification(BaseModel):

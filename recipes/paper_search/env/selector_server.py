@@ -50,7 +50,7 @@ def _pairs(given: Any) -> list[tuple[str, str]]:
 
 
 def _result(index: int, score: float) -> dict[str, Any]:
-    """The last class is "irrelevant", as with the published selector."""
+    """One result in the layout of /classify. The last class is "irrelevant", as with the published selector."""
     label = "relevant" if score >= 0.5 else "irrelevant"
     return {"index": index, "label": label, "probs": [score, 1 - score], "num_classes": 2}
 

@@ -24,7 +24,7 @@ class Results(BaseModel):
 
 
 class SerperSearch:
-    """Google gives links. Titles, abstracts and dates come from the paper service."""
+    """A paper search that takes its links from Google, and their titles, abstracts and dates from the paper service."""
 
     def __init__(self, client: ServiceClient, papers: PaperClient) -> None:
         self._client = client

@@ -12,7 +12,10 @@ V = TypeVar("V")
 
 
 class SharedResults(Generic[K, V]):
-    """The rollouts of a group ask for the same things at the same time. Failures are not kept. For one event loop."""
+    """An async LRU cache that also shares pending results, as a group's rollouts ask for the same things at once.
+
+    Failures are not kept. It is for one event loop.
+    """
 
     def __init__(
         self, compute: Callable[[list[K]], Coroutine[Any, Any, list[V]]], batch_size: int, capacity: int
@@ -23,7 +26,7 @@ class SharedResults(Generic[K, V]):
 
     @classmethod
     def one_by_one(cls, compute: Callable[[K], Awaitable[V]], capacity: int) -> "SharedResults[K, V]":
-        """For a service that takes no batches."""
+        """A cache over a function of one key, for a service that takes no batches."""
 
         async def compute_each(keys: list[K]) -> list[V]:
             return [await compute(key) for key in keys]

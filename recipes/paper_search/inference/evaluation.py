@@ -20,7 +20,7 @@ FIGURES = ("precision", "recall", "f1")
 
 
 def evaluate(folder: Path) -> dict[str, Any]:
-    """Also written to the folder. Queries without answers cannot be scored, and are only counted."""
+    """Score an inference folder, and write the report to it. Queries without answers are only counted."""
     if not (folder / PLAN_FILE).is_file():
         raise DataError(f"{folder} has no {PLAN_FILE}. Give the --output of recipes.paper_search.inference.run.")
     queries = load(folder / PLAN_FILE, Plan).queries
@@ -39,7 +39,7 @@ def evaluate(folder: Path) -> dict[str, Any]:
 
 
 def _at_least(sample: Sample | None, threshold: float) -> list[str]:
-    """Without a selector there are no scores, and every threshold keeps all."""
+    """The ids of a sample's papers that reach the threshold, best first. Without a selector's scores, all do."""
     if sample is None:
         return []
     scores = {paper_id: details.score for paper_id, details in sample.details.items()}

@@ -15,7 +15,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Plan(BaseModel):
-    """What was to be run, so that a resumed run is the same one, and a missing result is known to be missing."""
+    """The settings and queries of an inference run, by which a resume is checked and a missing result is noticed."""
 
     format: Literal[1] = 1
     settings: dict[str, Any]
@@ -32,9 +32,9 @@ class Details(BaseModel):
 class Sample(BaseModel):
     format: Literal[1] = 1
     ordered_ids: list[str]
-    """In the order found."""
+    """The papers' ids, in the order found."""
     sorted_ids: list[str]
-    """Best first."""
+    """The papers' ids, best first."""
     details: dict[str, Details]
 
 

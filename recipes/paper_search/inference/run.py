@@ -57,7 +57,7 @@ def _locked(folder: Path) -> AbstractContextManager[Any]:
 
 
 def _claim(folder: Path, plan: Plan) -> None:
-    """Results of other queries or settings must not be mixed with these."""
+    """Write the plan to the folder, or raise if that holds results of other queries or settings."""
     if any(folder.glob("sample_*.json")):
         if not (folder / PLAN_FILE).exists():
             raise RunError(f"{folder} holds results but no {PLAN_FILE}. Choose another --output.")

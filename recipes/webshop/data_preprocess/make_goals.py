@@ -17,7 +17,7 @@ NO_CAP = 1_000_000
 
 
 def human_goals(listing: Listing) -> Iterator[Goal]:
-    """One per instruction that names attributes."""
+    """A product's goals from human instructions: one per instruction that names attributes."""
     for number, entry in enumerate(listing.human_instructions):
         if not isinstance(entry, dict) or not {"instruction_attributes", "instruction_options"} <= entry.keys():
             raise ValueError("each entry needs instruction, instruction_attributes and instruction_options.")
@@ -27,7 +27,7 @@ def human_goals(listing: Listing) -> Iterator[Goal]:
 
 
 def synthetic_goals(listing: Listing) -> Iterator[Goal]:
-    """One per combination of options, if the product has an instruction."""
+    """A product's synthetic goals: one per combination of options, if the product has an instruction."""
     entry, options = listing.synthetic_instruction, listing.product.options
     if entry.get("instruction") is None:
         return
@@ -40,7 +40,7 @@ def synthetic_goals(listing: Listing) -> Iterator[Goal]:
 
 
 def shuffle_and_split(goals: list[Goal]) -> dict[str, range]:
-    """Shuffle in place, and give each split's indices. A small shop holds out a fifth of its goals."""
+    """Shuffle the goals in place, and return each split's indices. A small shop holds out a fifth of its goals."""
     # A generator of its own, as in the original: had it also drawn the caps, other goals would come first.
     random.Random(SHUFFLE_SEED).shuffle(goals)
     held_out = min(TEST_GOALS, max(1, len(goals) // 5))

@@ -31,7 +31,10 @@ MAX_GOALS = 100_000
 
 
 def fetch(target: Path) -> None:
-    """The release's Lucene index is left out. The task files come last, so that none is there without its shop."""
+    """Download the release's shop without its Lucene index, and index it.
+
+    The task files come last, so that none is there without its shop.
+    """
     if (target / STORE).exists() and was_built_here(target / STORE):
         raise DataError(f"{target} holds a shop that was built with --source. Remove it, or set --local_save_dir.")
     fetch_release(RELEASE_FOLDER, target, [STORE, GOALS, *TASK_FILES.values()])
@@ -41,7 +44,10 @@ def fetch(target: Path) -> None:
 
 
 def build(source: Path, target: Path, kind: str | None = None) -> None:
-    """By default, the small catalogue gets synthetic goals: people wrote only 13 instructions for it."""
+    """Build the shop and its task files from WebShop's own files.
+
+    By default, the small catalogue gets synthetic goals: people wrote only 13 instructions for it.
+    """
     raw = find_raw_files(source)
     kind = kind or ("synthetic" if raw.is_small else "human")
     if kind == "human" and raw.human_instructions is None:
@@ -60,7 +66,7 @@ def build(source: Path, target: Path, kind: str | None = None) -> None:
 
 
 def _products(raw: RawFiles, kind: str, goals: list[Goal], target: Path) -> Generator[Product, None, None]:
-    """Fills `goals` on the way. Only once all is read does it move the goals of an earlier build aside."""
+    """Yield the catalogue's products, and add their goals to `goals`. At the end, move an earlier build's aside."""
     instructions = str(raw.human_instructions if kind == "human" else raw.attributes)
     for listing in track(read_listings(raw), raw.catalogue.name, transient=True):
         with row_errors(instructions, listing.product.asin):

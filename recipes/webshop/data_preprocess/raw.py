@@ -39,7 +39,7 @@ class Listing:
 
 
 def find_raw_files(source: Path) -> RawFiles:
-    """A folder with both catalogues gives the full one. Naming a catalogue's file picks that one."""
+    """Find WebShop's raw files from a folder or a catalogue's file. A folder with both gives the full catalogue."""
     folder = source.parent if source.is_file() else source
     catalogue = source if source.is_file() else _find(folder, "items_shuffle") or _find(folder, f"items_shuffle{SMALL}")
     if catalogue is None:
@@ -60,7 +60,7 @@ def _find(folder: Path, stem: str) -> Path | None:
 
 
 def read_listings(files: RawFiles) -> Iterator[Listing]:
-    """In the catalogue's order. It drops repeated, empty and overlong ASINs, and "nan"."""
+    """Yield each product with its instructions, in order. Repeated, empty, overlong and "nan" ASINs are dropped."""
     with closing(sqlite3.connect("")) as scratch:
         scratch.execute("CREATE TABLE seen (asin TEXT PRIMARY KEY) WITHOUT ROWID")
         attributes = _ByAsin(scratch, "attributes", files.attributes, dict)

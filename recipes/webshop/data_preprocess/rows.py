@@ -18,7 +18,7 @@ TRAINING_GOALS_PER_PRODUCT = 4
 
 
 def goal_row(goal: Goal, goal_index: int, data_source: str, split: str, index: int) -> Record:
-    """In the layout of the release."""
+    """A goal as a verl-style row, in the layout of the release."""
     shared = {"goal_index": goal_index, "asin": goal.asin, "instruction": goal.instruction_text}
     truth = shared | {"attributes": goal.attributes, "price_upper": float(goal.price_upper)}
     truth["goal_options"] = [{"name": "", "value": value} for value in goal.goal_options]
@@ -31,7 +31,7 @@ def goal_row(goal: Goal, goal_index: int, data_source: str, split: str, index: i
 
 
 def prepare_row(row: Mapping[str, Any], recipe: Mapping[str, Any]) -> Record:
-    """A raw row needs only the column goal_index."""
+    """The row in verl's layout, with its `goal_index` checked. A raw row needs only that column."""
     extra_info = row.get("extra_info") or {}
     given = extra_info.get("goal_index", row.get("goal_index"))
     digits = str(given).strip().removesuffix(".0")
@@ -53,9 +53,10 @@ def stored_rows(split: str, recipe: Mapping[str, Any]) -> list[Record]:
 
 
 def rows_split_by_product(split: str, recipe: Mapping[str, Any]) -> list[Record]:
-    """No training goal asks for a held-out product, and each of those has one goal, so that they count alike.
+    """A split's rows, divided so that no training goal asks for a held-out product.
 
-    A product has a synthetic goal for every combination of its options, and some have hundreds.
+    Each held-out product has one goal, so that they count alike: a product has a synthetic goal for every combination
+    of its options, and some have hundreds.
     """
     is_training, taken, rows = split == "train", Counter[str](), []
     # By instruction, since two products may have the same one.

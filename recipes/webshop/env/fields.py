@@ -7,7 +7,7 @@ from agent_r1.data.columns import encodable
 
 
 def first_of(record: Mapping[str, Any], *names: str) -> Any:
-    """WebShop's raw files and its loader name the same field differently."""
+    """The first of these fields that is not None. WebShop's raw files and its loader name a field differently."""
     return next((record[name] for name in names if record.get(name) is not None), None)
 
 
@@ -20,7 +20,7 @@ def text(value: Any, field: str) -> str:
 
 
 def texts(value: Any, field: str) -> list[str]:
-    """A lone text counts as a list of one."""
+    """A field as a list of texts. A lone text counts as a list of one."""
     if value is None:
         return []
     return [text(each, field) for each in (value if isinstance(value, list) else [value])]

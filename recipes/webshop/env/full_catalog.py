@@ -31,7 +31,7 @@ REMEDY = "Pull the data again, or build it from WebShop's own files: agent-r1 da
 
 
 class Catalog:
-    """Any number of threads may use it. A store without an index of its own gets one first."""
+    """Searches and reads the products, from any number of threads. A store without an index gets one first."""
 
     def __init__(self, folder: Path) -> None:
         ensure_index(folder)
@@ -43,11 +43,11 @@ class Catalog:
         return len(self._index)
 
     def search(self, words: str, limit: int) -> list[str]:
-        """ASINs, the best first."""
+        """The ASINs of the products that best match these words, best first."""
         return [hit.id for hit in self._index.search(words, limit)]
 
     def product(self, asin: str) -> Product:
-        """Raises KeyError if there is none."""
+        """The product with this ASIN. Raises KeyError if there is none."""
         with self._lock:
             found = self._store.execute("SELECT product_json FROM products WHERE asin = ?", (asin,)).fetchone()
         if found is None:
@@ -56,7 +56,7 @@ class Catalog:
 
 
 def write_store(folder: Path, products: Iterable[Product]) -> None:
-    """The ASINs must differ. The file appears whole or not at all."""
+    """Write the products, whose ASINs must differ, to the SQLite store. The file appears whole or not at all."""
     path = folder / STORE
     rows = ((product.asin, json.dumps(vars(product), ensure_ascii=False)) for product in products)
     try:
@@ -71,7 +71,7 @@ def write_store(folder: Path, products: Iterable[Product]) -> None:
 
 
 def was_built_here(path: Path) -> bool:
-    """As opposed to the release's store, which has no format version."""
+    """Whether this recipe built the store. The release's has no format version."""
     with closing(_open(path)) as store:
         return _format_of(store) is not None
 
@@ -93,13 +93,13 @@ def ensure_index(folder: Path) -> None:
 
 
 def has_index(folder: Path) -> bool:
-    """One that was built from the store that is there now."""
+    """Whether the folder has a search index that was built from the store that is there now."""
     fingerprint, stamp = _fingerprint(folder / STORE), folder / INDEX / FINGERPRINT
     return stamp.is_file() and stamp.read_bytes() == fingerprint.encode()
 
 
 def _fingerprint(path: Path) -> str:
-    """The size and both ends. SQLite's header counts the changes, and hashing gigabytes would hold up each start."""
+    """A hash of the store's size and both ends. SQLite's header counts changes, and hashing it all would be slow."""
     with _reading(path), path.open("rb") as file:
         head, size = file.read(FINGERPRINTED_BYTES), file.seek(0, os.SEEK_END)
         file.seek(max(0, size - FINGERPRINTED_BYTES))

@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 2**28
 
 @dataclass(frozen=True)
 class Goal:
-    """The fields keep the names of the original's goals."""
+    """What a shopper must buy. The fields keep the names of the original WebShop's goals."""
 
     asin: str
     name: str
@@ -26,7 +26,7 @@ class Goal:
     instruction_text: str
     attributes: list[str]
     goal_options: list[str] | dict[str, str]
-    """Values. The original's synthetic goals give them by name."""
+    """The values of the wanted options. The original's synthetic goals give them by name."""
     price_upper: float
 
 
@@ -65,7 +65,7 @@ def _goal_options(options: Any) -> list[str] | dict[str, str]:
 
 
 def load_goals(path: Path) -> list[Goal]:
-    """A goal's index is its place in the file."""
+    """Read goals.json. A goal's index is its place in the file."""
     goals = []
     for index, record in enumerate(_records(path)):
         try:

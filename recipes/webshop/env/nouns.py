@@ -13,7 +13,7 @@ UNUSED_COMPONENTS = ("ner", "lemmatizer", "senter")
 
 
 def require_packages() -> None:
-    """Without them there is no score: any substitute would give other numbers."""
+    """Raise unless the packages and the spaCy model that WebShop needs are installed. No substitute scores the same."""
     python = shlex.quote(sys.executable)
     if missing := [name for name in ("spacy", "thefuzz", "tantivy") if find_spec(name) is None]:
         raise ConfigError(f"WebShop needs {', '.join(missing)}. {install_advice('webshop')}")
@@ -24,7 +24,7 @@ def require_packages() -> None:
 
 
 class NounFinder:
-    """Any number of threads may call it."""
+    """Finds the nouns of a title, in lower case. Any number of threads may call it."""
 
     def __init__(self) -> None:
         # The parser stays: rules that set a word's part of speech read its labels.
@@ -37,7 +37,7 @@ class NounFinder:
 
 
 def _import_spacy() -> ModuleType:
-    """spaCy loads torch wherever it finds it, which triples the time of its import and serves this model nothing."""
+    """Import spaCy with torch hidden. Loading torch would triple the import's time, and this model does not use it."""
     hidden = "torch" not in sys.modules
     if hidden:
         sys.modules["torch"] = None  # type: ignore[assignment]

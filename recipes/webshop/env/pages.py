@@ -16,7 +16,7 @@ BACK_TO_SEARCH, BACK_TO_ITEM, PREVIOUS, NEXT, BUY = "Back to Search", "Back to I
 class Page:
     text: str
     links: dict[str, State]
-    """By the label that the page shows."""
+    """The state that each click leads to, by the label that the page shows."""
 
 
 def home_page() -> Page:
@@ -63,7 +63,10 @@ def done_page(state: State, product: Product) -> Page:
 
 
 def _option_links(state: State, product: Product) -> dict[str, State]:
-    """A value that several groups share goes to the first that does not have it yet, so that each can be set."""
+    """The state that a click on each option's value leads to.
+
+    A value that several groups share goes to the first that does not have it yet, so that each can be set.
+    """
     selected = state.selected_options
     groups: dict[str, str] = {}
     for name, values in product.options.items():
@@ -74,7 +77,7 @@ def _option_links(state: State, product: Product) -> dict[str, State]:
 
 
 def _selection(state: State) -> list[str]:
-    """Sorted, so that the order of the clicks does not make two pages of one."""
+    """The page's line of selected options, if any. They are sorted, so that the order of clicks does not change it."""
     chosen = "; ".join(f"{name}: {value}" for name, value in sorted(state.selected_options.items()))
     return [f"Selected: {chosen}"] if chosen else []
 

@@ -10,12 +10,12 @@ from recipes.webshop.env.fields import first_of, text, texts
 ATTRIBUTE_FIELDS = ("attributes", "Attributes")
 PRICE_IF_MISSING = 100.0
 AMOUNT = r"\$?\s*(\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)"
-"""Commas only between thousands, so that 12,99 is not read as 1299."""
+"""An amount in dollars. Commas may stand only between thousands, so that 12,99 is not read as 1299."""
 
 
 @dataclass(frozen=True)
 class Product:
-    """The fields keep the names of the raw catalogue."""
+    """A product of the shop. The fields keep the names of the raw catalogue."""
 
     asin: str
     name: str
@@ -26,7 +26,7 @@ class Product:
     """One price, or the two ends of a range."""
     options: dict[str, list[str]]
     attributes: list[str]
-    """Hidden from the shopper, and used by the score."""
+    """The attributes that the score uses, which are hidden from the shopper."""
     category: str
     query: str
     product_category: str
@@ -37,7 +37,7 @@ class Product:
 
     @property
     def searched_text(self) -> str:
-        """As in the original, only the first bullet point, and no hidden attributes."""
+        """The text to index. As in the original, it has only the first bullet point, and no hidden attributes."""
         options = (f"{name}: {', '.join(values)}" for name, values in self.options.items())
         return " ".join([self.name, self.full_description, *self.small_description[:1], ", and ".join(options)])
 

@@ -57,9 +57,10 @@ def _has_attribute(product: Product, attribute: str) -> bool:
 
 
 def _colour_or_text(option: str | tuple[str, str]) -> str:
-    """The original passes a synthetic goal's (name, value) whole, so there a colour counts only as an exact value.
+    """The first known colour in an option, or else the option as text.
 
-    That is why buying exactly what such a goal asks for can score below 1.
+    The original passes a synthetic goal's (name, value) whole, so there a colour counts only as an exact value. That is
+    why buying exactly what such a goal asks for can score below 1.
     """
     return next((colour for colour in COLOURS if colour in option), str(option))
 

@@ -18,7 +18,7 @@ BAD_FORMAT, BAD_TARGET = "invalid_action_format", "click_target_not_available"
 
 
 def parse_action(action: str) -> tuple[Literal["search", "click"], str] | None:
-    """The verb, and what stands between the first bracket and the last, in the form in which labels are compared."""
+    """Parse `search[words]` or `click[label]` into its verb and normalized argument, or return None."""
     verb, _, rest = action.strip().partition("[")
     if len(action) > MAX_ACTION_CHARACTERS or not rest.endswith("]") or not (argument := _plain(rest[:-1])):
         return None

@@ -18,7 +18,7 @@ REWARDED_METRIC = {"success": "acc", "task_score": "task_score"}
 
 
 class ShopEnv(CommandEnv):
-    """Each step has a fresh prompt."""
+    """A WebShop environment in which each step has a fresh prompt."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class ShopEnv(CommandEnv):
 
 
 class CompactShopEnv(ShopEnv):
-    """A reply is the command itself, or a call, and each prompt continues the last."""
+    """A WebShop environment in which each prompt extends the last. A reply is the command itself, or a call."""
 
     async def reset(self, **row: Any) -> Observation:
         self.tool_schemas = None

@@ -27,7 +27,7 @@ class State(BaseModel):
 
 
 class ImpossibleState(Exception):
-    """No shopper can have got there."""
+    """Raised for a state that no shopper can have reached."""
 
 
 HOME = State(page_type="home")

@@ -6,5 +6,5 @@ SWITCH = "AGENT_R1_VLLM_ON_CPU"
 
 
 def register() -> str | None:
-    """vLLM calls this in each of its processes. Only a CPU test run opts in, as a plugin wins over a real GPU."""
+    """The plugin's entry point, which each vLLM process calls. It is opt-in, as a plugin wins over a real GPU."""
     return f"{__name__}.platform.TorchPlatform" if os.environ.get(SWITCH) == "1" else None

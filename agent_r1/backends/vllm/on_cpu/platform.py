@@ -1,4 +1,4 @@
-"""vLLM's CPU platform, steered away from every compiled kernel."""
+"""vLLM's CPU platform, changed to use no compiled kernel."""
 
 import os
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel's are for CUDA."""
+        """Import nothing: the wheel's kernels are for CUDA."""
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:
@@ -28,7 +28,7 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        """vLLM inspects each new architecture in a process of its own, to keep CUDA out of this one."""
+        """Make vLLM inspect architectures in this process. Its subprocess serves only to keep CUDA out of this one."""
         from vllm.model_executor.models import registry
 
         registry._run_in_subprocess = lambda inspect: inspect()
@@ -38,7 +38,7 @@ class TorchPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
-        """Not the parent's, which sets LD_PRELOAD and turns one process into several."""
+        """Configure vLLM for eager torch. The parent's version sets LD_PRELOAD and turns one process into several."""
         from vllm.config import CompilationMode, CUDAGraphMode
 
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
