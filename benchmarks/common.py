@@ -8,9 +8,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from agent_r1.runs.folder import RunFolder
 from recipes.countdown.data_preprocess import process_countdown
@@ -25,6 +28,8 @@ class Run:
     seconds: float
     peak_gb: float
     metrics: list[dict[str, Any]]
+    anonymous_gb: float
+    """The peak without mapped files, whose pages the system drops when it needs room. Sampled ten times a second."""
 
     def accuracy(self) -> dict[int, float]:
         """Validation accuracy by step."""
@@ -56,17 +61,20 @@ def run_script(
     with log_path.open("w") as log:
         command.append(f"trainer.default_local_dir='{folder}'")
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
-        stopping = False
+        stopping, watched, anonymous = False, psutil.Process(process.pid), 0
         while not (ending := os.wait4(process.pid, os.WNOHANG))[0]:
             is_late = minutes and time.monotonic() - started > 60 * minutes
             if not stopping and (is_late or (until_step and len(RunFolder(folder).metrics()) > until_step)):
                 stopping = True
                 os.kill(process.pid, signal.SIGTERM)
+            with suppress(psutil.Error):
+                memory = watched.memory_info()
+                anonymous = max(anonymous, memory.rss - getattr(memory, "shared", 0))
             time.sleep(0.1)
         _, status, usage = ending
     if os.waitstatus_to_exitcode(status) not in (0, 128 + signal.SIGTERM if stopping else 0):
         raise SystemExit(f"{script} failed:\n{log_path.read_text()[-2000:]}")
-    return Run(folder, time.monotonic() - started, peak_gb(usage), RunFolder(folder).metrics())
+    return Run(folder, time.monotonic() - started, peak_gb(usage), RunFolder(folder).metrics(), anonymous / 1e9)
 
 
 def peak_gb(usage: resource.struct_rusage) -> float:

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.engine.architecture import enable_tree
-from agent_r1.engine.cpu_tuning import keep_freed_memory, speed_up_decoding, speed_up_training
+from agent_r1.engine.cpu_tuning import keep_freed_memory, limit_fragmentation, speed_up_decoding, speed_up_training
 from agent_r1.engine.engines import TreeEngine
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.models import load_model
@@ -52,6 +52,7 @@ def gradient_seconds(network: ModelRunner, rows: list[TrainingSample]) -> float:
 
 def main() -> None:
     torch.set_num_threads(1)
+    limit_fragmentation()
     keep_freed_memory()
     messages = [{"role": "user", "content": QUESTION}]
     prompt = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

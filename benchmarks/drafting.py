@@ -7,14 +7,13 @@ The tutorial's agent is first warm-started as docs/tutorial.md says. ALFWorld ne
 import argparse
 import asyncio
 import os
-import re
 import time
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 
-from agent_r1 import load_config, train
+from agent_r1 import load_config
 from agent_r1.backends.local.learners import LocalLearners
 from agent_r1.backends.local.sampling import SharedWeights
 from agent_r1.chat.loading import load_chat_format
@@ -28,20 +27,10 @@ from agent_r1.processes.concurrency import new_event_loop
 from agent_r1.processes.garbage import libraries_left_uncollected
 from agent_r1.trainer.evaluation import with_trained_policy
 from agent_r1.trainer.update import Updater
-from benchmarks.common import ROOT, print_table
+from benchmarks import weather_agent
+from benchmarks.common import print_table
 
 RECIPES = {"alfworld": ["recipe=alfworld", "algorithm=gigpo"], "countdown": ["recipe=countdown"], "other": []}
-WARM_START = ["algorithm=sft", "data.default_rows=weather.py:demonstrations", "actor.optim.lr=3e-4"]
-
-
-def tutorial(folder: Path, overrides: list[str]) -> Config:
-    folder.mkdir(parents=True, exist_ok=True)
-    os.chdir(folder)
-    for name, content in re.findall(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S):
-        Path(name).write_text(content)
-    short = ["trainer={total_training_steps:12,default_local_dir:warm,val_before_train:false,test_freq:-1}"]
-    train(load_config([*WARM_START, *short], "weather.yaml"))
-    return load_config(["model.path=warm", *overrides], "weather.yaml")
 
 
 def measure(config: Config, iterations: int) -> None:
@@ -85,7 +74,9 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/drafting"))
     args = parser.parse_intermixed_args()
     if args.workload == "tutorial":
-        config = tutorial(args.output.resolve(), args.overrides)
+        model = weather_agent.warm_start(args.output)
+        os.chdir(args.output)
+        config = load_config([f"model.path={model}", *args.overrides], "weather.yaml")
     else:
         config = load_config(["profile=cpu", *RECIPES[args.workload], *args.overrides])
     measure(with_trained_policy(config, keeps_adapter=False), args.iterations)

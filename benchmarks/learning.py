@@ -32,6 +32,7 @@ def main() -> None:
     parser.add_argument("--source", type=Path, help="Countdown rows (default: download)")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--jobs", type=int, default=1, help="seeds run side by side; above 1, each gets one thread")
+    parser.add_argument("--iterations", type=int, help="stop there, with the whole run's learning-rate schedule")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/learning"))
     args = parser.parse_intermixed_args()
     output = args.output.resolve()
@@ -40,7 +41,9 @@ def main() -> None:
     def train(seed: int) -> Run:
         threads = 1 if args.jobs > 1 else None
         overrides = [*files, *args.overrides, f"trainer.seed={seed}"]
-        return run_script("countdown/run_grpo.sh", overrides, output / f"seed{seed}", threads)
+        return run_script(
+            "countdown/run_grpo.sh", overrides, output / f"seed{seed}", threads, until_step=args.iterations
+        )
 
     with ThreadPoolExecutor(args.jobs) as pool:
         runs = dict(zip(args.seeds, pool.map(train, args.seeds), strict=True))

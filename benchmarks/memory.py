@@ -26,11 +26,9 @@ def main() -> None:
         short = "trainer={total_training_steps:2,val_before_train:false,test_freq:-1}"
         run = run_script("countdown/run_grpo.sh", [short, *RUNS[name], *args.overrides], args.output.resolve() / name)
         (said,) = re.findall(r"Memory: about ([\d.]+) GB (\(.*\))", (args.output / f"{name}.log").read_text())
-        seconds = run.metrics[-1]["timing_s/step"]
-        rows.append(
-            [name, f"{run.peak_gb:.2f}", " ".join(said), f"{float(said[0]) / run.peak_gb:.2f}", f"{seconds:.0f}"]
-        )
-    print_table(["Run", "Peak GB", "Estimate", "Estimate / peak", "Seconds per iteration"], rows)
+        ratio = float(said[0]) / run.peak_gb
+        rows.append([name, f"{run.peak_gb:.2f}", f"{run.anonymous_gb:.2f}", " ".join(said), f"{ratio:.2f}"])
+    print_table(["Run", "Peak GB", "Without mapped files", "Estimate", "Estimate / peak"], rows)
 
 
 if __name__ == "__main__":

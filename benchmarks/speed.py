@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from agent_r1.engine.cpu_tuning import linear
 from agent_r1.engine.packed_linear import can_pack
 from agent_r1.trajectory import Message
-from benchmarks import tool_loop
+from benchmarks import tool_loop, weather_agent
 from benchmarks.common import ROOT, Run, print_table, run_script
 from recipes.countdown.puzzles import Puzzle, generate
 
@@ -88,6 +88,7 @@ WORKLOADS = [
     Workload("long", tasks=2, prompt_tokens=70, reply_tokens=128),
     Workload("short", tasks=64, prompt_tokens=220, reply_tokens=16, rows_per_pass=128, device="cuda"),
     Workload("long", tasks=32, prompt_tokens=70, reply_tokens=512, rows_per_pass=32, device="cuda"),
+    Workload("agent", tasks=8, prompt_tokens=200, reply_tokens=48, turns=2),
     Workload("multi-turn", tasks=2, prompt_tokens=500, reply_tokens=32, rows_per_pass=4, turns=8),
     Workload("multi-turn", tasks=16, prompt_tokens=500, reply_tokens=32, rows_per_pass=16, device="cuda", turns=8),
 ]
@@ -176,7 +177,9 @@ def run_ours(
         f"actor_rollout_ref.model.dtype={precision.arithmetic}",
         f"actor_rollout_ref.rollout.dtype={precision.our_sampler}",
     ]
-    if workload.turns > 1:
+    if workload.name == "agent":
+        overrides += weather_agent.overrides(folder.parent)
+    elif workload.turns > 1:
         overrides += tool_loop.overrides(model, workload.turns, workload.prompt_tokens + workload.completion_tokens)
     return run_script("countdown/run_grpo.sh", overrides, folder / "ours")
 
@@ -186,7 +189,9 @@ def run_trl(
 ) -> dict[str, Any]:
     settings = {"model": model, "rollouts": ROLLOUTS, "lr": LR, "iterations": iterations, "prompts": prompts}
     settings |= {"arithmetic": precision.arithmetic, "completion_tokens": workload.completion_tokens}
-    if workload.turns > 1:
+    if workload.name == "agent":
+        settings |= weather_agent.trl_settings(folder.parent, prompts, min(folder.glob("ours/rollouts/train_*")))
+    elif workload.turns > 1:
         settings |= {"chat_template": tool_loop.TEMPLATE, "tool_result": tool_loop.result_text(model)}
     (folder / "settings.json").write_text(json.dumps(settings | vars(workload)))
     command = [trl_python(), ROOT / "benchmarks/speed_trl.py", folder / "settings.json", folder / "trl.json"]
@@ -241,7 +246,9 @@ def _times(seconds: list[float]) -> str:
 def measure(workload: Workload, precision: Precision, model: str, iterations: int, folder: Path) -> list[str]:
     folder.mkdir(parents=True, exist_ok=True)
     prompts = [workload.prompt(puzzle) for puzzle in islice(generate(3), workload.tasks * iterations)]
-    if workload.turns > 1:
+    if workload.name == "agent":
+        model, prompts = weather_agent.warm_start(folder.parent), weather_agent.prompts(folder.parent, len(prompts))
+    elif workload.turns > 1:
         prompts = [tool_loop.lengthened(prompt, workload.prompt_tokens, model) for prompt in prompts]
     ours = run_ours(workload, precision, model, prompts, iterations, folder)
     rollouts = list(ours.folder.glob("rollouts/train_*"))
@@ -274,10 +281,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--iterations", type=int, default=3, help="per trainer and workload; medians are compared")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/speed"))
-    names, precisions = ["short", "long", "multi-turn"], ["float32", "fastest"]
+    names, precisions = ["short", "long", "multi-turn", "agent"], ["float32", "fastest"]
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions)
-    parser.add_argument("--random-weights", action="store_true", help="for every workload: needs only the tokenizer")
+    parser.add_argument("--random-weights", action="store_true", help="needs only the tokenizer, but for `agent`")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cuda: a larger, random model")
     parser.add_argument("--tokenizer", default=MODEL, help="the random model's, or `offline`")
     args = parser.parse_args()

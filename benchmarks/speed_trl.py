@@ -2,8 +2,11 @@
 
 import json
 import random
+import re
+import runpy
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -27,8 +30,8 @@ class Stopwatch(TrainerCallback):
         self.seconds.append(time.perf_counter() - self._started)
 
 
-def tool_loop(settings: dict[str, Any]) -> dict[str, Any]:
-    """The trainer's arguments for a model whose every reply is read as a call of the one tool."""
+def fixed_results(settings: dict[str, Any]) -> tuple[Callable[..., Any], Callable[[str], dict[str, Any]]]:
+    """A tool, and a reader that takes every reply for a call of it."""
 
     def look() -> str:
         """Look around.
@@ -38,15 +41,42 @@ def tool_loop(settings: dict[str, Any]) -> dict[str, Any]:
         """
         return settings["tool_result"]
 
-    def read_as_call(*args: Any, **kwargs: Any) -> dict[str, Any]:
-        call = {"type": "function", "function": {"name": "look", "arguments": {}}}
-        return {"role": "assistant", "content": "", "tool_calls": [call]}
+    return look, lambda reply: as_call({"name": "look", "arguments": {}})
 
+
+def weather_agent(settings: dict[str, Any]) -> tuple[Callable[..., Any], Callable[[str], dict[str, Any]]]:
+    """The tutorial's tool, and a reader of its calls."""
+    station = runpy.run_path(settings["tool_file"])["weather"]
+
+    def weather(city: str, measure: str) -> int:
+        """Read a city's weather station.
+
+        Args:
+            city: The city.
+            measure: What to read.
+        """
+        return station(city, measure)
+
+    def read(reply: str) -> dict[str, Any]:
+        call = re.search(r"<tool_call>(.*)</tool_call>", reply, re.S)
+        return as_call(json.loads(call[1])) if call else {"role": "assistant", "content": reply}
+
+    return weather, read
+
+
+def as_call(function: dict[str, Any]) -> dict[str, Any]:
+    return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+
+
+def tool_loop(settings: dict[str, Any]) -> dict[str, Any]:
+    """The trainer's arguments for a workload with a tool."""
+    tool, read = (weather_agent if "tool_file" in settings else fixed_results)(settings)
     tokenizer = AutoTokenizer.from_pretrained(settings["model"], padding_side="left")
     tokenizer.chat_template = settings["chat_template"]
     # With a template of its own, TRL looks for none and asks the tokenizer to read the replies.
-    tokenizer.response_template, tokenizer.parse_response = {"fields": {}}, read_as_call
-    return {"tools": [look], "processing_class": tokenizer}
+    tokenizer.response_template = {"fields": {}}
+    tokenizer.parse_response = lambda ids, **kwargs: read(tokenizer.decode(ids))
+    return {"tools": [tool], "processing_class": tokenizer}
 
 
 def main(settings_path: Path, result_path: Path) -> None:

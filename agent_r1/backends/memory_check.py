@@ -34,19 +34,21 @@ def check_memory(config: Config, with_critic: bool, context_length: int | None, 
         return estimate(own, shapes, longest, capacity, _shares_gpu_with_vllm(own))
 
     found, place = estimate_for(config), "this machine" if config.trainer.device == "cpu" else "each GPU"
-    if found.least <= capacity:
+    # verl's own settings, such as another optimizer or its offload policy, may save what is counted here.
+    if found.least <= capacity or config.verl or not config.trainer.check_memory:
         return say(f"Memory: {found}, of {capacity / 1e9:.0f} GB on {place}.")
     raise ConfigError(
         f"This run needs {found}, and at least {found.least / 1e9:.1f} GB, but {place} has {capacity / 1e9:.1f} GB. "
         + _advice(
             config, lambda own: estimate_for(own).peak <= capacity, lambda own: estimate_for(own).least <= capacity
         )
+        + "\nTo try it as it is, set trainer.check_memory=false."
     )
 
 
 def device_bytes(config: Config) -> float | None:
     """The memory of one rank's device, or None if the devices may be on another machine."""
-    if config.trainer.ray_address or config.trainer.nnodes > 1:
+    if not config.backend_spec.in_process and (config.trainer.cluster_address or config.trainer.nnodes > 1):
         return None
     if config.trainer.device == "cuda":
         return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from agent_r1.config.schema import Config
-from agent_r1.engine.cpu_tuning import MAX_FROZEN_COPY_BYTES
+from agent_r1.engine.cpu_tuning import LONG_REPLY, MAX_FROZEN_COPY_BYTES
 from agent_r1.engine.logprobs import KEPT_LOGITS, LOGITS_PER_CHUNK
 from agent_r1.engine.model_traits import is_router
 from agent_r1.engine.multimodal import in_towers, towers
@@ -100,6 +100,7 @@ def estimate(config: Config, shapes: dict[str, Shape], longest: int, capacity: f
             if model.lora_rank
             else 4 * shape.total / ranks
         )
+        trained = 0 if config.trainer.val_only else trained
         weights, moments = weights + own, moments + MOMENT_BYTES * trained
         gradients = max(gradients, GRADIENT_BYTES * trained)
         asleep += 0 if in_process else fsdp.param_offload * own + fsdp.optimizer_offload * MOMENT_BYTES * trained
@@ -111,6 +112,7 @@ def estimate(config: Config, shapes: dict[str, Shape], longest: int, capacity: f
     logits = 4 * (min(KEPT_LOGITS, tokens * policy.vocabulary) + 3 * LOGITS_PER_CHUNK[device])
     casts = 2 * (policy.linear + policy.head) if in_process and compute_bytes == 2 and not model.lora_rank else 0
     activations = tokens * policy.saved_per_token(compute_bytes, model.enable_gradient_checkpointing) + logits + casts
+    activations = 0 if config.trainer.val_only else activations
     own_cache = settings.rollout.cache_gb * 1e9 + _copy_bytes(config, policy) if config.sampler_shares_weights else 0
     vllm = settings.rollout.gpu_memory_utilization * capacity if shares_gpu else 0
 
@@ -138,4 +140,6 @@ def _copy_bytes(config: Config, policy: Shape) -> float:
     size = getattr(torch, dtype or model.dtype).itemsize * (policy.linear + policy.head)
     if config.trainer.device == "cuda":
         return 0 if model.lora_rank or (dtype or model.dtype) == "float32" else size
+    if (dtype or model.dtype) == "float32" and config.data.max_response_length < LONG_REPLY:
+        return 0
     return 0 if model.quantization or (model.lora_rank and not dtype and size > MAX_FROZEN_COPY_BYTES) else size

@@ -10,6 +10,7 @@ ONLY_ON_VERL = (
     "trainer.ray_address",
 )
 ONLY_ON_OUR_VLLM = ("*.rollout.name", "*.rollout.tensor_model_parallel_size", "*.rollout.gpu_memory_utilization")
+ONLY_ON_ANY_VLLM = ("*.rollout.server_args", "*.rollout.timeout", "*.rollout.seed_requests")
 ONLY_ON_OUR_SAMPLER = ("*.rollout.cache_gb", "*.rollout.drafting")
 ONLY_ON_TINKER = ("tinker.*",)
 NOT_ON_TINKER = (
@@ -61,7 +62,7 @@ BACKENDS = {
         module="agent_r1.backends.local.setup",
         in_process=True,
         ignored_by_learners=(*ONLY_ON_VERL, *ONLY_ON_TINKER),
-        ignored_by_sampler=(*ONLY_ON_OUR_VLLM, "*.rollout.server_args", "*.rollout.timeout"),
+        ignored_by_sampler=(*ONLY_ON_OUR_VLLM, *ONLY_ON_ANY_VLLM),
     ),
     "verl": BackendSpec(
         module="agent_r1.backends.verl.setup",
@@ -74,7 +75,7 @@ BACKENDS = {
         module="agent_r1.backends.tinker.setup",
         service="Tinker",
         ignored_by_learners=(*ONLY_ON_VERL, *NOT_ON_TINKER),
-        ignored_by_sampler=(*ONLY_ON_OUR_VLLM, *ONLY_ON_OUR_SAMPLER, "*.rollout.server_args", "*.rollout.timeout"),
+        ignored_by_sampler=(*ONLY_ON_OUR_VLLM, *ONLY_ON_OUR_SAMPLER, *ONLY_ON_ANY_VLLM),
     ),
 }
 TRACKERS = {

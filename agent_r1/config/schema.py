@@ -1,5 +1,6 @@
 """Every setting, with its type, range, default and effect. docs/configuration.md says what each does."""
 
+import os
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
@@ -255,6 +256,7 @@ class TrainerConfig(Section):
     warm_start: TrainingOnly[bool] = False
     resume_mode: Literal["auto", "accept_changes", "disable"] = "auto"
     max_failed_share: Share = 0.25
+    check_memory: bool = True
     logger: Annotated[list[Logger], BeforeValidator(as_list)] = ["console"]
     n_gpus_per_node: NonNegativeInt = 1
     nnodes: Count = 1
@@ -264,6 +266,12 @@ class TrainerConfig(Section):
     @property
     def ranks(self) -> int:
         return self.nnodes * self.n_gpus_per_node
+
+    @property
+    def cluster_address(self) -> str | None:
+        """The address of the Ray cluster to join, or None to start one."""
+        address = self.ray_address or os.environ.get("RAY_ADDRESS")
+        return None if address == "local" else address
 
 
 class TaskSourceConfig(Section):

@@ -5,11 +5,13 @@ import json
 import random
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
+from safetensors import SafetensorError, safe_open
 
 from agent_r1.config import runtime_objects
 from agent_r1.config.effects import effective
@@ -129,6 +131,9 @@ def give_keys(episodes: Sequence[Task], tasks: Sequence[Task]) -> None:
 
 def adapts_experts(policy: Path) -> bool:
     """Whether a LoRA adapter covers a MoE model's routers or fused experts, as `all-linear` did in older releases."""
-    lora = _read(policy / "adapter_config.json")
-    routers = re.search(r"\b(gate|router|shared_expert_gate|router\.layer)'", str(lora.get("target_modules")))
-    return bool(lora.get("target_parameters") or routers)
+    if not (file := policy / "adapter_model.safetensors").is_file():
+        return False
+    with suppress(SafetensorError), safe_open(file, "numpy") as tensors:
+        if any(re.search(r"\.(gate|router|shared_expert_gate)\.", name) for name in tensors.keys()):  # noqa: SIM118
+            return True
+    return bool(_read(policy / "adapter_config.json").get("target_parameters"))

@@ -19,7 +19,7 @@ from agent_r1.config.pretrained import absolute_path
 from agent_r1.config.schema import ModelConfig
 from agent_r1.engine.model_traits import is_router
 from agent_r1.engine.multimodal import bare, in_towers, renamed, towers
-from agent_r1.errors import ConfigError
+from agent_r1.errors import ConfigError, RunError
 
 MODEL = "actor_rollout_ref.model"
 Tensors = dict[str, torch.Tensor]
@@ -85,6 +85,12 @@ def read_settings(path: str) -> Any:
     if not isinstance(lora, LoraConfig):
         raise ConfigError(f"'{path}' holds another kind of adapter. {remedy}")
     return lora
+
+
+def base_of(adapter: Path) -> str:
+    if not (base := read_settings(str(adapter)).base_model_name_or_path):
+        raise RunError(f"{adapter / 'adapter_config.json'} names no model. Fill in its base_model_name_or_path.")
+    return base
 
 
 def load_adapter(model: Any, path: str) -> Any:

@@ -14,11 +14,14 @@ from agent_r1.engine.packed_linear import PackedLayers, can_pack, pack_layers
 FEW_ROWS = range(4, 49)
 PACKED_ROWS = 16
 PACK_AFTER_CALLS = 12
+LONG_REPLY = 2 * PACK_AFTER_CALLS
+"""The length of reply from which a float32 copy of the weights repays its making."""
 MIN_ONEDNN_WEIGHTS = 2**16
 MAX_FROZEN_COPY_BYTES = 2**31
 """The largest frozen model that gets a faster copy. Copying more would double the memory that freezing saves."""
 CACHED_KERNELS = 32
 M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8
+DEFAULT_TRIM_THRESHOLD, DEFAULT_MMAP_MAX = 2**17, 2**16
 
 
 @cache
@@ -120,7 +123,7 @@ def speed_up_decoding(
     model: torch.nn.Module, longest_reply: int, dtype: str = "float32", is_required: bool = False
 ) -> list[PackedLayers]:
     """Patch the linear layers for faster CPU decoding. Call `forget_weights` on each result before weights change."""
-    layers, is_long = _linear_layers(model), longest_reply >= 2 * PACK_AFTER_CALLS
+    layers, is_long = _linear_layers(model), longest_reply >= LONG_REPLY
     may_copy = is_required or _frozen_bytes(layers) <= MAX_FROZEN_COPY_BYTES
     if may_copy and ((is_long and onednn_decodes_faster()) if dtype == "float32" else can_pack(dtype)):
         return pack_layers(layers, dtype)
@@ -129,14 +132,24 @@ def speed_up_decoding(
     return [PackedLayers([layer], partial(_MklProduct, may_pack=is_long and may_copy)) for layer in layers.values()]
 
 
-def keep_freed_memory() -> None:
-    """Make glibc keep freed memory. It would return large blocks, and each new tensor would pay for fresh pages."""
+def limit_fragmentation() -> None:
+    """Keep the heap in one piece. Call it before the first thread or kernel is made."""
+    _set_malloc_option(M_ARENA_MAX, 1)
+    # torch and oneDNN each keep kernels for 1,024 shapes, and nearly every pass has new ones. Scattered over the
+    # heap, they would keep freed blocks from being used again.
+    for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+        os.environ.setdefault(name, str(CACHED_KERNELS))
+
+
+def keep_freed_memory(keep: bool = True) -> None:
+    """Make glibc keep freed memory. It would return large blocks, and each new tensor would pay for fresh pages.
+
+    Turn it off while models load: their weights would lie between the holes that converting them leaves.
+    """
+    _set_malloc_option(M_MMAP_MAX, 0 if keep else DEFAULT_MMAP_MAX)
+    _set_malloc_option(M_TRIM_THRESHOLD, -1 if keep else DEFAULT_TRIM_THRESHOLD)
+
+
+def _set_malloc_option(option: int, value: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_ARENA_MAX, 1)
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, -1)
-        # torch and oneDNN each keep kernels for 1,024 shapes, and nearly every pass has new ones. Scattered over the
-        # heap, they would keep freed blocks from being used again.
-        for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
-            os.environ.setdefault(name, str(CACHED_KERNELS))
+        ctypes.CDLL(None).mallopt(option, value)

@@ -9,13 +9,18 @@ from transformers import AutoTokenizer
 
 from agent_r1.chat.turn_end import stop_at_turn_end
 from agent_r1.config.pretrained import absolute_path, load_model_config
+from agent_r1.engine.frozen_weights import dequantized
 from agent_r1.engine.models import copy_weights, load_model
 from agent_r1.engine.multimodal import PROCESSOR_FILES, copy_processor, is_multimodal
-from agent_r1.engine.reference_logprobs import FINGERPRINT_FILE, Fingerprint, read_fingerprint, trial_tokens
-from agent_r1.errors import ConfigError, Notify, RunError
+from agent_r1.engine.reference_logprobs import (
+    FINGERPRINT_FILE,
+    HAS_CHANGED,
+    Fingerprint,
+    read_fingerprint,
+    trial_tokens,
+)
+from agent_r1.errors import ConfigError, Notify
 
-TOLERANCE = {"float32": 2e-3, "bfloat16": 0.2}
-"""The mean difference, in nats per token, that rounding explains."""
 WEIGHT_FILES = ("*.safetensors", "*.bin", "*.index.json", "config.json", "adapter_config.json", "README.md")
 
 
@@ -25,11 +30,9 @@ def export_policy(
     """Export a checkpoint's policy, and return the export's log-prob gap. `origin` is the run's starting model."""
     is_adapter = (policy / "adapter_config.json").is_file()
     if is_adapter:
-        from agent_r1.engine.adapters import load_adapter, merged, read_settings
+        from agent_r1.engine.adapters import base_of, load_adapter, merged
 
-        origin = origin or read_settings(str(policy)).base_model_name_or_path
-        if not origin:
-            raise RunError(f"{policy / 'adapter_config.json'} names no model. Fill in its base_model_name_or_path.")
+        origin = origin or base_of(policy)
         model = load_adapter(_base_as_trained(origin, policy, trust_remote_code), str(policy))
     else:
         model = load_model(str(policy), "cpu", trust_remote_code, complete=True)
@@ -67,14 +70,13 @@ def _base_as_trained(origin: str, policy: Path, trust_remote_code: bool) -> Any:
     """Load an adapter's base model, with the quantization errors that the adapter was trained around."""
     quantization = recorded.quantization if (recorded := read_fingerprint(policy)) else None
     base = load_model(origin, "cpu", trust_remote_code, quantization=quantization)
-    return base.dequantize() if quantization else base
+    return dequantized(base, quantization) if quantization else base
 
 
 def _as_trained(model: Any, policy: Path, tokenizer: Any, notify: Notify) -> Fingerprint:
     """The checkpoint's log-probs in float32, once they agree with what the learner recorded."""
     if recorded := read_fingerprint(policy):
-        remedy = "Its files or its base model have changed since it was saved. Restore them, or use another checkpoint."
-        _compare(model, recorded, recorded.dtype, f"The checkpoint in {policy}", remedy)
+        _compare(model, recorded, recorded.dtype, f"The checkpoint in {policy}", HAS_CHANGED)
     else:
         notify(f"{policy} has no {FINGERPRINT_FILE}, so its stored weights stand in for the policy that trained.")
     tokens = recorded.tokens if recorded else trial_tokens(tokenizer)
@@ -115,12 +117,4 @@ def _logprobs(model: Any, tokens: list[int], temperature: float) -> torch.Tensor
 
 
 def _compare(model: Any, expected: Fingerprint, dtype: str, subject: str, remedy: str) -> float:
-    found = _logprobs(model, expected.tokens, expected.temperature)
-    # A low temperature magnifies rounding.
-    gap = float((found - torch.tensor(expected.logprobs)).abs().mean()) * min(expected.temperature, 1)
-    if not gap <= TOLERANCE[dtype]:
-        raise RunError(
-            f"{subject} differs from the trained policy by {gap:.2g} nats per token, where {dtype} explains "
-            f"{TOLERANCE[dtype]}. {remedy}"
-        )
-    return gap
+    return expected.gap(_logprobs(model, expected.tokens, expected.temperature).numpy(), dtype, subject, remedy)

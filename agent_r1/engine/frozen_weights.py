@@ -25,7 +25,8 @@ def hold_in_two_bytes(model: Any) -> None:
     else:
         narrow.discard(id(embedding.weight))
     for weight in model.parameters():
-        if weight.is_floating_point():
+        # A checkpoint in float8 keeps its weights: their layers apply scales only while they have one byte.
+        if weight.is_floating_point() and weight.element_size() > 1:
             weight.data = weight.data.to(torch.bfloat16 if id(weight) in narrow else torch.float32)
     for module in model.modules():
         if hasattr(module, "scalar_embed_scale"):
@@ -55,7 +56,7 @@ def widened(model: Any) -> Iterator[None]:
         yield
 
 
-def _set_data(weights: list[tuple[torch.Tensor, torch.Tensor]], dtype: torch.dtype, *_: Any) -> None:
+def _set_data(weights: list[tuple[torch.nn.Parameter, torch.Tensor]], dtype: torch.dtype, *_: Any) -> None:
     for weight, data in weights:
         weight.data = data.to(dtype)
 
@@ -82,6 +83,26 @@ def nf4_settings(skeleton: Any) -> Any:
     # Each name is read as a pattern for the beginning of a module's.
     skipped = [*(f"{name}$" for name in whole), *towers(skeleton)]
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=skipped)
+
+
+def dequantized(model: Any, quantization: str) -> Any:
+    """The model with its quantized values in full weights, and a note of that in its config, which exports keep."""
+    model = model.dequantize()
+    model.config.dequantized_from = quantization
+    return model
+
+
+def was_dequantized(config: Any) -> bool:
+    return hasattr(config, "dequantized_from")
+
+
+def refuse_second_quantization(config: Any, path: str) -> None:
+    if was_dequantized(config):
+        raise ConfigError(
+            f"{path} is a quantized base with an adapter merged in. Quantizing it again would round away what the "
+            "adapter learned. Set model.path to the original model and model.lora_adapter_path to the run that "
+            "trained the adapter, or set model.quantization=null."
+        )
 
 
 def keep_trainable_through(model: Any) -> None:

@@ -13,7 +13,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agent_r1.config.pretrained import absolute_path, raise_if_untrusted
 from agent_r1.config.schema import ModelConfig
-from agent_r1.engine.frozen_weights import hold_in_two_bytes, keep_trainable_through, nf4_settings
+from agent_r1.engine.frozen_weights import (
+    hold_in_two_bytes,
+    keep_trainable_through,
+    nf4_settings,
+    refuse_second_quantization,
+)
 from agent_r1.engine.multimodal import in_towers, is_multimodal, renamed, towers
 from agent_r1.errors import ConfigError, RunError, suggest
 
@@ -42,10 +47,11 @@ def load_model(
     Unless it must be `complete`, transformers warns of a weight that the files lack, and draws it at random.
     """
     path = absolute_path(path)
-    options: dict[str, Any] = {"dtype": "auto" if in_two_bytes and not quantization else torch.float32}
+    options: dict[str, Any] = {"dtype": "auto" if in_two_bytes else torch.float32}
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code)
         if quantization:
+            refuse_second_quantization(config, path)
             options |= {
                 "quantization_config": nf4_settings(skeleton_of(config, trust_remote_code)),
                 "device_map": device,
@@ -61,6 +67,10 @@ def load_model(
     if complete and (missing := sorted(report["missing_keys"])):
         raise RunError(f"{path} lacks {len(missing)} weights, such as {missing[0]}. Use another checkpoint.")
     keep_trainable_through(model)
+    if quantization:
+        # Any weight that is still a view of the model's file keeps all of that mapped.
+        for weight in filter(torch.is_floating_point, model.parameters()):
+            weight.data = weight.data.clone()
     if in_two_bytes:
         hold_in_two_bytes(model)
     # Always in eval mode: dropout would make the learner disagree with the sampler.

@@ -15,6 +15,9 @@ FINGERPRINT_FILE = "fingerprint.json"
 FORMAT_VERSION = 1
 TEXT = "A farmer has 12 hens, and each lays 5 eggs a week. How many eggs is that? Let me work it out: 12 * 5 = 60 eggs."
 MAX_TOKENS = 32
+TOLERANCE = {"float32": 2e-3, "bfloat16": 0.2}
+"""The mean difference, in nats per token, that rounding explains."""
+HAS_CHANGED = "Its files or its base model have changed since it was saved. Restore them, or use another checkpoint."
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,24 @@ class Fingerprint:
     quantization: str | None = None
     """The quantization of the base model on which the adapter was trained."""
 
+    def gap(self, found: np.ndarray, dtype: str, subject: str, remedy: str) -> float:
+        """The mean difference from these log-probs. Raises if it is more than rounding in `dtype` explains."""
+        # A low temperature magnifies rounding.
+        gap = float(np.abs(found - self.logprobs).mean()) * min(self.temperature, 1)
+        if not gap <= TOLERANCE[dtype]:
+            raise RunError(
+                f"{subject} differs from the trained policy by {gap:.2g} nats per token, where {dtype} explains "
+                f"{TOLERANCE[dtype]}. {remedy}"
+            )
+        return gap
+
 
 def trial_tokens(tokenizer: Any) -> list[int]:
     return list(tokenizer.encode(TEXT)[:MAX_TOKENS])
+
+
+def as_row(tokens: list[int]) -> TrainingSample:
+    return TrainingSample(np.array(tokens), np.arange(1, len(tokens)), {})
 
 
 def write_fingerprint(
@@ -42,7 +60,7 @@ def write_fingerprint(
     quantization: str | None = None,
 ) -> None:
     tokens = trial_tokens(tokenizer)
-    (logprobs,) = score([TrainingSample(np.array(tokens), np.arange(1, len(tokens)), {})])
+    (logprobs,) = score([as_row(tokens)])
     fields = asdict(Fingerprint(tokens, logprobs.tolist(), temperature, dtype, quantization))
     content = {"format_version": FORMAT_VERSION} | {name: value for name, value in fields.items() if value is not None}
     (folder / FINGERPRINT_FILE).write_text(json.dumps(content), encoding="utf-8")

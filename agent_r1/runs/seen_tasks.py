@@ -32,7 +32,7 @@ def history_of(weights: Iterable[str | Path], same_run: RunFolder | None = None)
     for path in (Path(each).expanduser() for each in weights):
         keys, origin = trained_keys(path), run_of(path)
         seen |= keys or set()
-        prompts += first_prompts(origin.path) if origin and keys is None else ""
+        prompts += f"{first_prompts(origin.path)}\0" if origin and keys is None else ""
         run = run or origin
     if run is None or (manifest := run.manifest()) is None:
         return History(seen, prompts)

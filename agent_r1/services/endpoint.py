@@ -52,10 +52,10 @@ class Endpoint:
                 raise RequestRejected(message, error.code) from None
             denied = isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError)
             raise ConnectionError(message + (f" Set ${self._api_key_env} to a valid key." if denied else "")) from None
-        choices = body.get("choices") if isinstance(body, dict) else None
-        if not choices or not isinstance(choices[0].get("message"), dict):
-            raise ConnectionError(about(f"the answer is no chat completion, but {body!r}"))
-        return {"finish_reason": "stop"} | choices[0], body.get("usage")
+        match body:
+            case {"choices": [{"message": dict()} as choice, *_]}:
+                return {"finish_reason": "stop"} | choice, body.get("usage")
+        raise ConnectionError(about(f"the answer is no chat completion, but {body!r}"))
 
     async def close(self) -> None:
         if self._client:

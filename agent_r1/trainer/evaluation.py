@@ -12,7 +12,8 @@ from agent_r1 import files
 from agent_r1.backends.protocols.sampler import Sampler
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.reply import read_reply
-from agent_r1.config.schema import Config
+from agent_r1.config.pretrained import load_model_config
+from agent_r1.config.schema import Config, ModelConfig
 from agent_r1.config.secrets import without_secrets
 from agent_r1.data.task_split import Split
 from agent_r1.episodes.agent_checks import check_agent, check_flows
@@ -28,11 +29,11 @@ from agent_r1.runs.report import Report
 from agent_r1.runs.rollouts import rollouts_name, write_rollouts
 from agent_r1.runs.status import reporting_status
 from agent_r1.runs.terminal import Terminal
-from agent_r1.runs.weights import ADAPTER
+from agent_r1.runs.weights import ADAPTER, POLICY
 from agent_r1.services.endpoint import Endpoint
 from agent_r1.services.managed import services_stopped_afterwards
 from agent_r1.trainer.metrics import too_many_failed, validation_metrics
-from agent_r1.trainer.start import write_whole_model
+from agent_r1.trainer.start import starting_model, write_whole_model
 from agent_r1.trajectory import Episode, Task
 
 TRIAL_TASKS = 4
@@ -115,22 +116,42 @@ def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
     from agent_r1.chat.loading import load_chat_format
 
     disable_progress_bar()
-    config = _for_sampling(config, terminal)
+    config = config.model_copy(deep=True)
+    is_unchecked = _choose_weights(config.actor_rollout_ref.model, stack)
+    _keep_only_sampling(config, terminal)
     choice.check_machine(config, terminal.warn)
     model = config.actor_rollout_ref.model
-    if run_of(Path(model.path)):
-        model.path = str(policy_folder(Path(model.path)))
-    if Path(model.path, "adapter_config.json").is_file():
-        merged = stack.enter_context(tempfile.TemporaryDirectory(prefix="agent_r1-merged-"))
-        write_whole_model(Path(model.path), Path(merged), None, model.trust_remote_code, lambda note: None)
-        model.path, model.quantization = merged, None
     chat = load_chat_format(model.path, config, terminal.warn)
     learners = stack.enter_context(closing(LocalLearners(config, chat, False, terminal.warn, trains=False)))
+    if is_unchecked:
+        learners.require_policy_of(Path(str(model.lora_adapter_path)))
     return chat, SharedWeights(learners, config, chat).sampler
 
 
-def _for_sampling(config: Config, terminal: Terminal) -> Config:
-    config = config.model_copy(deep=True)
+def _choose_weights(model: ModelConfig, stack: ExitStack) -> bool:
+    """Point the settings at weights that can be loaded. Returns whether an adapter has yet to be checked."""
+    from agent_r1.engine.frozen_weights import was_dequantized
+    from agent_r1.engine.reference_logprobs import read_fingerprint
+
+    if run_of(Path(model.path)):
+        model.path = str(policy_folder(Path(model.path)))
+    if (policy := Path(model.path)).joinpath("adapter_config.json").is_file():
+        if (recorded := read_fingerprint(policy)) and recorded.quantization and not model.lora_adapter_path:
+            from agent_r1.engine.adapters import base_of
+
+            # Merged, it might not fit the machine that trained it.
+            model.path, model.quantization = starting_model(policy) or base_of(policy), "nf4"
+            model.lora_adapter_path = str(policy)
+            return True
+        model.path = stack.enter_context(tempfile.TemporaryDirectory(prefix="agent_r1-merged-"))
+        write_whole_model(policy, Path(model.path), None, model.trust_remote_code, lambda note: None)
+        model.quantization = None
+    elif model.quantization and was_dequantized(load_model_config(model.path, POLICY, model.trust_remote_code)):
+        model.quantization = None
+    return False
+
+
+def _keep_only_sampling(config: Config, terminal: Terminal) -> None:
     own = config.actor_rollout_ref
     places = {"backend": not config.backend_spec.in_process and config.backend, "rollout.server": own.rollout.server}
     if elsewhere := [f"{key}={value}" for key, value in places.items() if value]:
@@ -145,7 +166,6 @@ def _for_sampling(config: Config, terminal: Terminal) -> Config:
         own.model.lora_adapter_path = str(policy_folder(path)) if path.is_dir() else adapter
         lora = read_settings(own.model.lora_adapter_path)
         own.model.lora_rank = max([lora.r, *lora.rank_pattern.values()])
-    return config
 
 
 def evaluate(

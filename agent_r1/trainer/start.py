@@ -54,14 +54,19 @@ def write_whole_model(policy: Path, output: Path, dtype: str | None, trusted: bo
     """Export a policy with any adapter merged in, and its list of trained tasks. Returns the export's log-prob gap."""
     from agent_r1.engine.export import export_policy
 
-    run = run_of(policy)
-    # An adapter names its base in full, which is right unless that is a copy inside a run that has since moved.
-    named = None if run is None or (policy / "adapter_config.json").is_file() else run.settings()[POLICY]
-    origin = str(copy) if (copy := run and run.copy_of(POLICY)) else named
-    gap = export_policy(policy, output, origin, dtype, trusted, notify)
+    gap = export_policy(policy, output, starting_model(policy), dtype, trusted, notify)
     if (keys := trained_keys(policy)) is not None:
         write_trained(output, keys)
     return gap
+
+
+def starting_model(policy: Path) -> str | None:
+    """The model that a policy was trained from, where its run knows that better than the policy does."""
+    run = run_of(policy)
+    # An adapter names its base in full, which is right unless that is a copy inside a run that has since moved.
+    if copy := run and run.copy_of(POLICY):
+        return str(copy)
+    return None if run is None or (policy / "adapter_config.json").is_file() else run.settings()[POLICY]
 
 
 def _link_or_copy(source: str, target: str) -> None:

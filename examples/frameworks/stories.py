@@ -1,4 +1,4 @@
-"""What the agents in this folder share: word problems, a calculator, a reward and a scripted player."""
+"""What the agents in this folder share: word problems, a calculator, a reward and a scripted policy."""
 
 import operator
 import random

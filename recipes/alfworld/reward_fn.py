@@ -9,5 +9,5 @@ def compute_score(
 ) -> float:
     """1 if the environment reports a win in `extra_info["won"]`, else 0. What a reply claims counts for nothing."""
     if not extra_info or "won" not in extra_info:
-        raise ValueError("Only the game can score an ALFWorld episode. Play it with the flow alfworld_agent.")
+        raise ValueError("Only the game can score an ALFWorld episode. Run it with the flow alfworld_agent.")
     return float(bool(extra_info["won"]))

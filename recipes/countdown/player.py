@@ -15,7 +15,7 @@ Plan = list[tuple[str, int]]
 def demonstrator(task: Task, recipe: Mapping[str, Any]) -> Callable[[list[Message]], str]:
     puzzle = Puzzle.from_row(task.metadata)
     if len(puzzle.numbers) > MOST_NUMBERS:
-        raise ValueError(f"The scripted player solves puzzles of up to {MOST_NUMBERS} numbers. Leave out larger ones.")
+        raise ValueError(f"The scripted policy solves puzzles of up to {MOST_NUMBERS} numbers. Leave out larger ones.")
     plan = _solve(puzzle.target, puzzle.numbers, set()) or []
     steps, expression = iter(plan), _expression(puzzle.numbers, plan) if plan else ""
 

@@ -31,7 +31,7 @@ def compute_score(
 ) -> dict[str, float]:
     """The recall of `extra_info["papers"]`, the ids that an episode found. What a reply claims counts for nothing."""
     if not extra_info or "papers" not in extra_info:
-        raise ValueError("Only the papers that an episode found can be scored. Play it with paper_search_agent.")
+        raise ValueError("Only the papers that an episode found can be scored. Run it with paper_search_agent.")
     if not (answers := arxiv_ids(ground_truth, "ground_truth")):
         raise ValueError("The query has no answers to score against. Give it an answer_arxiv_id.")
     found = dict.fromkeys(find_arxiv_id(paper) or paper for paper in extra_info["papers"])

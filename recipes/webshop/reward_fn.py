@@ -15,7 +15,7 @@ def compute_score(
 ) -> dict[str, float]:
     """The success and task score of a purchase, from the shop's `extra_info["task_score"]`. The reply is ignored."""
     if not extra_info or "task_score" not in extra_info:
-        raise ValueError("Only the shop can score a WebShop episode. Play it with the flow webshop_agent.")
+        raise ValueError("Only the shop can score a WebShop episode. Run it with the flow webshop_agent.")
     task_score = float(extra_info["task_score"])
     success = float(is_success(task_score))
     return {"score": success, "acc": success, "task_score": task_score}

@@ -10,6 +10,7 @@ import torch
 
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.device import waits_for_device
+from agent_r1.engine.frozen_weights import hold_in_two_bytes
 from agent_r1.engine.master_weights import spread, untrained_as_published
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.models import load_model
@@ -33,6 +34,14 @@ def test_a_frozen_model_scores_as_the_policy_that_it_is_the_reference_of(name, t
     # Autocast leaves fused experts in float32.
     has_experts = any("experts" in name for name, _ in model.named_parameters())
     np.testing.assert_allclose(*scores, atol=0.02 if has_experts else 1e-5)
+
+
+def test_weights_in_one_byte_stay_so():
+    model = tiny.make_model("qwen2")
+    layer = model.model.layers[0].mlp.up_proj
+    layer.weight.data = layer.weight.data.to(torch.float8_e4m3fn)
+    hold_in_two_bytes(model)
+    assert (layer.weight.dtype, model.lm_head.weight.dtype) == (torch.float8_e4m3fn, torch.bfloat16)
 
 
 def published():

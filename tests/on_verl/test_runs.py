@@ -144,9 +144,8 @@ def test_our_keys_and_those_under_verl_reach_verls_own_classes(tiny_run):
     rollout, actor, critic = map(omega_conf_to_dataclass, (roles.rollout, roles.actor, settings.critic))
     assert (rollout.name, rollout.gpu_memory_utilization, rollout.tensor_model_parallel_size) == ("vllm", 0.7, 2)
     assert (rollout.n_gpus_per_node, rollout.max_model_len, rollout.response_length) == (4, 517, 5)
-    assert rollout.engine_kwargs["vllm"] == {"block_size": 32, "gdn_prefill_backend": "triton"} and list(
-        actor.optim.betas
-    ) == [0.5, 0.6]
+    assert rollout.engine_kwargs["vllm"] == {"block_size": 32, "gdn_prefill_backend": "triton"}
+    assert list(actor.optim.betas) == [0.5, 0.6]
     assert actor.engine.param_offload and critic.engine.optimizer_offload and not critic.engine.param_offload
 
 

@@ -109,5 +109,7 @@ def test_no_other_module_starts_or_kills_a_process():
     files = [path for package in ("agent_r1", "recipes") for path in (ROOT / package).rglob("*.py")]
     others = [path for path in files if path.parent != ROOT / "agent_r1/processes"]
     found = {str(path.relative_to(ROOT)): uses for path in others if (uses := handling_of_processes(path.read_text()))}
+    # It asks nvidia-smi one question, also for the scripts, before anything that the supervisor needs is installed.
+    assert found.pop("agent_r1/config/gpus.py") == {"subprocess"}
     # The first runs under the supervisor, and the second only connects.
     assert found == {f"agent_r1/backends/verl/{name}.py": {"ray.init"} for name in ("head", "cluster")}

@@ -1,4 +1,4 @@
-"""The compact style, recordings and the scripted player."""
+"""The compact style, recordings and the scripted policy."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Each recipe's scripted player, through the real flow on the real samples, and the compact style that it plays in."""
+"""Each recipe's scripted policy, through the real flow on the real samples, and the compact style that it plays in."""
 
 import asyncio
 import json

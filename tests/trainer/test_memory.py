@@ -76,12 +76,21 @@ def test_lora_on_a_quantized_base_trains_resumes_and_exports_what_sampled(tiny_r
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "export")
     assert "quantization_config" not in json.loads((tmp_path / "export/config.json").read_text())
     tiny.assert_sampled_by(exported, read_rollouts(run, "train_000002"), tolerance=tolerance)
-    assert main(["eval", str(run), "--output", str(tmp_path / "eval")]) == 0
-    firsts = [
-        [row["logprobs"][0] for row in rows]
-        for rows in (read_rollouts(run, "val_000002"), read_rollouts(tmp_path / "eval", "val_000000"))
-    ]
-    assert firsts[1][0] == pytest.approx(firsts[0][0], abs=tolerance)
+    assert main(["export", str(run), str(tmp_path / "last")]) == 0
+    for name, more in {"run": [], "merged": ["--model", str(tmp_path / "last")]}.items():
+        assert main(["eval", str(run), "--output", str(tmp_path / f"eval_{name}"), *more]) == 0
+        validated, again = read_rollouts(run, "val_000002"), read_rollouts(tmp_path / f"eval_{name}", "val_000000")
+        assert again[0]["logprobs"][0] == pytest.approx(validated[0]["logprobs"][0], abs=tolerance)
+
+
+def test_what_an_adapter_learned_is_not_rounded_away_by_quantizing_again(tiny_run, published, tmp_path):
+    settings = [*tiny_run, f"model={{path:{published},lora_rank:4,quantization:nf4}}"]
+    first, folder = train(configure(*settings)), f"trainer.default_local_dir={tmp_path}/next"
+    with pytest.raises(AgentR1Error, match="Quantizing it again.*lora_adapter_path"):
+        train(configure(*settings, f"model.path={first}", folder))
+    second = train(configure(*settings, f"model.lora_adapter_path={first}", folder, "trainer.val_before_train=true"))
+    ended, began = read_rollouts(first, "val_000002"), read_rollouts(second, "val_000000")
+    assert began[0]["logprobs"][0] == pytest.approx(ended[0]["logprobs"][0], abs=1e-4)
 
 
 @pytest.mark.parametrize("more", ["model.lora_rank=0", "rollout.server=start", "backend=verl"])
@@ -115,9 +124,28 @@ def test_a_run_that_cannot_fit_is_refused_with_settings_that_do(tiny_run, tmp_pa
         train(configure(*settings))
     said = []
     memory_check.check_memory(
-        configure(*settings, *str(refusal.value).partition("fit with ")[2].split()), False, None, said.append
+        configure(*settings, *str(refusal.value).partition("fit with ")[2].splitlines()[0].split()),
+        False,
+        None,
+        said.append,
     )
     assert float(said[0].split()[2]) < 16
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        ["trainer.val_only=true"],
+        ["trainer.check_memory=false"],
+        ["backend=verl", "+verl.actor_rollout_ref.actor.fsdp_config.offload_policy=true"],
+    ],
+)
+def test_a_run_is_not_refused_for_memory_that_it_may_not_need(tiny_run, tmp_path, monkeypatch, more):
+    Qwen2Config(**QWEN_7B).save_pretrained(tmp_path / "7b")
+    monkeypatch.setattr(memory_check, "device_bytes", lambda config: 80e9)
+    said = []
+    memory_check.check_memory(configure(*tiny_run, f"model.path={tmp_path / '7b'}", *more), False, None, said.append)
+    assert ("optimizer" in said[0]) == (more != ["trainer.val_only=true"])
 
 
 @pytest.mark.parametrize(

@@ -18,13 +18,13 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.turn_end import stop_at_turn_end
 from agent_r1.config.schema import Config
 from agent_r1.engine.architecture import enable_tree
-from agent_r1.engine.cpu_tuning import keep_freed_memory, speed_up_training
+from agent_r1.engine.cpu_tuning import keep_freed_memory, limit_fragmentation, speed_up_training
 from agent_r1.engine.frozen_weights import is_in_two_bytes
 from agent_r1.engine.master_weights import cast_weights, spread, untrained_as_published
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.models import choose_trainable, copy_weights, enable_gradient_checkpointing, in_dtype, load_model
 from agent_r1.engine.multimodal import copy_processor, in_towers, is_multimodal, renamed, towers
-from agent_r1.engine.reference_logprobs import write_fingerprint
+from agent_r1.engine.reference_logprobs import HAS_CHANGED, as_row, read_fingerprint, write_fingerprint
 
 T = TypeVar("T")
 
@@ -40,12 +40,16 @@ class LocalLearners:
         self._chat = chat
         self._notify = notify
         self._max_length = config.data.max_prompt_length + config.data.max_response_length
-        if config.trainer.device == "cpu":
-            keep_freed_memory()
+        if on_cpu := config.trainer.device == "cpu":
+            limit_fragmentation()
+            keep_freed_memory(False)
         # All tensor work runs on this one thread. A second would bring its own OpenMP team, and with more threads
         # than cores they sleep between operations, which slows decoding by a sixth.
         self.executor = ThreadPoolExecutor(1, "torch")
         self._run(self._build, with_critic)
+        # Quantized layers are unpacked in every pass, and the holes that they leave would double the run's memory.
+        if on_cpu and not config.actor_rollout_ref.model.quantization:
+            keep_freed_memory()
 
     def _run(self, function: Callable[..., T], *args: Any) -> T:
         return self.executor.submit(function, *args).result()
@@ -165,15 +169,29 @@ class LocalLearners:
         stop_at_turn_end(folder / POLICY_FOLDER, self._chat.tokenizer)
         if is_multimodal(self.policy.runner.model.config):
             copy_processor(self._config.actor_rollout_ref.model.path, folder / POLICY_FOLDER)
-        dtype = "bfloat16" if is_in_two_bytes(self.policy.runner.model) else "float32"
-        score = partial(self._run, replace(self.policy.runner, dtype=getattr(torch, dtype), temperature=1.0).score)
         quantization = self._config.actor_rollout_ref.model.quantization
+        dtype, score = self._exact_scoring()
         write_fingerprint(folder / POLICY_FOLDER, score, self._chat.tokenizer, dtype, quantization=quantization)
         for role, learner in self._learners().items():
             save_file(learner.optimizer_tensors(), folder / f"{role}_optimizer.safetensors")
         if self.critic:
             weights = {name: weight.detach() for name, weight in self.critic.runner.trainable().items()}
             save_file(weights, folder / "critic.safetensors")
+
+    def _exact_scoring(self) -> tuple[str, Callable[[Sequence[TrainingSample]], list[np.ndarray]]]:
+        """The widest dtype that the policy's weights allow, and a function that scores in it, at a temperature of 1."""
+        dtype = "bfloat16" if is_in_two_bytes(self.policy.runner.model) else "float32"
+        runner = replace(self.policy.runner, dtype=getattr(torch, dtype), temperature=1.0)
+        return dtype, partial(self._run, runner.score)
+
+    def require_policy_of(self, checkpoint: Path) -> None:
+        """Raise unless the policy gives the log-probs that the checkpoint recorded."""
+        if (recorded := read_fingerprint(checkpoint)) is None:
+            return
+        dtype, score = self._exact_scoring()
+        (found,) = score([as_row(recorded.tokens)])
+        coarser = "bfloat16" if "bfloat16" in (dtype, recorded.dtype) else dtype
+        recorded.gap(found, coarser, f"The checkpoint in {checkpoint}", HAS_CHANGED)
 
     def load(self, folder: Path) -> None:
         self._run(self._load, folder)

@@ -75,7 +75,13 @@ class SharedWeights:
 
 def _copy_of(model: Any) -> Any:
     """A copy of the model with its own trainable weights, which shares the frozen ones."""
-    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters() if not weight.requires_grad})
+    # A trial pass swaps the data of two-byte weights, which the other thread must not see.
+    shared = {
+        id(weight): torch.nn.Parameter(weight.data, False) if weight.dtype == torch.bfloat16 else weight
+        for weight in model.parameters()
+        if not weight.requires_grad
+    }
+    return copy.deepcopy(model, shared)
 
 
 def _make_engine(runner: ModelRunner, config: Config, chat: ChatFormat) -> Engine:

@@ -1,6 +1,5 @@
 """The verl back end's checks before Ray starts."""
 
-import os
 from collections.abc import Callable
 
 import torch
@@ -43,17 +42,12 @@ SEQUENCE_PARALLEL_KEYS = tuple(
 )
 
 
-def ray_address(config: Config) -> str | None:
-    address = config.trainer.ray_address or os.environ.get("RAY_ADDRESS")
-    return None if address == "local" else address
-
-
 def check_config(config: Config, notify: Callable[[str], None]) -> None:
     """Refuse the settings that the verl back end cannot run. It needs neither verl nor a GPU."""
     trainer, rollout = config.trainer, config.actor_rollout_ref.rollout
     if not trainer.n_gpus_per_node:
         raise ConfigError("trainer.n_gpus_per_node is the number of ranks on a node, on CPUs too. Set it to 1 or more.")
-    if rollout.server == "start" and ray_address(config):
+    if rollout.server == "start" and config.trainer.cluster_address:
         raise ConfigError(
             f"{ROLLOUT}.server=start would take GPUs that the Ray cluster counts as free. Start `vllm serve` on GPUs "
             "outside that cluster, as docs/cluster.md shows, and give its URL."
@@ -77,7 +71,7 @@ def check_config(config: Config, notify: Callable[[str], None]) -> None:
 def check_machine(config: Config, notify: Callable[[str], None]) -> None:
     _check_versions(config)
     trainer = config.trainer
-    if ray_address(config) is None:
+    if config.trainer.cluster_address is None:
         if trainer.nnodes > 1:
             raise ConfigError(
                 f"trainer.nnodes={trainer.nnodes} needs a running Ray cluster. Start one as docs/cluster.md shows, "

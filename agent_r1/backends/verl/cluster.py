@@ -13,7 +13,6 @@ from typing import Any
 from rich.text import Text
 
 from agent_r1.backends.verl import head
-from agent_r1.backends.verl.checks import ray_address
 from agent_r1.backends.verl.settings import takes_gpu_slots
 from agent_r1.backends.vllm import settings as vllm
 from agent_r1.config.schema import Config
@@ -52,7 +51,7 @@ def verl_environment(config: Config) -> dict[str, str]:
 @contextmanager
 def connected(config: Config) -> Iterator[None]:
     """Start or join Ray for the length of the block. Ray and verl read the environment on import, so they load here."""
-    address = ray_address(config)
+    address = config.trainer.cluster_address
     shared = verl_environment(config) | ({} if address else LOOPBACK)
     with ExitStack() as stack:
         stack.enter_context(_environment(shared | ({} if address else {"RAY_AUTH_TOKEN": TOKEN})))

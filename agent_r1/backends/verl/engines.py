@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
@@ -16,6 +17,7 @@ from verl.utils.tensordict_utils import get_non_tensor_data
 from verl.utils.transformers_compat import drop_tied_target_keys
 from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
+from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
 from agent_r1.backends.verl.batches import OUR_NAMES
 from agent_r1.backends.verl.cluster import ENGINE_VENDOR
@@ -138,24 +140,26 @@ class PolicyEngine(FSDPEngineWithLMHead):
         """This rank's shards of the float32 master weights, or none unless they are trained in full under bfloat16."""
         if self.overrides.model.dtype != "bfloat16" or self.model_config.lora_rank or self.engine_config.forward_only:
             return []
-        return [weight.detach().to_local() for weight in self.module.parameters() if weight.requires_grad]
+        return [weight.detach().to_local() for weight in self._trained_shards().values()]
 
     def get_per_tensor_param(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         """The weights to sync, for vLLM under their names in the model's files. verl would send the in-memory names."""
         if self.model_config.lora_rank or not self.overrides.streams_stored_names:
             return super().get_per_tensor_param(*args, **kwargs)
-        return self._as_stored(), None
+        # Where the files' form of fused experts cannot be told from their shape, they go one by one.
+        return unfuse_moe_params(self._as_stored(), self.model_config.hf_config.model_type), None
 
     def _as_stored(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, weight in self.module.state_dict().items():
-            whole = weight.to(get_device_id()).full_tensor() if isinstance(weight, DTensor) else weight
+            on_device = weight.to(get_device_id())
+            whole = on_device.full_tensor() if isinstance(on_device, DTensor) else on_device
             yield from revert_weight_conversion(self.module, {name: whole}).items()
 
     def export(self, folder: str, dtype: str) -> None:
         """Save a transformers folder, or with LoRA a peft one, which verl's checkpoint lacks. Every rank must call."""
         has_lora = self.model_config.lora_rank > 0
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        weights = self._adapter_weights() if has_lora else get_model_state_dict(self.module, options=options)
+        weights: Any = self._adapter_weights() if has_lora else get_model_state_dict(self.module, options=options)
         if self.rank == 0:
             if not has_lora:
                 drop_tied_target_keys(weights, self.module, self.module.config)
@@ -163,8 +167,14 @@ class PolicyEngine(FSDPEngineWithLMHead):
             self.module.save_pretrained(folder, state_dict=weights)
 
     def _adapter_weights(self) -> dict[str, Any]:
-        weights = self.module.named_parameters()
-        return {name: weight.detach().full_tensor().cpu() for name, weight in weights if weight.requires_grad}
+        return {name: weight.detach().full_tensor().cpu() for name, weight in self._trained_shards().items()}
+
+    def _trained_shards(self) -> dict[str, Any]:
+        # Without reshard_after_forward, scoring leaves the weights gathered.
+        for module in self.module.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        return {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
 
 
 @EngineRegistry.register("value_model", **WHERE)

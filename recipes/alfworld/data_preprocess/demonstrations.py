@@ -43,7 +43,7 @@ def import_demonstrations(path: Path, data_dir: Path) -> None:
         elif len(recording.commands) > MOST_COMMANDS:
             left_out[f"take over {MOST_COMMANDS} commands"] += 1
         elif not _counts_down(recording):
-            left_out["search in another order than the scripted player"] += 1
+            left_out["search in another order than the scripted policy"] += 1
         else:
             left_out["repeat a game"] += game in kept
             kept[game] = min(kept.get(game, recording), recording, key=lambda each: len(each.commands))
@@ -52,7 +52,7 @@ def import_demonstrations(path: Path, data_dir: Path) -> None:
         raise DataError(f"No demonstration in {path} can be used.{reasons} Pull without --demonstrations.")
     store_recordings(data_dir, kept)
     print(f"{len(kept)} demonstrations in {data_dir / FILE}.{reasons}")
-    print(f"The scripted player demonstrates the other {len(games) - len(kept)} training games.")
+    print(f"The scripted policy demonstrates the other {len(games) - len(kept)} training games.")
 
 
 def _trial(game: str) -> tuple[str, ...]:

@@ -61,7 +61,7 @@ class Searcher:
             if self._at and self._rng.random() < SLIP_SHARE:
                 yield f"take {kind} 1 from {self._at}"
             if (following := next(unseen, None)) is None:
-                raise ValueError(f"The scripted player looked everywhere, and found no {kind}.")
+                raise ValueError(f"The scripted policy looked everywhere, and found no {kind}.")
             yield from self._look_into(following)
 
     def _by_promise(self, thing: str) -> list[str]:
