@@ -12,7 +12,6 @@ from agent_r1 import files
 from agent_r1.backends.protocols.sampler import Sampler
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.reply import read_reply
-from agent_r1.config.pretrained import load_model_config
 from agent_r1.config.schema import Config, ModelConfig
 from agent_r1.config.secrets import without_secrets
 from agent_r1.data.task_split import Split
@@ -130,6 +129,7 @@ def load_policy(config: Config, terminal: Terminal, stack: ExitStack) -> tuple[C
 
 def _choose_weights(model: ModelConfig, stack: ExitStack) -> bool:
     """Point the settings at weights that can be loaded. Returns whether an adapter has yet to be checked."""
+    from agent_r1.config.pretrained import load_model_config
     from agent_r1.engine.frozen_weights import was_dequantized
     from agent_r1.engine.reference_logprobs import read_fingerprint
 
