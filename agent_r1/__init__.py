@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         SingleStepAgentFlow,
         register_flow,
     )
+    from agent_r1.flow.code_tests import Verdict, last_code_block, run_tests
     from agent_r1.flow.command_env import CommandEnv
     from agent_r1.flow.env_loop import AgentEnvLoop
     from agent_r1.flow.environment import Action, AgentEnv, Observation, Transition, register_env
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from agent_r1.flow.tool_env import ToolEnv
     from agent_r1.flow.tools import BaseTool, ToolError, ToolResponse, ToolResult, register_tool
     from agent_r1.flow.workflow import Judge, Tuner, Workflow, WorkflowOutput, WorkflowTask
+    from agent_r1.processes.sandbox.sandbox import Sandbox, SandboxResult
     from agent_r1.trainer import train
     from agent_r1.trajectory import Episode, Message, Step, Task, Termination, Trajectory
 
@@ -43,6 +45,8 @@ __all__ = [
     "Message",
     "Observation",
     "PromptTooLongError",
+    "Sandbox",
+    "SandboxResult",
     "Signal",
     "SingleStepAgentFlow",
     "Step",
@@ -55,16 +59,19 @@ __all__ = [
     "Trajectory",
     "Transition",
     "Tuner",
+    "Verdict",
     "Workflow",
     "WorkflowOutput",
     "WorkflowTask",
     "evaluator",
+    "last_code_block",
     "load_config",
     "read_reply",
     "register_env",
     "register_flow",
     "register_tool",
     "rollout",
+    "run_tests",
     "train",
 ]
 _MODULES = {
@@ -80,6 +87,8 @@ _MODULES = {
     "flow.evaluators": "EvalOutput Signal evaluator",
     "flow.functions": "AgentConfig rollout",
     "flow.workflow": "Judge Tuner Workflow WorkflowOutput WorkflowTask",
+    "flow.code_tests": "Verdict last_code_block run_tests",
+    "processes.sandbox.sandbox": "Sandbox SandboxResult",
     "trainer": "train",
     "trajectory": "Episode Message Step Task Termination Trajectory",
 }

@@ -32,6 +32,10 @@ class FatalError(RunError):
     """An error that stops the whole run from within an episode, as the other episodes cannot be trusted either."""
 
 
+class SandboxError(FatalError):
+    """The sandbox cannot start. Nothing that code does within one raises this."""
+
+
 class SamplerFailure(RunError):
     """The sampler has died, fallen silent or answered wrongly. The learners are intact, so the run can be saved."""
 

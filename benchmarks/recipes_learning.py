@@ -21,7 +21,14 @@ from agent_r1.runs.report import Report
 from agent_r1.trajectory import Episode, Task
 from benchmarks.common import print_table, run_script
 
-RECIPES = {"webshop": [], "gsm8k": ["recipe.mode=tool"], "hotpotqa": [], "paper_search": [], "countdown": []}
+RECIPES = {
+    "webshop": [],
+    "gsm8k": ["recipe.mode=tool"],
+    "hotpotqa": [],
+    "paper_search": [],
+    "countdown": [],
+    "mbpp": [],
+}
 TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MODEL = "actor_rollout_ref.model"
 NO_VALIDATION = ["trainer.val_before_train=false", "trainer.test_freq=-1"]

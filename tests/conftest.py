@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from agent_r1.chat.loading import load_chat_format
+from agent_r1.errors import SandboxError
+from agent_r1.processes.sandbox.sandbox import require_sandbox
 from tests.helpers import tiny
 from tests.helpers.support import ROOT
 
@@ -45,6 +47,14 @@ def stock_template():
     if not folder.is_dir():
         pytest.skip("the stock chat templates are installed by scripts/test.sh")
     return lambda name: (folder / f"{name}.jinja").read_text()
+
+
+@pytest.fixture(scope="session")
+def has_sandbox():
+    try:
+        require_sandbox()
+    except SandboxError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from agent_r1.config.schema import Config
+from agent_r1.data.attachments import SANDBOX_FILES, Attachments
 from agent_r1.data.columns import is_blank, require_unicode, with_known_names
 from agent_r1.data.data_warnings import check_answers, require_questions, task_rows
 from agent_r1.data.demonstrations import DEMONSTRATION, from_conversation
@@ -51,6 +52,7 @@ def read_tasks(split: str, config: Config, notify: Notify, source: str = "") -> 
             tables = [recipe_table("val", config)]
         else:
             tables = (training_tables if split == "train" else validation_tables)(config, notify)
+        tables = list(map(_with_attachments, tables))
         digests = [rows_digest([row for _, row in table.rows]) for table in tables]
         tasks = _to_tasks(tables, config, notify, may_be_tasks=split != "train" or bool(config.data.demonstrator))
     except (ConfigError, DataError) as error:
@@ -59,6 +61,16 @@ def read_tasks(split: str, config: Config, notify: Notify, source: str = "") -> 
         raise
     tasks = [replace(task, id=f"{source}/{task.id}", source=source) for task in tasks] if source else tasks
     return TaskList(tasks, digest(digests))
+
+
+def _with_attachments(table: Table) -> Table:
+    if not any(SANDBOX_FILES in row for _, row in table.rows):
+        return table
+    attachments, rows = Attachments(table.source), []
+    for place, row in table.rows:
+        with row_errors(table.source, place):
+            rows.append((place, attachments.added_to(row)))
+    return Table(table.source, table.label, rows)
 
 
 def _to_tasks(tables: Iterable[Table], config: Config, notify: Notify, may_be_tasks: bool) -> list[Task]:

@@ -6,6 +6,7 @@ from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
 from agent_r1.episodes.clients import role_endpoints
 from agent_r1.episodes.flows import FlowFactory
+from agent_r1.episodes.sandbox_checks import check_sandbox, imports_sandbox
 from agent_r1.episodes.scoring import Scorer, Scorers
 from agent_r1.errors import ConfigError
 from agent_r1.registry import load_module
@@ -36,4 +37,6 @@ def cannot_be_scored(config: Config) -> bool:
 
 def check_flows(config: Config, tasks: Sequence[Task]) -> None:
     for name, own in by_source(config).items():
-        FlowFactory(own.actor_rollout_ref.rollout.agent).check([task for task in tasks if task.source == name])
+        flows = FlowFactory(own.actor_rollout_ref.rollout.agent)
+        if flows.check([task for task in tasks if task.source == name]) or imports_sandbox(own):
+            check_sandbox(own)

@@ -8,7 +8,7 @@ from typing import Any
 from agent_r1.config.schema import EpisodeConfig
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import ConfigError
-from agent_r1.flow import command  # noqa: F401  (registers the flow "command")
+from agent_r1.flow import command
 from agent_r1.flow.base import FLOWS, AgentFlowBase, SingleStepAgentFlow
 from agent_r1.flow.copies import copy_data, copy_settings
 from agent_r1.flow.env_loop import AgentEnvLoop
@@ -16,6 +16,7 @@ from agent_r1.flow.environment import AgentEnv
 from agent_r1.flow.functions import Rollout
 from agent_r1.flow.tools import TOOLS
 from agent_r1.flow.workflow import Workflow, as_rollout
+from agent_r1.processes.sandbox.sandbox import Sandbox
 from agent_r1.registry import load_object
 from agent_r1.trajectory import Task
 
@@ -64,14 +65,21 @@ class FlowFactory:
             f"The agent flow '{name}' must be a subclass of AgentFlowBase or Workflow, or a @rollout function."
         )
 
-    def check(self, tasks: list[Task]) -> None:
-        """Build each flow and environment that the tasks name once, to catch a typo before the model loads."""
+    def check(self, tasks: list[Task]) -> bool:
+        """Build each flow and environment that the tasks name once, to catch a typo before the model loads.
+
+        Returns whether any of them has a sandbox.
+        """
+        has_sandbox = False
         kinds = {(self.name_for(task), str((task.get("env_kwargs") or {}).get("env_type"))): task for task in tasks}
         for (name, _), task in kinds.items():
             try:
                 flow = self.build(task)
                 if isinstance(flow, AgentEnvLoop):
-                    flow.make_env(**copy_data(task.metadata))
+                    env = flow.make_env(**copy_data(task.metadata))
+                    has_sandbox |= isinstance(getattr(env, "sandbox", None), Sandbox)
+                elif isinstance(flow, Rollout):
+                    has_sandbox |= command.check_sandboxed(flow)
             except SystemExit as error:
                 raise ConfigError(f"Building the agent flow '{name}' raised {error!r}. Remove that exit.") from error
             except TypeError as error:
@@ -79,6 +87,7 @@ class FlowFactory:
                     f"Cannot build the agent flow '{name}' for task {task.id}: {error}. "
                     "Check actor_rollout_ref.rollout.agent.default_agent_flow, its flow_args and the row's env_kwargs."
                 ) from error
+        return has_sandbox
 
 
 class _ToolAgent(AgentEnvLoop):

@@ -14,11 +14,15 @@ from agent_r1.chat.format import EXAMPLE_CALL
 from agent_r1.chat.reply import read_reply
 from agent_r1.chat.tagged_calls import typed_call
 from agent_r1.config.secrets import hide_known
+from agent_r1.data.attachments import SANDBOX_FILES
 from agent_r1.errors import ConfigError, suggest
 from agent_r1.flow.copies import CURRENT_TASK, copy_task
 from agent_r1.flow.environment import Action, AgentEnv, Observation, Transition, register_env
 from agent_r1.flow.isolated import ToolCaller
-from agent_r1.flow.tools import BaseTool, FunctionTool, ToolError, ToolSpec, find_tool, make_tool
+from agent_r1.flow.sandbox_tools import BUILT_IN, SandboxTool
+from agent_r1.flow.tools import TOOLS, BaseTool, FunctionTool, ToolError, ToolSpec, find_tool, make_tool
+from agent_r1.processes.concurrency import call as call_function
+from agent_r1.processes.sandbox.sandbox import Sandbox
 from agent_r1.processes.workers.wire import Overrun
 from agent_r1.trajectory import CORRECTNESS_KEYS, Message, Task, Termination
 
@@ -40,6 +44,8 @@ class ToolEnv(AgentEnv):
     """The last reply's tool results if a call was malformed, else empty. It is for prompts without a history."""
     last_reply: str | None = None
     """The text of the reply that `step` was last given."""
+    sandbox: Sandbox | None = None
+    """The episode's sandbox, if `python` or `shell` is among the tools."""
     _episode_task: Task | None = None
     """The episode's task in a worker process, where CURRENT_TASK is not set."""
     _task_copy: Task | None = None
@@ -54,6 +60,7 @@ class ToolEnv(AgentEnv):
         max_parallel_calls: int = 8,
         history_window: int | None = None,
         short_calls: Mapping[str, str] | None = None,
+        sandbox: Mapping[str, Any] | None = None,
     ) -> None:
         if tool_format != "hermes" or on_timeout not in ("fail", "observe"):
             raise ConfigError(
@@ -62,10 +69,11 @@ class ToolEnv(AgentEnv):
             )
         if tool_timeout <= 0 or max_parallel_calls < 1 or (history_window is not None and history_window < 1):
             raise ConfigError("tool_timeout, max_parallel_calls and history_window must be positive.")
-        specs = [tools] if isinstance(tools, str) else tools
+        named = [tools] if isinstance(tools, str) else tools
+        specs = [BUILT_IN.get(each, each) if isinstance(each, str) and each not in TOOLS else each for each in named]
         self._tools = {tool.name: tool for tool in map(make_tool, specs)}
         if len(self._tools) < len(specs):
-            raise ConfigError(f"Two of the tools {list(specs)} have the same name. Rename one.")
+            raise ConfigError(f"Two of the tools {list(named)} have the same name. Rename one.")
         self._short_calls = {verb: (name, self._sole_parameter(name)) for verb, name in (short_calls or {}).items()}
         self.tool_schemas = None if short_calls else [tool.schema for tool in self._tools.values()]
         self._tools_kwargs = tools_kwargs or {}
@@ -79,6 +87,10 @@ class ToolEnv(AgentEnv):
             if not isinstance(tool, FunctionTool)
         }
         self._caller = ToolCaller(tool_timeout, objects, may_leave=not self.stays_in_trainer)
+        self._sandbox_settings, self._sandbox_turn = dict(sandbox or {}), asyncio.Lock()
+        self._has_sandbox = any(isinstance(tool, SandboxTool) for tool in self._tools.values())
+        if self._has_sandbox:
+            self.sandbox = Sandbox(**self._sandbox_settings)
 
     def _sole_parameter(self, name: str) -> str:
         if name not in self._tools:
@@ -93,7 +105,10 @@ class ToolEnv(AgentEnv):
     async def reset(self, **row: Any) -> Observation:
         self.task_row, self._task_copy, self.last_reply = row, None, None
         self._turns: list[list[Message]] = []
+        if self._has_sandbox:
+            self.sandbox = Sandbox(row.get(SANDBOX_FILES), **self._sandbox_settings)
         self.tool_metrics = dict.fromkeys(("tool_calls", "malformed_tool_calls", "tool_errors", "tool_timeouts"), 0)
+        self.tool_metrics |= {"sandbox_limit": 0} if self._has_sandbox else {}
         return Observation(messages=row["raw_prompt"])
 
     async def step(self, action: Action) -> Transition:
@@ -125,6 +140,8 @@ class ToolEnv(AgentEnv):
 
     async def close(self) -> None:
         self._caller.release()
+        if self._has_sandbox and self.sandbox:
+            await call_function(self.sandbox.close)
 
     def _short_calls_in(self, text: str) -> list[hermes.Call]:
         """The calls written as lines such as `search[words]`, which cost a few tokens where JSON costs thirty."""
@@ -161,6 +178,12 @@ class ToolEnv(AgentEnv):
         return await self._execute(tool, call.arguments)
 
     async def _execute(self, tool: BaseTool, arguments: dict[str, Any]) -> Outcome:
+        if isinstance(tool, SandboxTool):
+            # A reply's calls run in its order, as they share files.
+            async with self._sandbox_turn:
+                response, _, info = await tool.execute(arguments, sandbox=self.sandbox)
+            self.tool_metrics |= info
+            return response.text, 0.0
         kwargs = {"row": self.task_row, **self._tools_kwargs}
         if isinstance(tool, FunctionTool) and tool.task_parameters:
             kwargs["task"] = self._task()

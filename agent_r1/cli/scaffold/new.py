@@ -14,7 +14,7 @@ from agent_r1.errors import ConfigError
 from agent_r1.flow.base import FLOWS
 
 TEMPLATES = Path(__file__).with_name("templates")
-KINDS = ("single-turn", "tool", "environment")
+KINDS = ("single-turn", "tool", "environment", "code")
 MAX_NAME_LENGTH = 30
 HYDRA_CONSTANTS = ("null", "true", "false")
 NEED_MORE = ("sft", "distill")
@@ -68,7 +68,8 @@ def _render(name: str, kind: str, in_checkout: bool) -> dict[Path, str]:
     )
     templates.globals.update(name=name, kind=kind, in_checkout=in_checkout)
     contents = {}
-    for template in templates.list_templates(["tmpl"]):
+    # A kind's own file takes the place of the common one.
+    for template in sorted(templates.list_templates(["tmpl"]), key=lambda path: not path.startswith("common/")):
         folder, _, path = template.removesuffix(".tmpl").partition("/")
         if folder in ("common", kind):
             target = Path("recipes", name, path.replace("NAME", name))

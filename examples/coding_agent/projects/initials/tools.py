@@ -1,0 +1,2 @@
+def initials(name):
+    return "".join(word[1] for word in name.split())
