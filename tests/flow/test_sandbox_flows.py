@@ -156,7 +156,7 @@ def test_without_bubblewrap_a_run_stops_in_its_checks(settings, no_bubblewrap):
 
 
 def test_without_bubblewrap_other_runs_start_and_no_episode_is_scored(chat, no_bubblewrap):
-    check_flows(configure("recipe=countdown"), [make_task()])
+    check_flows(configure(REWARD), [make_task()])
     with pytest.raises(SandboxError):
         play(chat, [tool_call("shell", command="true"), "done"], [make_task()], *TOOLS, ROOMY)
 
