@@ -20,7 +20,7 @@ from agent_r1 import AgentR1Error, Sandbox, run_tests
 from agent_r1.data.tables import read_rows
 from agent_r1.processes.concurrency import in_thread
 from benchmarks.common import print_table
-from recipes.mbpp.data_preprocess.rows import RAW_COLUMNS, prepare_row
+from recipes.mbpp.data_preprocess.rows import RAW_COLUMNS, expects_one_value, prepare_row
 from recipes.mbpp.reward_fn import compute_score
 
 CODE = "print(1)"
@@ -94,7 +94,7 @@ def references(source: Path) -> None:
         if not compute_score("mbpp", f"```python\n{row['code']}\n```", truth)["score"]:
             failed.append(row["task_id"])
             print(row["task_id"], run_tests(row["code"], **json.loads(truth)).failures)
-        if len({test.rpartition("==")[2].strip() for test in json.loads(truth)["tests"]}) == 1:
+        if expects_one_value(row):
             constant.append(row["task_id"])
     print(f"{len(rows) - len(failed)} of {len(rows)} published solutions earn full reward. Not: {failed}")
     print(f"All tests of {len(constant)} problems expect one value: {constant}")

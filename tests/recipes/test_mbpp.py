@@ -100,7 +100,7 @@ def test_eval_takes_a_file_and_an_endpoint(source, tmp_path):
 def test_all_real_problems_load_and_the_unusual_solutions_pass(real_data):
     path = real_data / "mbpp/mbpp.jsonl"
     train, val = load_tasks(configure("recipe=mbpp", f"recipe.source={path}", "data.val_max_samples=-1"), print)
-    assert (len(train), len(val)) == (464, 500)
+    assert (len(train), len(val)) == (460, 500)
     # A built-in's name, objects, types as arguments and a module that the tests do not import.
     unusual = {126, 367, 533, 596, 601, 912, 927}
     for row in map(json.loads, path.read_text().splitlines()):

@@ -82,7 +82,14 @@ def published_rows(source: Path | None) -> dict[str, list[dict[str, Any]]]:
                 found[int(number[1])] = row | {"task_id": int(number[1])}
     if not found:
         raise DataError(f"{source} holds no problems. Give mbpp.jsonl, or a folder with the hub's parquet files.")
-    return {split: [found[number] for number in ids if number in found] for split, ids in SPLITS.items()}
+    splits = {split: [found[number] for number in ids if number in found] for split, ids in SPLITS.items()}
+    return splits | {"train": [row for row in splits["train"] if not expects_one_value(row)]}
+
+
+def expects_one_value(row: Mapping[str, Any]) -> bool:
+    """Whether returning what the prompt's test expects would pass all the tests."""
+    tests = structured_cell(dict(row), "test_list", list, "a list of asserts")
+    return len({test.rpartition("==")[2].strip() for test in tests}) == 1
 
 
 def default_rows(split: str, recipe: Mapping[str, Any]) -> list[dict[str, Any]]:
