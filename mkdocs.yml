@@ -22,12 +22,13 @@ plugins:
 nav:
   - README.md
   - First steps: [docs/start.md, docs/tutorial.md, docs/concepts.md]
-  - Your agent: [docs/agents.md, docs/gateway.md, docs/processes.md, docs/sandbox.md, docs/python.md, docs/data.md, docs/new-recipe.md]
+  - Your agent: [docs/agents.md, docs/gateway.md, docs/processes.md, docs/sandbox.md, docs/images.md, docs/python.md, docs/data.md, docs/new-recipe.md]
   - Training: [docs/algorithms.md, docs/imitation.md, docs/models.md, docs/runs.md, docs/viewer.md, docs/cluster.md]
   - Recipes:
       - recipes/countdown/README.md
       - recipes/gsm8k/README.md
       - recipes/mbpp/README.md
+      - recipes/maze/README.md
       - recipes/hotpotqa/README.md
       - recipes/alfworld/README.md
       - recipes/webshop/README.md

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from agent_r1.images import Image
+
 
 @dataclass
 class _Store:
@@ -16,11 +18,14 @@ class _Store:
 class ModelInput:
     """An immutable prompt, at four bytes a token.
 
-    The prompts of a growing episode share one store, which is only ever appended to.
+    The prompts of a growing episode share one store, which is only ever appended to. Its ids are keyed: each
+    placeholder token of an image is that image's own negative `token`.
     """
 
-    def __init__(self, store: _Store, length: int) -> None:
-        self._store, self._length = store, length
+    def __init__(self, store: _Store, length: int, images: tuple[Image, ...] = (), placeholder: int = 0) -> None:
+        self._store, self._length, self._placeholder = store, length, placeholder
+        self.images = images
+        """Its images, in their order."""
 
     @classmethod
     def of(cls, ids: Sequence[int] | np.ndarray) -> "ModelInput":
@@ -30,6 +35,15 @@ class ModelInput:
     def array(self) -> np.ndarray:
         """The token ids, as a view that must not be written to."""
         return self._store.ids[: self._length]
+
+    @property
+    def plain(self) -> np.ndarray:
+        """The ids as the model's own processor gives them."""
+        return np.where(self.array < 0, self._placeholder, self.array) if self.images else self.array
+
+    def showing(self, images: Sequence[Image], placeholder: int) -> "ModelInput":
+        """This prompt with these images after its own, whose keyed ids it has already been extended by."""
+        return ModelInput(self._store, self._length, (*self.images, *images), placeholder)
 
     def __len__(self) -> int:
         return self._length
@@ -53,7 +67,7 @@ class ModelInput:
             store.ids = np.concatenate([store.ids[: store.used], room])
         if end > store.used:
             store.ids[self._length : end], store.used = ids, end
-        return ModelInput(store, end)
+        return ModelInput(store, end, self.images, self._placeholder)
 
 
 class PromptIds:
@@ -62,7 +76,7 @@ class PromptIds:
     def __get__(self, step: "HasPrompt | None", owner: type | None = None) -> list[int]:
         if step is None:
             raise AttributeError("prompt_ids has no default")
-        return step.prompt.array.tolist()
+        return step.prompt.plain.tolist()
 
     def __set__(self, step: "HasPrompt", ids: Sequence[int] | ModelInput) -> None:
         step.prompt = ids if isinstance(ids, ModelInput) else ModelInput.of(ids)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
+from agent_r1.content import text_of
 from agent_r1.model_input import HasPrompt
 
 Message = dict[str, Any]
@@ -62,8 +63,10 @@ class Task:
 
     @property
     def instruction(self) -> str:
-        """The last user message."""
-        return next((message["content"] for message in reversed(self.messages) if message["role"] == "user"), "")
+        """The text of the last user message, with `<image>` for each image."""
+        return next(
+            (text_of(message["content"]) for message in reversed(self.messages) if message["role"] == "user"), ""
+        )
 
 
 @dataclass(kw_only=True)

@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, Image
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -110,10 +110,14 @@ def main(settings_path: Path, result_path: Path) -> None:
 
     stopwatch = Stopwatch()
     prompts = Dataset.from_list([{"prompt": prompt} for prompt in settings["prompts"]])
+    if "images" in settings:
+        prompts = prompts.add_column("image", settings["images"]).cast_column("image", Image())
     tools = tool_loop(settings) if settings["turns"] > 1 else {}
     trainer = GRPOTrainer(
         settings["model"], random_reward, config, train_dataset=prompts, callbacks=[stopwatch], **tools
     )
+    for name, weight in trainer.model.named_parameters():
+        weight.requires_grad_(not name.startswith(("model.vision_model.", "model.connector.")))
     trainer.train()
     tokens = max(line.get("num_tokens", 0) for line in trainer.state.log_history) / settings["iterations"]
     lengths = [line[key] for line in trainer.state.log_history for key in line if key == "completions/mean_length"]

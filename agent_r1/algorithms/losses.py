@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from agent_r1.config.actor import ActorConfig, AggMode
 from agent_r1.config.algorithms import RolloutCorrectionConfig
-from agent_r1.config.schema import ActorConfig, AggMode
 from agent_r1.registry import Registry
 
 TOKEN_CLIP = (0.2, 0.2)

@@ -2,7 +2,7 @@
 
 import math
 
-from agent_r1.config.schema import OptimConfig
+from agent_r1.config.actor import OptimConfig
 
 
 def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:

@@ -12,6 +12,7 @@ import numpy as np
 from agent_r1.chat import direct, hermes, template_profile, templates
 from agent_r1.chat.call_formats import HERMES, Tools
 from agent_r1.chat.encoder import Encoder
+from agent_r1.chat.image_marks import ImageMarks
 from agent_r1.chat.reply import (
     CHANNEL_MARK,
     REASONING_TAGS,
@@ -22,6 +23,10 @@ from agent_r1.chat.reply import (
     read_reply,
 )
 from agent_r1.chat.turn_end import find_turn_end
+from agent_r1.chat.vision import Vision
+from agent_r1.content import Images
+from agent_r1.images import Image, ImageError
+from agent_r1.model_input import ModelInput
 from agent_r1.trajectory import Message
 
 CACHED_PROMPTS = 256
@@ -45,7 +50,14 @@ class ChatFormat:
         context_length: int | None = None,
         vocab_size: int = 0,
         force_hermes: bool = False,
+        vision: Vision | None = None,
+        blindness: str = "the model takes only text. Choose one that takes images.",
     ) -> None:
+        self.vision, self._blindness = vision, blindness
+        self.image_marks = vision and ImageMarks(
+            vision, tokenizer, lambda turns: template_profile.attempt(self._apply_template, turns, None)
+        )
+        self.never_sampled = vision.reserved if vision else ()
         self.tokenizer = tokenizer
         self.context_length = context_length
         self.vocab_size = vocab_size or len(tokenizer)
@@ -86,14 +98,43 @@ class ChatFormat:
         return min(max_prompt_length, self.context_length - 1) if self.context_length else max_prompt_length
 
     def render(
-        self, messages: Sequence[Message], tools: Tools | None = None, arguments: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        tools: Tools | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        images: Images | None = None,
     ) -> str:
-        """Render messages as a prompt. `arguments` go to the template, and must pass `check_template_arguments`."""
+        """Render messages as a prompt, in which the marks of `images` stay.
+
+        `arguments` go to the template, and must pass `check_template_arguments`.
+        """
+        if images:
+            if self.image_marks is None:
+                raise ImageError(f"the prompt has an image, but {self._blindness}")
+            return self.image_marks.rendered(messages, images, lambda turns: self.render(turns, tools, arguments))
         if len(messages) <= OPENING_MESSAGES or not self._renders_directly:
             return self._render_cached(json.dumps([messages, tools, arguments or {}]))
         tools, arguments = _as_json([tools, arguments or {}])
         plain = [each if _is_text(each) else _as_json(each) for each in messages]
         return direct.render(self.tokenizer, self._adapted(plain), tools, **arguments or {})
+
+    def pieces(self, text: str, images: Images) -> tuple[list[str], list[Image]]:
+        """A rendered prompt as the texts to tokenize one by one, and the images that they show."""
+        return self.image_marks.pieces(text, images) if self.image_marks else ([text], [])
+
+    def joined(self, start: ModelInput, encoded: Sequence[Ids], shown: Sequence[Image]) -> ModelInput:
+        """`start`, followed by the ids of `pieces`."""
+        ids = encoded[0] if len(encoded) == 1 else np.concatenate(encoded)
+        if not shown:
+            return start.extended(ids)
+        if self.vision is None:
+            raise ImageError(f"the prompt has an image, but {self._blindness}")
+        return start.extended(self.vision.keyed(np.asarray(ids), shown)).showing(shown, self.vision.placeholder)
+
+    def model_input(self, text: str, images: Images, start: ModelInput | None = None) -> ModelInput:
+        """A rendered prompt's input, for callers outside an event loop."""
+        texts, shown = self.pieces(text, images)
+        return self.joined(start or ModelInput.of([]), list(map(self.encode, texts)), shown)
 
     def write_call(self, name: str, arguments: dict[str, Any]) -> str:
         if self._profile is None:
@@ -152,7 +193,8 @@ class ChatFormat:
 
     def read(self, ids: list[int], prompt_ids: Ids, tools: Tools | None = None, prefill: str = "") -> Reply:
         """Decode and parse a sampled reply. `prefill` is the reply's beginning, which ends the prompt."""
-        end = self.decode(prompt_ids[-PROMPT_END_TOKENS - len(prefill.encode()) :], keep_special=True)
+        last = np.asarray(prompt_ids[-PROMPT_END_TOKENS - len(prefill.encode()) :], np.int64)
+        end = self.decode(last[last >= 0], keep_special=True)
         return parse(prefill + self.reply_text(ids), self.call_format, tools, open_reasoning(end.removesuffix(prefill)))
 
     @cached_property

@@ -10,17 +10,20 @@ from transformers.utils import cached_file
 
 from agent_r1.chat import templates
 from agent_r1.chat.format import ChatFormat, check_template_arguments
+from agent_r1.chat.vision import Vision
 from agent_r1.config.pretrained import hub_name, load_model_config
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, Notify
 
+PROBE = "Is this shown?"
 MODEL = "actor_rollout_ref.model"
 
 
 def load_chat_format(path: str, config: Config | None = None, notify: Notify = lambda message: None) -> ChatFormat:
     config, path = config or Config(), hub_name(path)
     settings = config.actor_rollout_ref.model
-    model = load_model_config(_base_of(path), f"{MODEL}.path", settings.trust_remote_code).get_text_config()
+    whole = load_model_config(_base_of(path), f"{MODEL}.path", settings.trust_remote_code)
+    model = whole.get_text_config()
     try:
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=settings.trust_remote_code)
     except (OSError, ValueError) as error:
@@ -38,6 +41,8 @@ def load_chat_format(path: str, config: Config | None = None, notify: Notify = l
     )
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+        if whole is not model and not _shows(tokenizer, PROBE) and _shows(tokenizer, [{"type": "text", "text": PROBE}]):
+            tokenizer.chat_template = templates.taking_texts(tokenizer.chat_template)
     except TemplateSyntaxError as error:
         raise ConfigError(
             f"The chat template has a mistake in line {error.lineno}: {error}. Check {MODEL}.custom_chat_template."
@@ -46,7 +51,18 @@ def load_chat_format(path: str, config: Config | None = None, notify: Notify = l
         pass  # It may insist on a system message, which is for the tasks to bring.
     eos_ids = _as_list(tokenizer.eos_token_id) + _as_list(_generation_config(_base_of(path), model).eos_token_id)
     context_length = getattr(model, "max_position_embeddings", None)
-    return ChatFormat(tokenizer, eos_ids, context_length, model.vocab_size, settings.tool_format == "hermes")
+    vision = next(filter(None, (Vision.of(each, whole, settings) for each in (path, _base_of(path)))), None)
+    blindness = (
+        f"'{path}' takes only text here. Set {MODEL}.path to a SmolVLM, Qwen-VL, Qwen3.5 or Gemma 3 with its processor."
+    )
+    if not config.backend_spec.takes_images:
+        vision, blindness = None, f"the {config.backend} back end takes only text. Choose another."
+    is_hermes = settings.tool_format == "hermes"
+    return ChatFormat(tokenizer, eos_ids, context_length, model.vocab_size, is_hermes, vision, blindness)
+
+
+def _shows(tokenizer: Any, content: Any) -> bool:
+    return PROBE in tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
 
 
 def _base_of(path: str) -> str:

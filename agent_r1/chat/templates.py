@@ -57,6 +57,14 @@ _CALLS_AS_TEXT = """
   {%- set messages = plain.messages %}
 {%- endif -%}
 """
+_TEXTS_AS_PARTS = """
+{%- set listed = namespace(messages=[]) %}
+{%- for message in messages %}
+  {%- set parts = [{'type': 'text', 'text': message.content}] if message.content is string else message.content %}
+  {%- set listed.messages = listed.messages + [dict(message, content=parts)] %}
+{%- endfor %}
+{%- set messages = listed.messages -%}
+"""
 
 
 def as_one(template: str | Mapping[str, str]) -> str:
@@ -79,6 +87,11 @@ def describing_tools(template: str, example: str) -> str:
 def teaching_hermes(template: str) -> str:
     example = f"{hermes.OPEN}\n{hermes.EXAMPLE}\n{hermes.CLOSE}"
     return describing_tools(_CALLS_AS_TEXT.strip() + _apart(template), example)
+
+
+def taking_texts(template: str) -> str:
+    """Extend a template that takes only lists of parts, and would leave a plain text out without a word."""
+    return _TEXTS_AS_PARTS.strip() + _apart(template)
 
 
 def with_defaults(template: str, arguments: Mapping[str, Any]) -> str:

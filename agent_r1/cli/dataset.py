@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 from agent_r1.config.load import resolve_config
+from agent_r1.content import text_of
 from agent_r1.data.catalog import dataset_overrides, recipe_data
 from agent_r1.data.task_split import load_validation_tasks
 from agent_r1.data.tasks import load_training_tasks
@@ -107,7 +108,7 @@ def _inspect(arguments: list[str], conf: str | None, split: str, count: int) -> 
 
 
 def _describe(task: Task) -> str:
-    fields = [(str(message["role"]), message["content"]) for message in task.messages]
+    fields = [(str(message["role"]), text_of(message["content"])) for message in task.messages]
     fields += [] if task.ground_truth is None else [("ground_truth", task.ground_truth)]
     fields += [(key, task.metadata[key]) for key in ("agent_name", "env_kwargs") if task.metadata.get(key)]
     fields.append(("columns", ", ".join(task.metadata)))

@@ -48,6 +48,7 @@ class BackendSpec:
     in_process: bool = False
     """Whether its learners run in the trainer's process, where its own sampler reads their weights."""
     samples_while_learning: bool = True
+    takes_images: bool = True
     shards_checkpoints: bool = False
     """Whether checkpoints are sharded, and so fit only the number of ranks that wrote them."""
     service: str | None = None
@@ -72,6 +73,7 @@ BACKENDS = {
         ignored_by_sampler=(*ONLY_ON_OUR_SAMPLER, "*.rollout.server_args"),
     ),
     "tinker": BackendSpec(
+        takes_images=False,
         module="agent_r1.backends.tinker.setup",
         service="Tinker",
         ignored_by_learners=(*ONLY_ON_VERL, *NOT_ON_TINKER),

@@ -31,7 +31,13 @@ USER_SECTIONS = (
     "actor_rollout_ref.rollout.agent.flow_args.",
     "custom_reward_function.reward_kwargs.",
 )
-OPEN_SECTIONS = (*USER_SECTIONS, "verl.", "data.apply_chat_template_kwargs.", "actor_rollout_ref.rollout.agent.roles.")
+OPEN_SECTIONS = (
+    *USER_SECTIONS,
+    "verl.",
+    "data.apply_chat_template_kwargs.",
+    "actor_rollout_ref.model.image_processor.",
+    "actor_rollout_ref.rollout.agent.roles.",
+)
 VERL_SECTIONS_IN_USE = ("verl.actor_rollout_ref.", "verl.critic.", "verl.ray_kwargs.ray_init.")
 IGNORED_BY_JOINED_SERVER = (*ONLY_ON_OUR_VLLM, *ONLY_ON_OUR_SAMPLER, "*.rollout.server_args", "*.rollout.dtype")
 IGNORED_BY_ALL = ("*.rollout.trace.*", "*.agent.num_workers", "data.return_raw_chat", "trainer.validation_data_dir")

@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from agent_r1.config.schema import Config
+from agent_r1.content import MARK, unmarked
+from agent_r1.data.attachments import Attachments
 from agent_r1.data.columns import is_blank, with_known_names
 from agent_r1.data.digests import digest
 from agent_r1.data.identity import DEMONSTRATION, STORED_KEY
@@ -22,6 +24,7 @@ from agent_r1.data.migrations import UNKNOWN
 from agent_r1.data.tables import Located, Record
 from agent_r1.data.turn_marks import refuse_other_marks, take_marks
 from agent_r1.errors import DataError
+from agent_r1.images import IMAGES_FOLDER, Image, ImageError, read_image
 from agent_r1.trajectory import Message, Task
 
 STEP_COLUMNS = ["episode_id", "prompt_ids", "response_ids", "response_mask", "prompt_text", "response_text"]
@@ -41,6 +44,7 @@ class Sampled:
     response_mask: list[int] | None
     prompt_end: str
     """The last characters of the prompt's text, by which ids from another tokenizer are detected."""
+    images: tuple[Image, ...] = ()
 
 
 def is_demonstration(task: Task) -> bool:
@@ -53,7 +57,7 @@ def can_roll_out(task: Task, config: Config) -> bool:
     return not is_demonstration(task) or (task.ground_truth is not None and not config.runs_without_reward)
 
 
-def from_conversation(row: Record, may_be_a_task: bool = False) -> Record | None:
+def from_conversation(row: Record, may_be_a_task: bool, attachments: Attachments) -> Record | None:
     """Turn a row with a conversation into a demonstration, or return None if it has none.
 
     The row gains a step for each trained reply, and the messages before the first of those as its prompt.
@@ -70,6 +74,7 @@ def from_conversation(row: Record, may_be_a_task: bool = False) -> Record | None
     if not replies or not replies[0]:
         raise ValueError(f"the column '{column}' needs a question, and then an assistant's reply to imitate.")
     refuse_other_marks(row, given)
+    row, messages = attachments.with_images(row, messages)
     tools = [read_tool(each) for each in structured_cell(row, "tools", list, "a list of tools")] or None
     trained = [at for at, message in enumerate(messages) if take_marks(message)]
     if not trained:
@@ -103,7 +108,7 @@ def successes(run: Path) -> list[Located]:
 
 def _correct_episodes(path: Path) -> Iterator[tuple[str, list[Record]]]:
     try:
-        columns = [*STEP_COLUMNS, *({"request", "task_key", "by_policy"} & set(pq.read_schema(path).names))]
+        columns = [*STEP_COLUMNS, *({"request", "task_key", "by_policy", "images"} & set(pq.read_schema(path).names))]
         steps = pq.read_table(path, columns=columns, filters=[("is_correct", "==", True)]).to_pylist()
     except (OSError, pa.ArrowException) as error:
         raise DataError(f"Cannot read {path} as rollouts ({error}). Restore the file, or remove it.") from error
@@ -111,14 +116,20 @@ def _correct_episodes(path: Path) -> Iterator[tuple[str, list[Record]]]:
 
 
 def _shown(step: Record, is_evaluation: bool, path: Path) -> TextDemonstration | Sampled | None:
+    try:
+        images = tuple(read_image(path.parent.parent / IMAGES_FOLDER / key) for key in step.get("images") or ())
+    except ImageError as error:
+        raise DataError(f"{path} shows an image that its run has lost. {error}") from None
     if step["response_ids"]:
         prompt, response = (np.array(step[name], np.int32) for name in ("prompt_ids", "response_ids"))
-        return Sampled(prompt, response, step["response_mask"], step["prompt_text"][-40:])
+        return Sampled(prompt, response, step["response_mask"], MARK.split(step["prompt_text"])[-1][-40:], images)
     if not (is_evaluation and step.get("by_policy", True)):
         return None  # A role with an endpoint of its own.
     if not step.get("request"):
         raise DataError(f"{path} does not hold the endpoint's messages. Run `agent-r1 eval` again.")
     request = json.loads(step["request"])
     return TextDemonstration(
-        request["messages"], {"role": "assistant", "content": step["response_text"]}, request["tools"]
+        unmarked(request["messages"], {image.key: image for image in images}),
+        {"role": "assistant", "content": step["response_text"]},
+        request["tools"],
     )

@@ -12,6 +12,7 @@ from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
+from agent_r1.content import with_marks
 from agent_r1.data.columns import is_blank
 from agent_r1.data.digests import as_json
 from agent_r1.data.layouts import ANSWER_COLUMNS, KEY_COLUMN, PROMPT_COLUMNS
@@ -38,7 +39,7 @@ def question_key(task: Task) -> str:
         return _digest(f"user\0{str(row[KEY_COLUMN]).strip()}\0")
     if not task.messages:
         return _digest(json.dumps([row.get("env_kwargs") or None, sorted(_seeds(row))], default=as_json))
-    return _digest("".join([f"{each['role']}\0{each['content'].strip()}\0" for each in task.messages]))
+    return _digest("".join([f"{each['role']}\0{with_marks(each['content'], {}).strip()}\0" for each in task.messages]))
 
 
 def _digest(text: str) -> str:

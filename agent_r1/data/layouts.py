@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from agent_r1.chat import hermes
+from agent_r1.content import text_of
 from agent_r1.data.columns import is_blank, known_name
 from agent_r1.data.messages import prompt_messages
 from agent_r1.data.tables import Record
@@ -77,7 +78,7 @@ def _unanswered(messages: list[Message], column: str) -> list[Message]:
     questions = [
         at
         for at, message in enumerate(messages)
-        if message["role"] == "user" and not hermes.read_results(message["content"])
+        if message["role"] == "user" and not hermes.read_results(text_of(message["content"]))
     ]
     if not questions:
         raise ValueError(f"the column '{column}' holds no message of the user. Give it a question.")

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from agent_r1.chat import hermes
+from agent_r1.content import holds_images, text_of
 from agent_r1.data.columns import require_unicode, with_known_names
 from agent_r1.trajectory import Message
 
@@ -40,8 +41,8 @@ def read_message(given: Any, column: str) -> Message:
         calls, content = content, ""
     if content is None and not (role == "assistant" and (calls or "content" in named)):
         raise ValueError(f"a {role} message in the column '{column}' has no content. Give it a text.")
-    message = {"role": role, "content": _text(content, role, column)} | message
-    require_unicode(message["content"], column)
+    message = {"role": role, "content": content if holds_images(content) else _text(content, role, column)} | message
+    require_unicode(text_of(message["content"]), column)
     calls = _decoded(calls, "tool calls") if calls else []
     return message | ({"tool_calls": [*map(_call, calls if isinstance(calls, list) else [calls])]} if calls else {})
 
@@ -54,7 +55,9 @@ def _text(content: Any, role: str, column: str) -> str:
     if role == "tool" and not (parts and all(isinstance(part, dict) and "text" in part for part in parts)):
         return json.dumps(content, ensure_ascii=False, default=str)
     if not all(isinstance(text, str) for text in texts):
-        raise ValueError(f"the column '{column}' has a part that is not text: {content!r:.60}. Only text is supported.")
+        raise ValueError(
+            f"the column '{column}' has a part that is neither text nor image: {content!r:.60}. Remove it."
+        )
     return "\n".join(map(str, texts))
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from agent_r1.config.schema import Config
+from agent_r1.content import shows_images
 from agent_r1.data.attachments import SANDBOX_FILES, Attachments
 from agent_r1.data.columns import is_blank, require_unicode, with_known_names
 from agent_r1.data.data_warnings import check_answers, require_questions, task_rows
@@ -52,36 +53,47 @@ def read_tasks(split: str, config: Config, notify: Notify, source: str = "") -> 
             tables = [recipe_table("val", config)]
         else:
             tables = (training_tables if split == "train" else validation_tables)(config, notify)
-        tables = list(map(_with_attachments, tables))
+        beside = [Attachments(table.source, config.data.fetch_images) for table in tables]
+        tables = list(map(_with_files, tables, beside))
         digests = [rows_digest([row for _, row in table.rows]) for table in tables]
-        tasks = _to_tasks(tables, config, notify, may_be_tasks=split != "train" or bool(config.data.demonstrator))
+        tasks = _to_tasks(
+            zip(tables, beside, strict=True),
+            config,
+            notify,
+            may_be_tasks=split != "train" or bool(config.data.demonstrator),
+        )
     except (ConfigError, DataError) as error:
         if source:
             raise type(error)(f"In the task source '{source}': {error}") from error
         raise
     tasks = [replace(task, id=f"{source}/{task.id}", source=source) for task in tasks] if source else tasks
-    return TaskList(tasks, digest(digests))
+    return TaskList(tasks, digest([*digests, *(key for each in beside for key in each.image_keys)]))
 
 
-def _with_attachments(table: Table) -> Table:
+def _with_files(table: Table, attachments: Attachments) -> Table:
     if not any(SANDBOX_FILES in row for _, row in table.rows):
         return table
-    attachments, rows = Attachments(table.source), []
+    rows = []
     for place, row in table.rows:
         with row_errors(table.source, place):
             rows.append((place, attachments.added_to(row)))
     return Table(table.source, table.label, rows)
 
 
-def _to_tasks(tables: Iterable[Table], config: Config, notify: Notify, may_be_tasks: bool) -> list[Task]:
+def _to_tasks(
+    tables: Iterable[tuple[Table, Attachments]], config: Config, notify: Notify, may_be_tasks: bool
+) -> list[Task]:
     prepare = load_object(config.data.prepare_row) if config.data.prepare_row else None
     tasks, imitates = [], config.imitates
-    for table in tables:
+    for table, attachments in tables:
         placed = []
         for place, row in task_rows(table, notify):
             with row_errors(table.source, place):
-                shown = imitates and (row if DEMONSTRATION in row else from_conversation(row, may_be_tasks))
-                row = with_reward_inputs(parse_structured(shown) if shown else _laid_out(row, prepare, config))
+                shown = imitates and (
+                    row if DEMONSTRATION in row else from_conversation(row, may_be_tasks, attachments)
+                )
+                row = parse_structured(shown) if shown else _with_images(_laid_out(row, prepare, config), attachments)
+                row = with_reward_inputs(row)
                 placed.append((place, _to_task(f"{table.label}:{place.split()[-1]}", row)))
         require_questions(table.source, placed)
         if not imitates:
@@ -105,6 +117,13 @@ def _laid_out(row: Record, prepare: Callable[..., Record] | None, config: Config
         if whole := re.fullmatch(r"(-?[0-9]+)(\.0+)?", str(row.get(SEED))):
             row = row | {SEED: int(whole[1])}
     return row
+
+
+def _with_images(row: Record, attachments: Attachments) -> Record:
+    if not attachments.may_show_images(row):
+        return row
+    row, messages = attachments.with_images(row, prompt_messages(row.get("prompt") or []))
+    return row | {"prompt": messages} if shows_images(messages) else row
 
 
 def _prepared(row: Record, prepare: Callable[..., Record], config: Config) -> Record:

@@ -36,7 +36,7 @@ def add_adapter(model: Any, config: ModelConfig) -> Any:
             adapter = _wrap(
                 model,
                 LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM"),
-                towers(model),
+                [] if config.train_vision else towers(model),
             )
         except ValueError as error:
             raise ConfigError(f"{MODEL}.{key}: {error}") from error
@@ -53,7 +53,7 @@ def lora_targets(model: Any, config: ModelConfig) -> str | list[str]:
     names = [name for name, _ in model.named_modules()]
     if config.target_modules != "all-linear" or config._adapts_experts or not any(map(is_router, names)):
         return config.target_modules
-    head, unused = model.get_output_embeddings(), towers(model)
+    head, unused = model.get_output_embeddings(), [] if config.train_vision else towers(model)
     return [
         name
         for name, module in model.named_modules()

@@ -23,6 +23,15 @@ def enable_tree(model: Any, max_length: int, value_head: torch.nn.Module | None 
     return _obstacle_in_config(model) or _obstacle_in_probe(model, max_length, value_head)
 
 
+def use_tree_attention(model: Any) -> None:
+    """Switch the language model's attention. A vision tower keeps its own."""
+    vision = getattr(model.config, "vision_config", None)
+    own = getattr(vision, "_attn_implementation", None)
+    model.set_attn_implementation(TREE_ATTENTION)
+    if vision is not None:
+        vision._attn_implementation = own
+
+
 def _obstacle_in_config(model: Any) -> str | None:
     if reason := unusual_layers(model.config):
         return reason
@@ -39,7 +48,7 @@ def _obstacle_in_probe(model: Any, max_length: int, value_head: torch.nn.Module 
             # Where transformers allows SDPA for such a model, it leaves the cap out.
             model.set_attn_implementation("eager")
         expected = plain_scores(model, rows, for_values=value_head is not None)
-        model.set_attn_implementation(TREE_ATTENTION)
+        use_tree_attention(model)
         on_tree = ModelRunner(model, uses_tree=True, max_tokens=64, value_head=value_head).score(rows)
         return np.abs(np.concatenate(on_tree) - expected).max()
 

@@ -52,6 +52,8 @@ class ChainEngine:
         self.clear()
 
     def clear(self) -> None:
+        if self._runner.images:
+            self._runner.images.forget_trained()
         self._requests: list[Request] = []
         self._members: list[Request] = []
         self._batch = RowCache([])

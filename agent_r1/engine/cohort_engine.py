@@ -25,6 +25,8 @@ class CohortEngine:
         self.clear()
 
     def clear(self) -> None:
+        if self._runner.images:
+            self._runner.images.forget_trained()
         self._requests: set[Request] = set()
         self._starting: dict[int, list[Request]] = {}
         self._cohorts: dict[RowCache, list[Request]] = {}

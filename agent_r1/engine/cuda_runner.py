@@ -20,7 +20,7 @@ class _PathAttention:
     pool: KVPool
     paths: torch.Tensor
     starts: torch.Tensor
-    positions: torch.Tensor
+    depths: torch.Tensor
     slots: torch.Tensor
     device: torch.device
 
@@ -29,7 +29,7 @@ class _PathAttention:
     ) -> torch.Tensor:
         keys = self.pool.write(f"key{layer}", self.slots, key)
         values = self.pool.write(f"value{layer}", self.slots, value)
-        return attend_paths(query, keys, values, self.paths, self.starts, self.positions, scoring)
+        return attend_paths(query, keys, values, self.paths, self.starts, self.depths, scoring)
 
 
 class CudaForwardRunner:
@@ -49,6 +49,9 @@ class CudaForwardRunner:
     def clear(self) -> None:
         """Do nothing: a slot is written before any path holds it."""
 
+    def make_room(self, entries: list[Entry]) -> None:
+        """Do nothing: the pool has its whole size from the start."""
+
     def run(self, entries: list[Entry], tokens: list[int], positions: list[int]) -> None:
         table = self._paths.slots
         starts = np.repeat(self._paths.update([path for path, _ in entries]), [new for _, new in entries])
@@ -56,8 +59,9 @@ class CudaForwardRunner:
             self._graphs.clear()
         count = len(tokens)
         size = next((size for size in GRAPH_SIZES if size >= count), count)
-        columns = np.zeros((4, size), dtype=np.int64)
-        columns[:, :count] = tokens, positions, starts, np.concatenate([path[-new:] for path, new in entries])
+        columns = np.zeros((5, size), dtype=np.int64)
+        depths = [depth for path, new in entries for depth in range(len(path) - new, len(path))]
+        columns[:, :count] = tokens, positions, depths, starts, np.concatenate([path[-new:] for path, new in entries])
         columns[-1, count:] = self._padding_slot
         self._run(upload(columns, self._runner.device), size)
 
@@ -85,8 +89,8 @@ class CudaForwardRunner:
         self._graphs[size] = graph, inputs
 
     def _forward(self, inputs: torch.Tensor) -> None:
-        tokens, positions, starts, slots = inputs
-        attention_metadata = _PathAttention(self.pool, self._paths.slots, starts, positions, slots, inputs.device)
+        tokens, positions, depths, starts, slots = inputs
+        attention_metadata = _PathAttention(self.pool, self._paths.slots, starts, depths, slots, inputs.device)
         dtype = self._runner.dtype
         # What has no copy in this dtype, a graph must cast itself: a cached cast would go stale.
         with torch.autocast(inputs.device.type, dtype=dtype, enabled=dtype != torch.float32, cache_enabled=False):

@@ -18,6 +18,8 @@ FADE = 0.5
 TRIAL_EVERY = 8
 """The interval, in reply tokens, of trial guesses while no kind of guess is good enough to draft."""
 EVIDENCE = 256
+IMAGE = chr(0x10FFFF)
+"""The character that stands for any image token. It is never guessed."""
 
 
 class Guess(NamedTuple):
@@ -95,7 +97,7 @@ class Drafter:
         if usual == copied:
             return [Guess(usual, ("both", order, share, length))] if usual else []
         guesses = Guess(usual, ("replies", order, share, length > 2)), Guess(copied, ("own", length, share))
-        return [guess for guess in guesses if guess.token]
+        return [guess for guess in guesses if guess.token not in ("", IMAGE)]
 
     def _usual_follower(self, text: str) -> tuple[str, int, int]:
         """What most often followed the longest known context, that length, and the token's share in fifths."""
@@ -126,4 +128,4 @@ def _own_follower(text: str) -> tuple[str, int]:
 
 
 def _as_text(tokens: list[int]) -> str:
-    return "".join(map(chr, tokens))
+    return "".join([chr(token) if token >= 0 else IMAGE for token in tokens])

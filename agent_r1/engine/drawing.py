@@ -37,8 +37,8 @@ def draw(
             places += (own := [place for row in chunk for place in by_row[row]])
             sources = np.repeat(np.arange(len(chunk)), [len(by_row[row]) for row in chunk])
             quantiles = np.array([draws[place].request.quantile(draws[place].ahead) for place in own])
-            logits, params = logits_of(upload(np.array(chunk), device)), draws[own[0]].request.params
-            results.append(_drawn(logits, upload(sources, device), upload(quantiles, device), params))
+            logits, first = logits_of(upload(np.array(chunk), device)), draws[own[0]].request
+            results.append(_drawn(logits, upload(sources, device), upload(quantiles, device), first))
     found = dict(zip(places, torch.cat(results).tolist() if results else [], strict=True))
     return [(int(found[place][0]), found[place][1]) for place in range(len(draws))]
 
@@ -50,9 +50,12 @@ def draw_each(logits: torch.Tensor, requests: Iterable[Request]) -> None:
         each.request.append(*drawn)
 
 
-def _drawn(logits: torch.Tensor, rows: torch.Tensor, quantiles: torch.Tensor, params: SamplingParams) -> torch.Tensor:
+def _drawn(logits: torch.Tensor, rows: torch.Tensor, quantiles: torch.Tensor, request: Request) -> torch.Tensor:
     """For each quantile, a token of its row and the token's log-prob."""
+    params = request.params
     probs = (logits.float() if params.temperature in (0, 1) else logits.float() / params.temperature).softmax(-1)
+    for token in request.never_sampled:
+        probs[:, token], logits[:, token] = 0, -torch.inf
     tokens = _search(_truncated(probs, params), rows, quantiles) if params.temperature else logits.argmax(-1)[rows]
     return torch.stack([tokens.double(), probs[rows, tokens].log().double()], 1)
 

@@ -11,7 +11,8 @@ import torch
 
 from agent_r1.engine.drafter import Context, Drafter
 from agent_r1.engine.drawing import Draw, draw
-from agent_r1.engine.kv_pool import Entry, KVPool, MaskedForwardRunner
+from agent_r1.engine.images import Layout, horizons, required
+from agent_r1.engine.kv_pool import BothWaysAttention, Entry, KVPool, MaskedForwardRunner, PoolAttention
 from agent_r1.engine.logprobs import Head
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.model_traits import rope_switch
@@ -42,6 +43,8 @@ class ForwardRunner(Protocol):
     def run(self, entries: list[Entry], tokens: list[int], positions: list[int]) -> None:
         """Write the keys, values and final hidden states of the entries' new tokens to the pool."""
 
+    def make_room(self, entries: list[Entry]) -> None: ...
+
     def clear(self) -> None: ...
 
 
@@ -66,6 +69,17 @@ class _Path:
     draft: list[Node] = field(default_factory=list)
     """The guesses that follow `node`, which are held for one step."""
     context: Context = field(default_factory=Context)
+    layout: Layout | None = None
+    """That of its prompt, if this has images."""
+    shift: int = 0
+
+    def layout_of(self, tokens: list[int], end: int) -> Layout:
+        """The layout of its tokens that end at `end`."""
+        start = end - len(tokens)
+        shown = [self.layout.part(start, end)] if self.layout else []
+        known = len(shown[0].tokens) if shown else 0
+        positions = np.tile(self.shift + np.arange(start + known, end), (3, 1))
+        return Layout.joined([*shown, Layout(np.array(tokens[known:], np.int64), 0 * positions[0], positions)])
 
 
 class TreeEngine:
@@ -87,6 +101,8 @@ class TreeEngine:
     def clear(self) -> None:
         self._cache = PrefixCache(self.capacity)
         self._forward.clear()
+        if self._runner.images:
+            self._runner.images.forget_trained()
         self._paths: dict[Request, _Path] = {}
         self._promised = 0
         if self.drafter:
@@ -101,6 +117,8 @@ class TreeEngine:
             return False
         slots = np.empty(request.max_length, dtype=np.int64)
         path = self._paths[request] = _Path(self._cache.roots[is_long], slots, room, is_long)
+        if (images := self._runner.images) and min(request.tokens) < 0:
+            path.layout, (path.shift, _) = images.lay_out(np.array(request.tokens))
         self._promised += room
         self._extend(request, path, max_new=0)
         return True
@@ -128,7 +146,8 @@ class TreeEngine:
         for token in request.tokens[path.length :]:
             node = path.node.children.get(token)
             if node is None:
-                if added == max_new:
+                # The tokens of an image may see its later ones, so a pass takes all that it has begun.
+                if added >= max_new and not (added and token < 0 and token == path.node.token):
                     break
                 node = self._cache.add(path.node, token)
                 added += 1
@@ -143,6 +162,7 @@ class TreeEngine:
         entries: list[Entry] = []
         tokens: list[int] = []
         positions: list[int] = []
+        owners: list[_Path] = []
         rows = len({(path.node, request.tokens[-1]) for request, path in self._paths.items()})
         # Those that decode go first: attention reads their paths in another way than those of prompts.
         for request, path in sorted(self._paths.items(), key=lambda pair: len(pair[0].tokens) - pair[1].length > 1):
@@ -158,11 +178,32 @@ class TreeEngine:
                 end = path.length + len(path.draft)
                 entries.append((path.slots[:end], added))
                 tokens += [*request.tokens[end - added : path.length], *(node.token for node in path.draft[-added:])]
-                positions += range(end - added, end)
+                positions += range(path.shift + end - added, path.shift + end)
+                owners.append(path)
         if entries:
-            self._forward.run(entries, tokens, positions)
+            if any(
+                path.layout and len(slots) - new < len(path.layout.tokens)
+                for path, (slots, new) in zip(owners, entries, strict=True)
+            ):
+                self._run_with_images(entries, tokens, owners)
+            else:
+                self._forward.run(entries, tokens, positions)
             self.tokens_computed += len(tokens)
             self.passes += 1
+
+    def _run_with_images(self, entries: list[Entry], tokens: list[int], owners: list[_Path]) -> None:
+        remaining, runner, pool = iter(tokens), self._runner, self._forward.pool
+        parts = [
+            path.layout_of(list(islice(remaining, new)), len(slots))
+            for path, (slots, new) in zip(owners, entries, strict=True)
+        ]
+        images = required(runner.images, runner.model)
+        self._forward.make_room(entries)
+        attention: PoolAttention = PoolAttention(pool, entries, runner)
+        if images.vision.attends_both_ways:
+            attention = BothWaysAttention(pool, entries, runner, [horizons(part.tokens) for part in parts])
+        hidden = images.hidden_states(runner.model, Layout.joined(parts), runner.device, attention_metadata=attention)
+        pool.write("hidden", attention.slots, hidden)
 
     def _add_draft(self, request: Request, path: _Path, rows: int, budget: int) -> int:
         """Hold a node for each guess, and return how many of those are new."""

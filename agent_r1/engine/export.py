@@ -8,10 +8,11 @@ import torch
 from transformers import AutoTokenizer
 
 from agent_r1.chat.turn_end import stop_at_turn_end
+from agent_r1.chat.vision import PROCESSOR_FILES, copy_processor
 from agent_r1.config.pretrained import absolute_path, load_model_config
 from agent_r1.engine.frozen_weights import dequantized
 from agent_r1.engine.models import copy_weights, load_model
-from agent_r1.engine.multimodal import PROCESSOR_FILES, copy_processor, is_multimodal
+from agent_r1.engine.multimodal import is_multimodal
 from agent_r1.engine.reference_logprobs import (
     FINGERPRINT_FILE,
     HAS_CHANGED,

@@ -69,11 +69,14 @@ class MaskedForwardRunner:
     def clear(self) -> None:
         self.pool = KVPool(0, torch.float32 if stays_in_float32(self._runner.device) else self._runner.dtype)
 
-    def run(self, entries: list[Entry], tokens: list[int], positions: list[int]) -> None:
-        attention_metadata = PoolAttention(self.pool, entries, self._runner)
+    def make_room(self, entries: list[Entry]) -> None:
         # Grown as it fills, the pool fits into the memory that training has freed.
-        if (needed := int(attention_metadata.slots.max()) + 1) > self.pool.capacity:
+        if (needed := int(np.concatenate([path[-new:] for path, new in entries]).max()) + 1) > self.pool.capacity:
             self.pool.grow(min(self._capacity, math.ceil(GROWTH * needed)))
+
+    def run(self, entries: list[Entry], tokens: list[int], positions: list[int]) -> None:
+        self.make_room(entries)
+        attention_metadata = PoolAttention(self.pool, entries, self._runner)
         hidden = hidden_states(self._runner.model.base_model, np.array(tokens), np.array(positions), attention_metadata)
         self.pool.write("hidden", attention_metadata.slots, hidden)
 
@@ -114,6 +117,27 @@ class PoolAttention:
             return [(MaskedPaths(decoding + reading, window, self.device), len(self.slots))]
         rest = [(MaskedPaths(reading, window, self.device), len(self.slots) - count)] if reading else []
         return [(SparsePaths(paths), count), *rest]
+
+
+class BothWaysAttention(PoolAttention):
+    """Attention for one pass, in which each new token sees on to its horizon among its entry's new tokens."""
+
+    def __init__(self, pool: KVPool, entries: list[Entry], runner: ModelRunner, horizons: list[np.ndarray]) -> None:
+        super().__init__(pool, entries, runner)
+        self._horizons = horizons
+
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scoring: Scoring
+    ) -> torch.Tensor:
+        buffers = self._pool.write(f"key{layer}", self.slots, key), self._pool.write(f"value{layer}", self.slots, value)
+        masks = []
+        for (path, new), horizons in zip(self._entries, self._horizons, strict=True):
+            seen, own = np.arange(len(path)) - (len(path) - new), np.arange(new)[:, None]
+            visible = (seen <= horizons[:, None]) & (seen > own - (scoring.window or len(path)))
+            masks.append(additive_mask(torch.from_numpy(visible).to(self.device)))
+        paths = [torch.from_numpy(path).to(self.device) for path, _ in self._entries]
+        keys, values = ([buffer.index_select(1, path) for path in paths] for buffer in buffers)
+        return attend_blocks(query, keys, values, masks, scoring)
 
 
 class MaskedPaths:

@@ -14,6 +14,7 @@ import torch
 from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.engine.chains import chain_members, chains
 from agent_r1.engine.equivalence_check import failure, plain_scores, probe_rows
+from agent_r1.engine.images import ImageEncoder, Layout, required
 from agent_r1.engine.model_traits import rope_switch
 from agent_r1.engine.tree import tree_members
 from agent_r1.engine.tree_pass import Outputs, TreeBatch, inputs_of, labels_of, read_out
@@ -39,6 +40,7 @@ class ModelRunner:
     value_head: torch.nn.Module | None = None
     tokens_computed: int = 0
     notify: Notify = print
+    images: ImageEncoder | None = None
 
     @property
     def device(self) -> torch.device:
@@ -88,7 +90,7 @@ class ModelRunner:
     def _on_tree(self, rows: list[TrainingSample]) -> Outputs:
         tree = TreeBatch.of(rows)
         self.tokens_computed += len(tree.tokens)
-        hidden = tree.hidden_states(self.model, self.device)
+        hidden = tree.hidden_states(self.model, self.device, self.images)
         return read_out(self.model, hidden, tree.predictors, tree.labels, self.temperature, self.value_head)
 
     def _on_chains(self, rows: list[TrainingSample]) -> Outputs:
@@ -97,8 +99,14 @@ class ModelRunner:
         found, width = list(chains(inputs)), max(map(len, inputs))
         leaves = [inputs[chain[-1]] for chain in found]
         self.tokens_computed += sum(map(len, leaves))
-        input_ids = self._tensor(np.stack([np.pad(leaf, (0, width - len(leaf)), "edge") for leaf in leaves]))
-        hidden = self.model.base_model(input_ids=input_ids, use_cache=False).last_hidden_state.flatten(0, 1)
+        padded = np.stack([np.pad(leaf, (0, width - len(leaf)), "edge") for leaf in leaves])
+        if padded.min() < 0:
+            images = required(self.images, self.model)
+            layout = Layout.joined([images.lay_out(row)[0] for row in padded])
+            hidden = images.hidden_states(self.model, layout, self.device, len(padded))
+        else:
+            output = self.model.base_model(input_ids=self._tensor(padded), use_cache=False)
+            hidden = output.last_hidden_state.flatten(0, 1)
         starts = {index: number * width for number, chain in enumerate(found) for index in chain}
         predictors = np.concatenate([starts[index] + row.targets - 1 for index, row in enumerate(rows)])
         return read_out(self.model, hidden, predictors, labels_of(rows), self.temperature, self.value_head)
@@ -114,9 +122,9 @@ class ModelRunner:
         return failure(self.model, gap) is None
 
     def _on_one_chain(self, rows: list[TrainingSample]) -> Outputs:
-        if self.value_head is not None:
-            return self._on_chains(rows)
         tokens = max(inputs_of(rows), key=len)
+        if self.value_head is not None or tokens.min() < 0:
+            return self._on_chains(rows)
         self.tokens_computed += len(tokens)
         from_end = np.concatenate([row.targets for row in rows]) - len(tokens) - 1
         output = self.model(input_ids=self._tensor(tokens)[None], use_cache=False, logits_to_keep=-int(from_end.min()))

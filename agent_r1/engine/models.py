@@ -101,6 +101,8 @@ def in_dtype(weights: Mapping[str, torch.Tensor], dtype: torch.dtype) -> dict[st
 
 def choose_trainable(model: Any, config: ModelConfig) -> Any | None:
     """Freeze what is not trained. With LoRA, the adapters go into `model` and their peft wrapper is returned."""
+    if config.train_vision and not towers(model):
+        raise ConfigError("The model has no vision weights. Remove actor_rollout_ref.model.train_vision.")
     adapter = None
     if config.lora_rank or config.lora_adapter_path:
         from agent_r1.engine.adapters import add_adapter
@@ -109,7 +111,8 @@ def choose_trainable(model: Any, config: ModelConfig) -> Any | None:
     elif config.train_only:
         freeze_all_but(model, config.train_only)
     for tower in towers(model):
-        model.get_submodule(tower).requires_grad_(False)
+        if not (config.train_vision and adapter):
+            model.get_submodule(tower).requires_grad_(config.train_vision)
     return adapter
 
 

@@ -1,19 +1,12 @@
 """The language model inside a multimodal one. The whole is loaded and saved, so a checkpoint keeps its architecture."""
 
 import re
-import shutil
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-from transformers.utils import cached_file
-
-from agent_r1.config.pretrained import absolute_path
 
 T = TypeVar("T")
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def is_multimodal(config: Any) -> bool:
@@ -52,9 +45,8 @@ def renamed(stored: Mapping[str, T], own_names: Iterable[str]) -> dict[str, T]:
     return {name if name in own else by_bare_name.get(bare(name), name): value for name, value in stored.items()}
 
 
-def copy_processor(source: str, folder: Path) -> None:
-    """Copy a model's processor files into `folder`. Loading the processor itself would need image libraries."""
-    for name in PROCESSOR_FILES:
-        with suppress(OSError):
-            if not (folder / name).exists() and (file := cached_file(absolute_path(source), name)):
-                shutil.copyfile(file, folder / name)
+def changes_vision(model: Any) -> bool:
+    """Whether a picture's features can change: its towers are trained, or have an adapter that can be switched off."""
+    names = towers(model)
+    weights = ((name, weight) for name, weight in model.named_parameters() if in_towers(name, names))
+    return any(weight.requires_grad or ".lora_" in name for name, weight in weights)

@@ -17,6 +17,8 @@ class Request:
     decode: Callable[[list[int]], str]
     logprobs: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    never_sampled: tuple[int, ...] = ()
+    """Tokens that are left out of the draw as top-k leaves some out, so that the others keep their log-probs."""
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

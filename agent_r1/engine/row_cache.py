@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 
+from agent_r1.engine.images import START, Cursor, Layout
+from agent_r1.engine.logprobs import Head
 from agent_r1.engine.model_runner import ModelRunner
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -32,6 +35,8 @@ class RowCache:
 
     lengths: list[int]
     cache: Any = None
+    cursors: list[Cursor] | None = None
+    """Where each row stands among its images, if the model takes any."""
 
     def advance(self, runner: ModelRunner, tokens: Sequence[Sequence[int]]) -> torch.Tensor:
         """Add equally many tokens to each row, and return the logits that follow."""
@@ -44,11 +49,20 @@ class RowCache:
             inputs["attention_mask"] = (torch.arange(width + new, device=device) >= width - lengths).long()
             if "position_ids" in parameters:
                 inputs["position_ids"] = lengths + torch.arange(new, device=device)
-        input_ids = torch.tensor(tokens, device=device)
-        output = runner.model(input_ids=input_ids, use_cache=True, logits_to_keep=1, **inputs)
-        self.cache = getattr(output, name, None)
+        cursors = self.cursors if self.cursors and self.cache is not None else [START] * len(tokens)
+        if runner.images and (set(cursors) != {START} or min(map(min, tokens)) < 0):
+            found = list(map(runner.images.lay_out, np.array(tokens), cursors, self.lengths))
+            inputs.pop("position_ids", None)
+            layout, cursors = Layout.joined([each for each, _ in found]), [cursor for _, cursor in found]
+            output = runner.images.run(runner.model, layout, device, len(tokens), use_cache=True, **inputs)
+            logits = Head(runner.model)(output.last_hidden_state[:, -1])
+        else:
+            input_ids = torch.tensor(tokens, device=device)
+            output = runner.model(input_ids=input_ids, use_cache=True, logits_to_keep=1, **inputs)
+            logits = output.logits[:, -1]
+        self.cache, self.cursors = getattr(output, name, None), cursors
         self.lengths = [length + new for length in self.lengths]
-        return output.logits[:, -1]
+        return logits
 
     def is_understood(self) -> bool:
         layers = getattr(self.cache, "layers", None) or [None]
@@ -89,7 +103,7 @@ def gather(states: Sequence[State]) -> RowCache:
         for name in vars(layer):
             parts = [getattr(source.layers[index], name) for source in sources]
             setattr(layer, name, _join(name, parts, slices, max(lengths)))
-    return RowCache(lengths, joined)
+    return RowCache(lengths, joined, [source.cursors[row] if source.cursors else START for source, row in states])
 
 
 def _join(name: str, parts: list[Any], slices: list[slice], width: int) -> Any:

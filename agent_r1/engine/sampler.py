@@ -22,9 +22,14 @@ class LocalSampler:
     """A sampler that runs an engine's steps on `executor`, so that the event loop stays free for environments."""
 
     def __init__(
-        self, engine: Engine, eos_ids: Collection[int], decode: Callable[[list[int]], str], executor: Executor
+        self,
+        engine: Engine,
+        eos_ids: Collection[int],
+        decode: Callable[[list[int]], str],
+        executor: Executor,
+        never_sampled: tuple[int, ...] = (),
     ) -> None:
-        self.engine = engine
+        self.engine, self._never_sampled = engine, never_sampled
         self._eos_ids = eos_ids
         self._decode = decode
         self._executor = executor
@@ -39,7 +44,7 @@ class LocalSampler:
         return self.engine.capacity
 
     async def sample(self, prompt: ModelInput, params: SamplingParams) -> Sample:
-        request = Request(prompt.array.tolist(), params, self._eos_ids, self._decode)
+        request = Request(prompt.array.tolist(), params, self._eos_ids, self._decode, never_sampled=self._never_sampled)
         if not prompt:
             raise ValueError("The prompt is empty: the model needs at least one token.")
         if request.max_length > self.engine.capacity:

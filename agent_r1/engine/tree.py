@@ -79,9 +79,10 @@ def _build(sequences: Sequence[np.ndarray], members: list[int]) -> PrefixTree:
 
 
 class TreeAttention:
-    """Attention over a prefix tree, in which each node sees its ancestors and itself."""
+    """Attention over a prefix tree, in which each node sees its ancestors and itself, and on to its `horizons`."""
 
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+    def __init__(self, tree: PrefixTree, device: torch.device, horizons: np.ndarray | None = None) -> None:
+        self._horizons = np.arange(len(tree.tokens)) if horizons is None else horizons
         self.device = device
         self._tree = tree
         self._depth = int(tree.positions.max()) + 1
@@ -109,18 +110,19 @@ class TreeAttention:
         spans = [(start, min(start + block_size, size)) for start in range(0, size, block_size)]
         keys = [
             np.flatnonzero(
-                (tree.subtree_ends[:end] > start) & (tree.positions[:end] > tree.positions[start:end].min() - window)
+                (tree.subtree_ends[:last] > start) & (tree.positions[:last] > tree.positions[start:end].min() - window)
             )
             for start, end in spans
+            for last in [self._horizons[end - 1] + 1]
         ]
-        nodes, subtree_ends, positions = (
+        nodes, subtree_ends, positions, horizons = (
             torch.from_numpy(array).to(self.device)
-            for array in (np.concatenate(keys), tree.subtree_ends, tree.positions)
+            for array in (np.concatenate(keys), tree.subtree_ends, tree.positions, self._horizons)
         )
         masks = []
         for (start, end), seen in zip(spans, nodes.split([len(block) for block in keys]), strict=True):
             queries = torch.arange(start, end, device=self.device)[:, None]
-            visible = (seen <= queries) & (queries < subtree_ends[seen])
+            visible = (seen <= horizons[queries]) & (queries < subtree_ends[seen])
             if window < self._depth:
                 visible &= positions[seen] > positions[queries] - window
             masks.append(additive_mask(visible))

@@ -10,6 +10,7 @@ import torch
 
 from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.engine.attention import hidden_states
+from agent_r1.engine.images import ImageEncoder, horizons, required
 from agent_r1.engine.logprobs import Head, logprobs_and_entropy
 from agent_r1.engine.tree import PrefixTree, TreeAttention, pack
 
@@ -33,8 +34,13 @@ class TreeBatch:
         predictors = np.concatenate([tree.paths[number][row.targets - 1] for number, row in enumerate(rows)])
         return cls(tree.tokens, tree.positions, tree.subtree_ends, labels_of(rows), predictors)
 
-    def hidden_states(self, model: Any, device: torch.device) -> torch.Tensor:
+    def hidden_states(self, model: Any, device: torch.device, images: ImageEncoder | None = None) -> torch.Tensor:
         tree = PrefixTree(self.tokens, self.positions, self.subtree_ends, {})
+        if self.tokens.min() < 0:
+            images = required(images, model)
+            attention = TreeAttention(tree, device, horizons(self.tokens) if images.vision.attends_both_ways else None)
+            layout = images.lay_out_tree(self.tokens, self.positions)
+            return images.hidden_states(model, layout, device, attention_metadata=attention)
         return hidden_states(model.base_model, self.tokens, self.positions, TreeAttention(tree, device))
 
 

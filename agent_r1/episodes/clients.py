@@ -30,7 +30,7 @@ class GatewayClients:
         self._model = config.actor_rollout_ref.model.path
         self._roles = config.actor_rollout_ref.rollout.agent.roles
         self._stack = stack
-        self._gateway = Gateway()
+        self._gateway = Gateway(config.data.fetch_images)
         self._starting = asyncio.Lock()
         self._others = {name: OtherModel(endpoint) for name, endpoint in role_endpoints(config).items()}
         for other in self._others.values():

@@ -8,8 +8,11 @@ from agent_r1.chat.format import ChatFormat, Tools
 from agent_r1.chat.reply import read_reply
 from agent_r1.chat.turns import Turns
 from agent_r1.config.schema import DataConfig
+from agent_r1.content import marked, shows_images
 from agent_r1.data.demonstrations import DEMONSTRATION, Sampled, TextDemonstration
 from agent_r1.errors import DataError
+from agent_r1.images import ImageError
+from agent_r1.model_input import ModelInput
 from agent_r1.trajectory import Episode, Message, Step, Task, Trajectory
 
 RESULT = re.compile(r"<tool_response>\n(.*?)\n</tool_response>", re.DOTALL)
@@ -27,6 +30,8 @@ def shown_episode(task: Task, chat: ChatFormat, limits: DataConfig, flows_tools:
         raise DataError(
             f"The model's chat template refuses the messages of {task.id}: {error}. Fix that row."
         ) from error
+    except ImageError as error:
+        raise DataError(f"The demonstration {task.id}: {error}") from error
     lengths = {
         "prompt": (max(len(step.prompt) for step in steps), chat.prompt_limit(limits.max_prompt_length)),
         "response": (max(len(step.response_ids) for step in steps), limits.max_response_length),
@@ -44,10 +49,13 @@ def shown_episode(task: Task, chat: ChatFormat, limits: DataConfig, flows_tools:
 
 def _said(said: TextDemonstration, chat: ChatFormat, flows_tools: Tools | None, turns: Turns) -> Step:
     tools = said.tools or flows_tools
-    messages = said.messages if chat.call_format.name == "Hermes" else _structured(said.messages)
-    text = chat.render(messages, tools)
+    messages, images = marked(said.messages)
+    if shows_images([said.reply]):
+        raise ImageError("a reply to imitate holds an image, which a model cannot write. Remove it.")
+    messages = messages if chat.call_format.name == "Hermes" else _structured(messages)
+    text = chat.render(messages, tools, images=images)
     continued, rest = turns.split(text)
-    prompt, ids = continued.ids.extended(chat.encode(rest)), chat.write_reply(messages, said.reply, tools)
+    prompt, ids = chat.model_input(rest, images, continued.ids), chat.write_reply(messages, said.reply, tools)
     reply = chat.read(ids, prompt.array, tools)
     turns.add(text + reply, prompt.extended(chat.without_eos(ids)), continued)
     return Step(prompt_ids=prompt, response_ids=ids, logprobs=[0.0] * len(ids), model_response=reply)  # type: ignore[arg-type]
@@ -77,7 +85,7 @@ def _sampled(step: Sampled, chat: ChatFormat, task: Task) -> Step:
         )
     reply = chat.read(ids, prompt_ids)
     return Step(
-        prompt_ids=prompt_ids,
+        prompt_ids=chat.joined(ModelInput.of([]), [prompt_ids], step.images),  # type: ignore[arg-type]
         response_ids=ids,
         response_mask=step.response_mask,
         logprobs=[0.0] * len(ids),

@@ -4,16 +4,21 @@ import asyncio
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from agent_r1.backends.protocols.sampler import Sample, Sampler, SamplingParams
 from agent_r1.chat.format import ChatFormat, Tools
 from agent_r1.chat.reply import Reply, outside_reasoning
 from agent_r1.chat.turns import Turns
 from agent_r1.config.schema import Config
+from agent_r1.content import Images, marked, shows_images
 from agent_r1.episodes.history_budget import HistoryBudget
 from agent_r1.flow.base import AgentFlowStep, Prompt, PromptTooLongError
+from agent_r1.images import read_image
 from agent_r1.model_input import ModelInput
 from agent_r1.processes.concurrency import call
 from agent_r1.trajectory import Message, Step
@@ -46,6 +51,7 @@ class Recorder:
         self._params = replace(params, episode=seed)
         self._max_prompt_length = chat.prompt_limit(config.data.max_prompt_length)
         self._max_steps = config.actor_rollout_ref.rollout.agent.max_steps
+        self._read_image = partial(read_image, may_fetch=config.data.fetch_images)
         self._budget = budget
         self._idle_seconds = idle_seconds
         self._reserved: int | None = None
@@ -76,15 +82,17 @@ class Recorder:
 
         `prefill` begins the reply, as part of the prompt. Without a `seed`, calls draw theirs in turn.
         """
-        text = self._render(prompt, tools, template_arguments)
+        text, images = await self._render(prompt, tools, template_arguments)
         # Calls that a flow makes at once draw their seeds in order, however long each takes to tokenize.
         async with self._in_turn:
             if text is None:
-                model_input = ModelInput.of(self._known_ids(prompt))
+                model_input = self._with_images(ModelInput.of(self._known_ids(prompt)))
             else:
                 prefill = outside_reasoning(text, prefill)
                 continued, rest = self._turns.split(text + prefill)
-                model_input = continued.ids.extended(await self._chat.encoder.encode(rest))
+                texts, shown = self._chat.pieces(rest, images)
+                encoded = [await self._chat.encoder.encode(each) for each in texts]
+                model_input = self._chat.joined(continued.ids, encoded, shown)
         if len(model_input) > self._max_prompt_length:
             raise PromptTooLongError(
                 f"The prompt has {len(model_input)} tokens, over the limit of {self._max_prompt_length}. "
@@ -129,13 +137,34 @@ class Recorder:
     def write_call(self, name: str, arguments: dict[str, Any]) -> str:
         return self._chat.write_call(name, arguments)
 
-    def _render(self, prompt: Any, tools: Tools | None, arguments: Mapping[str, Any] | None) -> str | None:
-        """The prompt as text from the chat template, or None for a prompt of token ids."""
+    async def _render(
+        self, prompt: Any, tools: Tools | None, arguments: Mapping[str, Any] | None
+    ) -> tuple[str | None, Images]:
+        """The prompt as text from the chat template, or None for a prompt of token ids, and its images."""
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if len(prompt) == 0 or isinstance(prompt[0], Integral):
-            return None
-        return self._chat.render(prompt, tools, arguments)
+            return None, {}
+        images: Images = {}
+        if shows_images(prompt):
+            prompt, images = await call(marked, prompt, self._read_image)
+        return self._chat.render(prompt, tools, arguments, images), images
+
+    def _with_images(self, prompt: ModelInput) -> ModelInput:
+        """Give a flow's own ids the images of the earlier prompt that they begin with. Ids alone hold none."""
+        vision = self._chat.vision
+        if vision is None or prompt.images or not len(places := np.flatnonzero(prompt.array == vision.placeholder)):
+            return prompt
+        start = prompt.array[: places[-1] + 1]
+        fitting = {
+            made.prompt.images
+            for made in self.calls
+            if np.array_equal(made.prompt.plain[: len(start)], start)
+            and made.prompt.array[len(start) :].min(initial=0) >= 0
+        }
+        if len(fitting) != 1:
+            raise ValueError("These ids hold image tokens, but do not say of which images. Send the model messages.")
+        return self._chat.joined(ModelInput.of([]), [prompt.array], fitting.pop())
 
     def _known_ids(self, prompt: Any) -> list[int]:
         """The prompt's ids, checked against the vocabulary. A bad one would fail its whole batch, or the sampler."""
@@ -170,7 +199,7 @@ class Recorder:
 
     def verified(self, step: AgentFlowStep) -> Step:
         """The flow's step with the sampler's log-probs. Raises unless each trained token was sampled in its context."""
-        prompt, response = step.prompt, list(step.response_ids)
+        prompt, response = self._with_images(step.prompt), list(step.response_ids)
         mask = None if step.response_mask is None else [int(flag) for flag in step.response_mask]
         if mask is not None and len(mask) != len(response):
             raise ValueError(f"A step has {len(response)} response ids, but a response_mask of {len(mask)}.")
@@ -228,7 +257,9 @@ class ScriptedRecorder(Recorder):
         if not isinstance(messages[0], dict):
             raise TypeError("This flow sends token ids, but data.demonstrator needs messages.")
         text = await call(self.script, messages)
-        ids = self._chat.write_reply(messages, {"role": "assistant", "content": text}, tools)
+        ids = self._chat.write_reply(
+            marked(messages, self._read_image)[0], {"role": "assistant", "content": text}, tools
+        )
         if len(ids) > params.max_tokens:
             raise ValueError(f"The demonstrator's reply has {len(ids)} tokens. Raise data.max_response_length.")
         return Sample(ids, [0.0] * len(ids), "stop")

@@ -246,7 +246,7 @@ class EpisodeRunner:
         responder: OwnModel | OtherModel
         if isinstance(self._policy, Endpoint):
             settings = self._policy, params, self._config.data.apply_chat_template_kwargs
-            recorder, responder = EndpointRecorder(*settings), OtherModel(*settings)
+            recorder, responder = EndpointRecorder(*settings, config.data.fetch_images), OtherModel(*settings)
         else:
             assert self._chat is not None
             kind = ScriptedRecorder if self._demonstrator else Recorder

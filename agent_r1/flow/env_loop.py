@@ -5,12 +5,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from agent_r1.content import Read, with_images, with_marks
 from agent_r1.errors import ConfigError
 from agent_r1.flow import service_env, tool_env  # noqa: F401  (registers the environments "env_service" and "tool")
 from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, Prompt, PromptTooLongError, register_flow
 from agent_r1.flow.copies import CURRENT_TASK
 from agent_r1.flow.environment import ENVS, Action, AgentEnv, Observation
 from agent_r1.flow.isolated import EnvInWorker
+from agent_r1.images import read_image
 from agent_r1.processes.concurrency import being_cancelled, call
 from agent_r1.processes.workers.calls import WORKERS
 from agent_r1.processes.workers.members import holds_part_of
@@ -75,7 +77,7 @@ class AgentEnvLoop(AgentFlowBase):
     ) -> Termination:
         ending = Termination.MAX_STEPS
         for _ in range(self._max_steps or self.config.actor_rollout_ref.rollout.agent.max_steps):
-            prompt, anchor = _read(observation)
+            prompt, anchor = _read(observation, partial(read_image, may_fetch=self.config.data.fetch_images))
             try:
                 step = await self.generate(prompt, sampling_params, env.tool_schemas)
             except PromptTooLongError:
@@ -126,12 +128,15 @@ async def close_env(env: AgentEnv) -> None:
             raise TimeoutError(f"The environment did not close within {CLOSE_SECONDS} s.") from None
 
 
-def _read(observation: Observation) -> tuple[Prompt, str]:
+def _read(observation: Observation, read: Read) -> tuple[Prompt, str]:
     """The observation's prompt and anchor."""
     if not isinstance(observation, Observation):
         raise TypeError(f"An environment must give an Observation until it is done, but gave {observation!r:.80}.")
     if observation.messages == []:
         raise ValueError("The environment gave no messages. If it shows the task's prompt, give the task one.")
-    prompt: Prompt = observation.messages or observation.token_ids or observation.text or ""
-    state = observation.messages[-1]["content"] if observation.messages else prompt
+    messages = observation.messages
+    if len(observation.images):
+        messages = with_images(messages or [{"role": "user", "content": observation.text}], observation.images, read)
+    prompt: Prompt = messages or observation.token_ids or observation.text or ""
+    state = with_marks(messages[-1]["content"], {}, read) if messages else prompt
     return prompt, str(state) if observation.anchor is None else observation.anchor

@@ -2,7 +2,7 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,10 +20,14 @@ class Observation:
     token_ids: list[int] | None = None
     anchor: str | None = None
     """The state, for GiGPO. By default the text, the last message or the ids."""
+    images: Sequence[Any] = ()
+    """Paths, bytes, arrays or Pillow's images, for the `<image>` marks of the text or the messages."""
 
     def __post_init__(self) -> None:
         if sum(form is not None for form in (self.text, self.messages, self.token_ids)) != 1:
             raise ValueError("An Observation takes exactly one of text, messages and token_ids.")
+        if len(self.images) and self.token_ids is not None:
+            raise ValueError("An Observation with images takes text or messages, and not token_ids.")
 
 
 @dataclass(frozen=True)

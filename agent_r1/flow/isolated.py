@@ -9,7 +9,7 @@ from typing import Any
 
 from agent_r1.errors import RunError
 from agent_r1.flow.environment import Action, AgentEnv, Observation, Transition
-from agent_r1.flow.tools import TOOLS, BaseTool, FunctionTool, ToolResponse, ToolResult, ToolSpec, find_tool, make_tool
+from agent_r1.flow.tools import TOOLS, BaseTool, FunctionTool, ToolResult, ToolSpec, find_tool, make_tool
 from agent_r1.processes.concurrency import call, deadline, name_of, then
 from agent_r1.processes.workers.calls import WORKERS, RemoteObject, Workers
 from agent_r1.processes.workers.members import is_definition, members
@@ -128,9 +128,9 @@ class ToolCaller:
             code, checked = function.args  # type: ignore[attr-defined]
             watched = {name: value for name, value in checked.items() if isinstance(value, Task)}
             if workers:
-                return ToolResponse(await workers.run(label, function, self._limit, [code], watched)), None, {}
+                return await workers.run(label, function, self._limit, [code], watched), None, {}
             pickled = dumps((function, watched | {tool.name: code} if this_worker().checks_state else {}), label)
-            return ToolResponse(this_worker().ask("run", label, pickled, self._limit)), None, {}
+            return this_worker().ask("run", label, pickled, self._limit), None, {}
         execute = partial(tool.execute, arguments, **kwargs)
         if workers:
             # One worker for them all: episodes that each waited for a second one could wait for ever.

@@ -14,6 +14,7 @@ from agent_r1.chat.format import EXAMPLE_CALL
 from agent_r1.chat.reply import read_reply
 from agent_r1.chat.tagged_calls import typed_call
 from agent_r1.config.secrets import hide_known
+from agent_r1.content import Images, unmarked, with_images, with_marks
 from agent_r1.data.attachments import SANDBOX_FILES
 from agent_r1.errors import ConfigError, suggest
 from agent_r1.flow.copies import CURRENT_TASK, copy_task
@@ -105,6 +106,7 @@ class ToolEnv(AgentEnv):
     async def reset(self, **row: Any) -> Observation:
         self.task_row, self._task_copy, self.last_reply = row, None, None
         self._turns: list[list[Message]] = []
+        self._images: Images = {}
         if self._has_sandbox:
             self.sandbox = Sandbox(row.get(SANDBOX_FILES), **self._sandbox_settings)
         self.tool_metrics = dict.fromkeys(("tool_calls", "malformed_tool_calls", "tool_errors", "tool_timeouts"), 0)
@@ -135,7 +137,9 @@ class ToolEnv(AgentEnv):
         else:
             self._turns.append(reply.with_results(texts))
         shown = self._turns[-self._window :] if self._window else self._turns
-        observation = Observation(messages=[*self.task_row["raw_prompt"], *chain(*shown)], anchor=results)
+        observation = Observation(
+            messages=[*self.task_row["raw_prompt"], *unmarked([*chain(*shown)], self._images)], anchor=results
+        )
         return observation, sum(reward for _, reward in outcomes), False, self.tool_metrics | {"tool_results": texts}
 
     async def close(self) -> None:
@@ -202,7 +206,11 @@ class ToolEnv(AgentEnv):
             return f"Error: the tool {tool.name} {problem}.", 0.0
         # A tool's `success` is that of its call, and must not pass for the episode's.
         self.tool_metrics |= {f"tool_{key}" if key in SAID_OF_A_CALL else key: value for key, value in info.items()}
-        return response.text, 0.0 if reward is None else reward
+        text = response.text
+        if len(getattr(response, "images", ())):
+            (shown,) = with_images([{"role": "user", "content": text}], response.images)
+            text = with_marks(shown["content"], self._images)
+        return text, 0.0 if reward is None else reward
 
     def _task(self) -> Task | None:
         if self._task_copy is None and (task := self._episode_task or CURRENT_TASK.get()):

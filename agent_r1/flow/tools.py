@@ -3,7 +3,7 @@
 import inspect
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, get_type_hints
@@ -21,6 +21,8 @@ class ToolResponse:
     """What a tool shows the model."""
 
     text: str
+    images: Sequence[Any] = ()
+    """Paths, bytes, arrays or Pillow's images, for the text's `<image>` marks, or else to go before it."""
 
 
 class ToolError(Exception):
@@ -72,11 +74,11 @@ class FunctionTool(BaseTool):
             schema.pop("title", None)
 
     async def execute(self, args: dict[str, Any], **kwargs: Any) -> ToolResult:
-        return ToolResponse(_as_text(await call(self._function, **self._checked(args, kwargs)))), None, {}
+        return _as_response(await call(self._function, **self._checked(args, kwargs))), None, {}
 
     def bound(self, args: dict[str, Any], kwargs: dict[str, Any]) -> Callable[[], Any]:
-        """The call, in a form that can be sent to a worker. It gives the response's text."""
-        return partial(_call_for_text, self._function, self._checked(args, kwargs))
+        """The call, in a form that can be sent to a worker. It gives the response."""
+        return partial(_call_for_response, self._function, self._checked(args, kwargs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FunctionTool, (self._function, self.name)
@@ -98,12 +100,16 @@ def _stands_alone(function: Callable[..., Any]) -> bool:
     return inspect.isfunction(function) and "<locals>" not in function.__qualname__
 
 
-def _call_for_text(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    return then(function(**arguments), _as_text)
+def _call_for_response(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    return then(function(**arguments), _as_response)
 
 
-def _as_text(result: Any) -> str:
-    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+def _as_response(result: Any) -> ToolResponse:
+    if isinstance(result, ToolResponse):
+        return result
+    if type(result).__module__.startswith("PIL."):
+        return ToolResponse("", [result])
+    return ToolResponse(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))
 
 
 ToolSpec = str | BaseTool | type[BaseTool] | Callable[..., Any]

@@ -10,6 +10,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from agent_r1.chat import hermes
 from agent_r1.chat.format import check_template_arguments
 from agent_r1.config.fields import as_list
+from agent_r1.content import Images
 from agent_r1.trajectory import Message
 
 Json = dict[str, Any]
@@ -45,7 +46,7 @@ def _as_text(content: Any) -> Any:
     if not isinstance(content, list):
         return "" if content is None else content
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError("only text parts are supported")
+        raise ValueError("only texts and images are supported")
     return "\n".join(part["text"] for part in content)
 
 
@@ -93,6 +94,8 @@ class ChatRequest(BaseModel):
     stream_options: dict[str, Any] = {}
     metadata: dict[str, Any] = {}
     chat_template_kwargs: dict[str, Any] = {}
+    _images: Images = {}
+    """The images for which the messages have marks."""
 
     @property
     def anchor(self) -> str:

@@ -14,6 +14,7 @@ from agent_r1.chat import hermes
 from agent_r1.chat.call_formats import HERMES
 from agent_r1.chat.format import ChatFormat, Tools, with_system_text
 from agent_r1.chat.reply import Reply, parse, read_reply
+from agent_r1.content import unmarked
 from agent_r1.flow.base import AgentFlowStep, Prompt
 from agent_r1.gateway import structured
 from agent_r1.gateway.reply import ClientReply
@@ -90,7 +91,7 @@ class OwnModel:
         parts = self._cut_at_stop(read_reply(sampled.text), request, fields.get("tools"))
         reply, step = ClientReply(request, parts), self._recorder.verified(sampled)
         self._sampled_as[hermes.join_reply(reply.content, reply.calls)] = parts.visible
-        step.model_response, step.chat_completions = parts.without_reasoning(), messages
+        step.model_response, step.chat_completions = parts.without_reasoning(), unmarked(messages, request._images)
         choice: dict[str, Any] = reply.choice(step.truncated) | {
             "logprobs": self._logprobs(step) if request.logprobs else None
         }
@@ -119,10 +120,10 @@ class OwnModel:
         rest = params, tools, self._prefill(request), seed, request.chat_template_kwargs
         try:
             try:
-                return await self._recorder.generate(messages, *rest)
+                return await self._recorder.generate(unmarked(messages, request._images), *rest)
             except TemplateError:
                 # Some templates insist that roles alternate.
-                return await self._recorder.generate(_joined(messages), *rest)
+                return await self._recorder.generate(unmarked(_joined(messages), request._images), *rest)
         except TemplateError as error:
             raise Refusal(f"The model's chat template refuses these messages: {error}", "messages") from error
 
@@ -172,6 +173,7 @@ class OtherModel:
             raise Refusal("Each call is one step, so n must be 1. Make several calls.", "n", "unsupported_parameter")
         dropped = (*ANSWERED_HERE, *((*SET_BY_THE_RUN, *LEFT_OFF) if self.params else ()))
         passed_on = {name: value for name, value in fields.items() if name not in dropped}
+        passed_on["messages"] = unmarked(fields["messages"], request._images, portable=True)
         if self.params:
             limit = "max_completion_tokens" if "max_completion_tokens" in fields else "max_tokens"
             passed_on[limit] = min(self.params.max_tokens, getattr(request, limit) or self.params.max_tokens)
@@ -185,7 +187,7 @@ class OtherModel:
         calls = [(function["name"], function["arguments"]) for function in functions]
         step = Step(
             model_response=hermes.join_reply(choice["message"].get("content") or "", calls),
-            chat_completions=request.plain_messages(),
+            chat_completions=unmarked(request.plain_messages(), request._images),
             tools=fields.get("tools"),
             truncated=choice["finish_reason"] == "length",
             by_policy=self.params is not None,

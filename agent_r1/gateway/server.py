@@ -27,7 +27,8 @@ DIALECTS = {"chat/completions": None, "responses": responses, "messages": messag
 class Gateway:
     prefix = r"/{token}/{lane:\d{1,6}}"
 
-    def __init__(self) -> None:
+    def __init__(self, fetches_images: bool = False) -> None:
+        self._fetches_images = fetches_images
         self.url = ""
         self._sessions: dict[str, Session] = {}
 
@@ -51,7 +52,7 @@ class Gateway:
 
     @contextmanager
     def session(self, model: str, responder: Callable[[str], OwnModel | OtherModel]) -> Iterator[Session]:
-        session = Session(self.url, model, responder)
+        session = Session(self.url, model, responder, self._fetches_images)
         self._sessions[session.token] = session
         try:
             yield session

@@ -4,13 +4,16 @@ import asyncio
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+from agent_r1.content import marked, shows_images
 from agent_r1.flow.base import PromptTooLongError
 from agent_r1.gateway import reply
-from agent_r1.gateway.request import Json, Refusal, parse
+from agent_r1.gateway.request import ChatRequest, Json, Refusal, parse
 from agent_r1.gateway.responders import Answer, OtherModel, OwnModel
 from agent_r1.gateway.structured import MisfitError
+from agent_r1.images import ImageError, read_image
 from agent_r1.processes.concurrency import being_cancelled
 from agent_r1.services.endpoint import RequestRejected
 
@@ -39,7 +42,14 @@ class Lane:
 
 
 class Session:
-    def __init__(self, gateway_url: str, model: str, responder: Callable[[str], OwnModel | OtherModel]) -> None:
+    def __init__(
+        self,
+        gateway_url: str,
+        model: str,
+        responder: Callable[[str], OwnModel | OtherModel],
+        fetches_images: bool = False,
+    ) -> None:
+        self._fetches_images = fetches_images
         self.token = secrets.token_hex(16)
         self.model = model
         self.lanes: list[Lane] = []
@@ -64,7 +74,7 @@ class Session:
         """Answer a request on the lane `number`, and return the recorded call and its chat completion."""
         self.mistake = None
         lane = self.lanes[number]
-        request, fields = parse(fields)
+        request, fields = await self._parsed(fields)
         if (made := sum(len(each.calls) for each in self.lanes)) >= MAX_CALLS:
             raise Refusal(f"An episode may make at most {MAX_CALLS} calls.", code=TOO_MANY_CALLS)
         call = Call(f"chatcmpl-{secrets.token_hex(12)}", body_hash, made)
@@ -77,6 +87,19 @@ class Session:
         call.answer.step.id, call.answer.step.anchor = call.id, request.anchor
         self.mistake = MisfitError(call.answer.misfit) if call.answer.misfit else None
         return call, reply.completion(call.id, self.model, call.answer.choice, call.answer.usage)
+
+    async def _parsed(self, fields: dict[str, Any]) -> tuple[ChatRequest, dict[str, Any]]:
+        if not shows_images(fields.get("messages")):
+            return parse(fields)
+        try:
+            # A client names no file of this machine.
+            read = partial(read_image, folder=None, may_fetch=self._fetches_images)
+            messages, images = await asyncio.to_thread(marked, fields["messages"], read)
+        except ImageError as error:
+            raise Refusal(f"In the messages, {error}", "messages", "invalid_image") from None
+        request, fields = parse(fields | {"messages": messages})
+        request._images = images
+        return request, fields
 
     def note(self, refusal: Refusal) -> None:
         self.refusals.append(refusal)
@@ -93,6 +116,9 @@ class Session:
             raise Refusal("The episode has ended.", code="episode_not_found", status=404) from None
         except PromptTooLongError as error:
             raise Refusal(str(error), "messages", PROMPT_TOO_LONG) from error
+        except ImageError as error:
+            self.failure = self.failure or error
+            raise Refusal(f"In the messages, {error}", "messages", "invalid_image") from error
         except RequestRejected as error:
             raise Refusal(str(error), code=error.code) from error
         except Refusal:

@@ -41,7 +41,7 @@ SCALES_FILE = "reward_scales.jsonl"
 DAMAGED = "damaged"
 LOGS = ("metrics.jsonl", "errors.jsonl")
 DESCRIPTIONS = ("data.json", STATUS_FILE, "config.yaml", MANIFEST_FILE)
-CONTENTS = (BEST, "checkpoints", "rollouts", *LOGS, "report.json", SCALES_FILE, TRACKERS, *DESCRIPTIONS)
+CONTENTS = (BEST, "checkpoints", "rollouts", "images", *LOGS, "report.json", SCALES_FILE, TRACKERS, *DESCRIPTIONS)
 WITHOUT_ACCURACY = "val-aux/*/reward/mean@*"
 AFTER_FULL_DISK = "Earlier checkpoints are intact. Free some space, and run the same command again to resume."
 START_OVER = "To start over, add trainer.resume_mode=disable or choose another trainer.default_local_dir."

@@ -13,11 +13,13 @@ import pyarrow.parquet as pq
 
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.reply import describe_calls, read_reply
+from agent_r1.content import marked, with_marks
 from agent_r1.data.columns import encodable
 from agent_r1.data.identity import task_key
 from agent_r1.files import atomic
+from agent_r1.images import IMAGES_FOLDER, Image
 from agent_r1.model_input import ModelInput
-from agent_r1.trajectory import Episode, Step
+from agent_r1.trajectory import Episode, Message, Step
 
 ROWS_PER_GROUP = 1024
 TOKENS_PER_GROUP = 2**18
@@ -56,6 +58,7 @@ SCHEMA = pa.schema(
         "task_key": pa.string(),
         "source": pa.string(),
         "by_policy": pa.bool_(),
+        "images": pa.list_(pa.string()),
     }
 )
 
@@ -103,6 +106,8 @@ class PromptTexts:
         self._prompt, self._text = ModelInput.of([]), ""
 
     def __call__(self, prompt: ModelInput) -> str:
+        if prompt.images and (marks := self._chat.image_marks):
+            return marks.in_place_of_tokens(self._decode(prompt.plain), prompt)
         known = len(self._prompt)
         added = self._added(prompt.array, known) if known and prompt.starts_with(self._prompt) else None
         self._prompt, self._text = prompt, self._decode(prompt.array) if added is None else self._text + added
@@ -132,8 +137,15 @@ def write_rollouts(path: Path, episodes: Sequence[Episode], chat: ChatFormat | N
     small = [name for name in SCHEMA.names if not name.startswith("prompt_")]
     settings = {"compression": "zstd", "use_dictionary": small, "write_statistics": small}
     with atomic(path) as partial, pq.ParquetWriter(partial, SCHEMA, **settings) as writer:
-        for group in _groups(_rows(episodes, chat)):
+        for group in _groups(_rows(episodes, chat, cache(lambda image: _store(image, path.parent.parent)))):
             writer.write_table(pa.Table.from_pylist(group, SCHEMA))
+
+
+def _store(image: Image, run: Path) -> str:
+    if not (file := run / IMAGES_FOLDER / image.key).exists():
+        with atomic(file) as partial:
+            partial.write_bytes(image.content)
+    return image.key
 
 
 def _groups(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
@@ -148,7 +160,9 @@ def _groups(rows: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
         yield group
 
 
-def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict[str, Any]]:
+def _rows(
+    episodes: Sequence[Episode], chat: ChatFormat | None, store: Callable[[Image], str]
+) -> Iterator[dict[str, Any]]:
     token_texts = chat and TokenTexts(chat.encode, lambda ids: chat.decode(ids, keep_special=True))
     prompt_texts = chat and token_texts and PromptTexts(chat, token_texts)
     keys = {task.id: task_key(task) for task in {episode.task.id: episode.task for episode in episodes}.values()}
@@ -156,23 +170,23 @@ def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict
         for number, trajectory in enumerate(episode.trajectories):
             for index, step in enumerate(trajectory.steps):
                 prompt = step.prompt
+                messages, sent = marked([] if len(prompt) else step.chat_completions)
                 yield vars(step) | {
                     "task_id": episode.task.id,
                     "episode_id": episode.id,
                     "trajectory_id": f"{episode.id}:{number}",
                     "trajectory_name": trajectory.name,
                     "step_index": index,
-                    "prompt_ids": prompt.array,
-                    "prompt_text": (prompt_texts and prompt_texts(prompt)) or _transcript(step),
+                    "prompt_ids": prompt.plain,
+                    "images": list(map(store, prompt.images or sent.values())),
+                    "prompt_text": (prompt_texts and prompt_texts(prompt)) or _transcript(messages),
                     "response_text": (chat and chat.reply_text(step.response_ids)) or step.model_response,
                     "termination": episode.termination.value,
                     "is_correct": episode.is_correct,
                     "response_tokens": token_texts(step.response_ids) if token_texts else [],
                     "ground_truth": _excerpt(episode.task.ground_truth),
                     "reasoning": (reply := read_reply(step.model_response)).reasoning,
-                    "request": None
-                    if len(prompt)
-                    else json.dumps({"messages": step.chat_completions, "tools": step.tools}),
+                    "request": None if len(prompt) else json.dumps({"messages": messages, "tools": step.tools}),
                     "calls": describe_calls(reply),
                     "results": list(
                         map(encodable, step.results or _sent_back(trajectory.steps[index + 1 : index + 2]))
@@ -185,13 +199,15 @@ def _rows(episodes: Sequence[Episode], chat: ChatFormat | None) -> Iterator[dict
 def _sent_back(following: list[Step]) -> list[str]:
     """The tool results with which the next step's request to the gateway ends."""
     latest = (message for step in following for message in reversed(step.chat_completions))
-    return [message["content"] for message in takewhile(lambda message: message["role"] == "tool", latest)][::-1]
+    return [
+        with_marks(message["content"], {}) for message in takewhile(lambda message: message["role"] == "tool", latest)
+    ][::-1]
 
 
 def _excerpt(value: Any) -> str | None:
     return None if value is None else encodable(str(value)[:GROUND_TRUTH_CHARACTERS])
 
 
-def _transcript(step: Step) -> str:
+def _transcript(messages: list[Message]) -> str:
     """A step's messages as plain text, for one that another endpoint answered and that has no tokens."""
-    return "\n".join(f"{message['role']}: {message['content']}" for message in step.chat_completions)
+    return "\n".join(f"{message['role']}: {message['content']}" for message in messages)

@@ -8,8 +8,9 @@ import torch
 from agent_r1.algorithms.kl import kl_estimate
 from agent_r1.algorithms.losses import Denominators, PolicyLoss, PolicyTokens, importance_weights, value_loss
 from agent_r1.backends.protocols.learner import TokenBatch, TrainingSample
+from agent_r1.config.actor import ActorConfig, AggMode
 from agent_r1.config.algorithms import RolloutCorrectionConfig
-from agent_r1.config.schema import ActorConfig, AggMode, Config
+from agent_r1.config.schema import Config
 
 
 def denominators(rows: Sequence[TrainingSample], config: Config) -> Denominators:

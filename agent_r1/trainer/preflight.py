@@ -10,10 +10,12 @@ from agent_r1.backends import choice
 from agent_r1.chat.format import ChatFormat
 from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
+from agent_r1.content import marked, shows_images
 from agent_r1.data.demonstrations import is_demonstration
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import ConfigError, DataError, Notify
+from agent_r1.images import ImageError
 from agent_r1.runs.trackers import installed_trackers
 from agent_r1.trajectory import Task
 
@@ -65,6 +67,11 @@ def _check_algorithm(config: Config, notify: Notify) -> None:
         raise ConfigError(
             "actor_rollout_ref.model.quantization is for LoRA on the local back end, with its own sampler. Set "
             "actor_rollout_ref.model.lora_rank, backend=local and actor_rollout_ref.rollout.server=null, or remove it."
+        )
+    if model.train_vision and model.lora_rank and not config.sampler_shares_weights:
+        raise ConfigError(
+            "Only the built-in sampler takes adapters on vision weights. Remove actor_rollout_ref.model.train_vision "
+            "or lora_rank."
         )
     if name == "none" and not config.teacher.model.path:
         raise ConfigError(
@@ -120,6 +127,9 @@ def _fitting(tasks: list[Task], chat: ChatFormat, config: Config, notify: Notify
         return len(chat.encode(chat.render([{"role": role, "content": ""} for role in roles])))
 
     def length_or_bound(task: Task) -> int:
+        if shows_images(task.messages):
+            messages, images = marked(task.messages)
+            return len(chat.model_input(chat.render(messages, images=images), images))
         # A token holds at least a byte, so most prompts are cleared without tokenizing them.
         bound = template_tokens(tuple(message["role"] for message in task.messages))
         bound += sum(len(str(message["content"]).encode()) + TEMPLATE_SLACK_TOKENS for message in task.messages)
@@ -143,6 +153,8 @@ def _fitting(tasks: list[Task], chat: ChatFormat, config: Config, notify: Notify
                 f"The model's chat template refuses the messages of task {task.id}: {error}. "
                 "Change their roles (for a recipe, its prompt style), or choose another model."
             ) from error
+        except ImageError as error:
+            raise DataError(f"In the task {task.id}, {error}") from error
         if length <= limit:
             kept.append(task)
         elif not config.data.filter_overlong_prompts:

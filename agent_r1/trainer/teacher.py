@@ -11,6 +11,7 @@ from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.loading import load_chat_format
 from agent_r1.config.pretrained import load_model_config
 from agent_r1.config.schema import Config
+from agent_r1.engine.images import images_in
 from agent_r1.errors import ConfigError, Notify, RunError
 
 KEY = "teacher.model.path"
@@ -22,7 +23,7 @@ class Teacher:
     """Scores rows of the policy's ids with a model whose ids, added tokens and stop tokens may differ."""
 
     def __init__(self, model: Learner, theirs: ChatFormat, ours: ChatFormat) -> None:
-        self._model = model
+        self._model, self._visions = model, (ours.vision, theirs.vision)
         self._spell = cache(lambda token: theirs.encode(ours.decode([token], keep_special=True)))
         vocabulary, self._ids = theirs.tokenizer.get_vocab(), np.full(max(ours.vocab_size, len(ours.tokenizer)), -1)
         for token, number in ours.tokenizer.get_vocab().items():
@@ -51,10 +52,15 @@ class Teacher:
 
     def _translated(self, row: TrainingSample) -> tuple[TrainingSample, np.ndarray]:
         """The row in the teacher's ids, and for each of its targets the index of the policy's target that it spells."""
-        ids = self._ids[row.tokens]
-        if ids.min() >= 0:
+        is_image = row.tokens < 0
+        for image in images_in(row.tokens):
+            ours, theirs = (each and each.view(image)[1:] for each in self._visions)
+            if ours != theirs:
+                raise RunError(f"The teacher does not take images as the policy does. Set {KEY} to one of its family.")
+        ids = np.where(is_image, row.tokens, self._ids[row.tokens.clip(0)])
+        if (is_known := is_image | (ids >= 0)).all():
             return TrainingSample(ids, row.targets, {}), np.arange(len(row.targets))
-        pieces = [[own] if own >= 0 else self._spell(int(token)) for own, token in zip(ids, row.tokens, strict=True)]
+        pieces = [[ids[at]] if is_known[at] else self._spell(int(token)) for at, token in enumerate(row.tokens)]
         places = np.repeat(np.arange(len(pieces)), list(map(len, pieces)))
         targets = np.flatnonzero(np.isin(places, row.targets))
         tokens = np.array([token for piece in pieces for token in piece])
@@ -101,6 +107,7 @@ def _chat_format(path: str, config: Config) -> ChatFormat:
     """The teacher's chat format, from its own template, which says how it ends a turn."""
     own = Config().model_copy(deep=True)
     own.actor_rollout_ref.model.trust_remote_code = trust = config.actor_rollout_ref.model.trust_remote_code
+    own.actor_rollout_ref.model.image_processor = config.actor_rollout_ref.model.image_processor
     load_model_config(path, KEY, trust)
     try:
         return load_chat_format(path, own)
@@ -120,7 +127,7 @@ def opened_teacher(path: str | None, chat: ChatFormat, config: Config, notify: N
 
     own, theirs = config.model_copy(deep=True), _chat_format(path, config)
     plain: dict[str, object] = {"path": path, "lora_rank": 0, "lora_adapter_path": None, "train_only": []}
-    plain["quantization"] = None
+    plain |= {"quantization": None, "train_vision": False}
     if config.trainer.device == "cuda" and not torch.cuda.is_available():
         notify("This machine has no GPU, so the teacher runs on its CPU. Start the run on one that has, for speed.")
         own.trainer.device, plain["dtype"] = "cpu", "float32"

@@ -10,7 +10,9 @@ from typing import Any
 from flask import Flask, Response, abort, request
 from flask.json.provider import DefaultJSONProvider
 
-from agent_r1.errors import AgentR1Error
+from agent_r1.content import MARK
+from agent_r1.errors import AgentR1Error, RunError
+from agent_r1.images import IMAGES_FOLDER, ImageError, as_png, read_image
 from agent_r1.services.server import LOOPBACK, create_service
 from agent_r1.viewer.comparison import Validation, compare
 from agent_r1.viewer.files import SPLITS, RunFiles
@@ -29,6 +31,7 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+LARGEST_SIDE = 1024
 OWN_TO_A_SEED = ("trainer.seed", "trainer.default_local_dir", "trainer.experiment_name")
 
 Json = dict[str, Any]
@@ -62,8 +65,23 @@ def create_app(paths: Sequence[Path]) -> Flask:
     }
     for name, route in routes.items():
         app.add_url_rule(f"/api/{name}", name, route)
+    app.add_url_rule("/api/image/<key>", "image", lambda key: _image(registry, key))
     app.add_url_rule("/", "page", lambda: app.send_static_file("index.html"))
     return app
+
+
+def _image(registry: RunRegistry, key: str) -> Response:
+    """An image as the model was given it. Its key names its content, so any open run's copy will do."""
+    name = f"{IMAGES_FOLDER}/{key}"
+    for files in registry.listing().values() if MARK.fullmatch(f"<image:{key}>") else ():
+        if (files.path / name).is_file():
+            try:
+                pixels = read_image(files.locate(name)).pixels()
+            except ImageError as error:
+                raise RunError(str(error)) from None
+            pixels.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
+            return Response(as_png(pixels), mimetype="image/png")
+    return abort(404, "No open run has this image.")
 
 
 def _describe(name: str, files: RunFiles) -> Json:

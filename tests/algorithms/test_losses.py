@@ -7,7 +7,7 @@ from agent_r1.algorithms import PolicyTokens
 from agent_r1.algorithms.kl import kl_estimate
 from agent_r1.algorithms.losses import POLICY_LOSSES, Denominators, value_loss
 from agent_r1.algorithms.schedules import entropy_coefficient, learning_rate
-from agent_r1.config.schema import ActorConfig, OptimConfig
+from agent_r1.config.actor import ActorConfig, OptimConfig
 
 WIDE = {"clip_ratio_low": 0.2, "clip_ratio_high": 0.2}
 

@@ -68,9 +68,9 @@ def test_a_later_vllm_is_named_and_judged_by_its_routes(monkeypatch):
 @pytest.mark.parametrize(
     ("more", "seed"), [([], None), (["rollout.seed_requests=true"], 5), (["trainer.device=cpu"], 5)]
 )
-def test_a_request_to_a_gpu_has_a_seed_only_if_asked(more, seed):
+def test_a_request_to_a_gpu_has_a_seed_only_if_asked(more, seed, chat):
     is_seeded = settings.seeds_requests(configure(*ON_A_GPU, *more))
-    assert settings.sampling_arguments(SamplingParams(max_tokens=1, seed=5), [0], is_seeded)["seed"] == seed
+    assert settings.sampling_arguments(SamplingParams(max_tokens=1, seed=5), chat, is_seeded)["seed"] == seed
 
 
 def test_longrope_past_its_original_context_is_refused_where_it_would_be_wrong(tmp_path):

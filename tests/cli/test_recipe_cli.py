@@ -57,7 +57,9 @@ def snapshot():
     return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
 
-@pytest.mark.parametrize(("kind", "algorithm"), [("single-turn", "grpo"), ("tool", "steppo"), ("environment", "gigpo"), ("code", "grpo")])
+@pytest.mark.parametrize(
+    ("kind", "algorithm"), [("single-turn", "grpo"), ("tool", "steppo"), ("environment", "gigpo"), ("code", "grpo")]
+)
 def test_a_new_recipe_is_checked_pulled_trained_and_evaluated(kind, algorithm, small, capsys):
     assert new(kind=kind) == 0
     before = set(Path().iterdir())

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from agent_r1.backends.local.learner import LocalLearner
-from agent_r1.config.schema import OptimConfig
+from agent_r1.config.actor import OptimConfig
 from agent_r1.engine import attention, kv_pool, logprobs, tree
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.model_runner import ModelRunner

@@ -9,7 +9,7 @@ import torch
 
 from agent_r1.backends.local.learner import LocalLearner
 from agent_r1.backends.protocols.sampler import SamplingParams
-from agent_r1.config.schema import OptimConfig
+from agent_r1.config.actor import OptimConfig
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.cpu_tuning import speed_up_decoding
 from agent_r1.engine.engine_choice import engine_without_tree

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from agent_r1.backends.protocols.learner import Loss, TokenBatch, TrainingSample, UpdateResult
-from agent_r1.config.schema import OptimConfig
+from agent_r1.config.actor import OptimConfig
 from agent_r1.engine.model_runner import LESS_MEMORY, ModelRunner
 from agent_r1.errors import RunError
 

@@ -16,14 +16,16 @@ from agent_r1.backends.protocols.checkpoint import POLICY_FOLDER
 from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.turn_end import stop_at_turn_end
+from agent_r1.chat.vision import copy_processor
 from agent_r1.config.schema import Config
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.cpu_tuning import keep_freed_memory, limit_fragmentation, speed_up_training
 from agent_r1.engine.frozen_weights import is_in_two_bytes
+from agent_r1.engine.images import ImageEncoder
 from agent_r1.engine.master_weights import cast_weights, spread, untrained_as_published
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.models import choose_trainable, copy_weights, enable_gradient_checkpointing, in_dtype, load_model
-from agent_r1.engine.multimodal import copy_processor, in_towers, is_multimodal, renamed, towers
+from agent_r1.engine.multimodal import changes_vision, in_towers, is_multimodal, renamed, towers
 from agent_r1.engine.reference_logprobs import HAS_CHANGED, as_row, read_fingerprint, write_fingerprint
 
 T = TypeVar("T")
@@ -70,6 +72,21 @@ class LocalLearners:
         if config.needs_reference and self._adapter is None:
             self._reference = self._load_runner(model.path, False, None)
             self._reference.model.requires_grad_(False)
+        runner.images = self._image_encoder(runner)
+        if self._reference:
+            self._reference.images = self._image_encoder(self._reference, runner.images)
+        if self.critic:
+            is_same = config.critic.model.path in (None, model.path)
+            self.critic.runner.images = self._image_encoder(self.critic.runner, runner.images if is_same else None)
+
+    def _image_encoder(self, runner: ModelRunner, of_same_model: ImageEncoder | None = None) -> ImageEncoder | None:
+        vision = self._chat.vision
+        if vision is None or runner.model.config.model_type != vision.architecture:
+            return None
+        if of_same_model and not of_same_model.is_trained:
+            return of_same_model
+        budget = self._config.actor_rollout_ref.model.image_cache_gb * 1e9
+        return ImageEncoder(vision, budget, changes_vision(runner.model), runner.dtype)
 
     def _load_runner(self, path: str, checkpointing: bool, role: str | None) -> ModelRunner:
         settings = self._config.actor_rollout_ref
@@ -144,6 +161,8 @@ class LocalLearners:
         for name, counter in counters.items():
             if counter is not None:
                 metrics[f"tokens/{name}"], counter.tokens_computed = counter.tokens_computed, 0
+        for images in {each.images for each in counters.values() if each and each.images and each.images.is_used}:
+            metrics["images/encoded"], images.encoded = metrics.get("images/encoded", 0) + images.encoded, 0
         return metrics
 
     def _learners(self) -> dict[str, LocalLearner]:
@@ -168,7 +187,8 @@ class LocalLearners:
         self._chat.tokenizer.save_pretrained(folder / POLICY_FOLDER)
         stop_at_turn_end(folder / POLICY_FOLDER, self._chat.tokenizer)
         if is_multimodal(self.policy.runner.model.config):
-            copy_processor(self._config.actor_rollout_ref.model.path, folder / POLICY_FOLDER)
+            model = self._config.actor_rollout_ref.model
+            copy_processor(model.path, folder / POLICY_FOLDER, model.image_processor)
         quantization = self._config.actor_rollout_ref.model.quantization
         dtype, score = self._exact_scoring()
         write_fingerprint(folder / POLICY_FOLDER, score, self._chat.tokenizer, dtype, quantization=quantization)
@@ -224,7 +244,7 @@ def _read_moments(file: Path, runner: ModelRunner) -> dict[str, torch.Tensor]:
 
     An older checkpoint of a multimodal model uses its language model's names, or also has state for the towers.
     """
-    unused = towers(runner.model)
+    unused = [] if changes_vision(runner.model) else towers(runner.model)
     stored = {key: tensor for key, tensor in load_file(file).items() if not in_towers(key, unused)}
     moments = {key.rpartition("/")[2] for key in stored}
     return renamed(stored, (f"{name}/{moment}" for name in runner.trainable() for moment in moments))

@@ -50,7 +50,9 @@ class SharedWeights:
         )
         is_cast = runner.device.type == "cuda" and runner.dtype != torch.float32
         self._copy = SamplerCopy(runner.model, runner.dtype) if is_cast else None
-        self.sampler = LocalSampler(engine, chat.eos_ids, partial(chat.decode, keep_special=True), executor)
+        self.sampler = LocalSampler(
+            engine, chat.eos_ids, partial(chat.decode, keep_special=True), executor, chat.never_sampled
+        )
 
     @torch.no_grad()
     def push(self, version: int | None = None) -> None:

@@ -23,10 +23,13 @@ from agent_r1.backends.verl.batches import OUR_NAMES
 from agent_r1.backends.verl.cluster import ENGINE_VENDOR
 from agent_r1.backends.verl.rows import COLUMNS
 from agent_r1.backends.verl.tree_forward import TreeForward, switch_to_tree
+from agent_r1.chat.vision import Vision
 from agent_r1.config.schema import ModelConfig
 from agent_r1.engine.adapters import add_adapter, load_adapter, lora_targets
+from agent_r1.engine.images import ImageEncoder
 from agent_r1.engine.model_traits import packing_obstacle
 from agent_r1.engine.models import freeze_all_but, in_dtype
+from agent_r1.engine.multimodal import towers
 from agent_r1.engine.tree_pass import TreeBatch
 from agent_r1.errors import RunError
 
@@ -72,9 +75,20 @@ class PolicyEngine(FSDPEngineWithLMHead):
             module, self.overrides.max_length, value_head
         )
         self.packs_rows = self.use_remove_padding and self._may_pack(module)
-        if not self.tree_obstacle:
-            self._tree_forward = TreeForward(module, value_head)
+        images = self._image_encoder(module)
+        if images or not self.tree_obstacle:
+            self._tree_forward = TreeForward(module, value_head, images, uses_tree=not self.tree_obstacle)
         return module
+
+    def _image_encoder(self, module: Any) -> ImageEncoder | None:
+        settings = self.overrides.model
+        vision = Vision.of(self.model_config.local_path, module.config, settings)
+        if vision is None or self._obstacle_in_settings() not in (None, "use_prefix_tree is off"):
+            return None
+        for tower in towers(module) if settings.train_vision else ():
+            module.get_submodule(tower).requires_grad_()
+        is_trained = settings.train_vision and not self.engine_config.forward_only
+        return ImageEncoder(vision, settings.image_cache_gb * 1e9, is_trained)
 
     def _may_pack(self, module: Any) -> bool:
         mixing = packing_obstacle(module.config)
@@ -98,13 +112,18 @@ class PolicyEngine(FSDPEngineWithLMHead):
         return next((reason for reason, holds in obstacles.items() if holds), None)
 
     def prepare_model_inputs(self, micro_batch: Any) -> tuple[dict[str, Any], Any]:
-        if self.tree_obstacle:
+        if "subtree_ends" not in micro_batch:
             return super().prepare_model_inputs(micro_batch)
+        if not hasattr(self, "_tree_forward"):
+            raise RunError(
+                f"{self.model_config.path} cannot take images here. That needs a model that sees, without sequence "
+                "parallelism, fused kernels or Liger."
+            )
         tree = TreeBatch(**{own: micro_batch[name].values().cpu().numpy() for name, own in COLUMNS.items()})
         return {"run": self._tree_forward.of(tree, micro_batch["temperature"], micro_batch["labels"].device)}, None
 
     def prepare_model_outputs(self, output: Any, output_args: Any, micro_batch: Any, logits_processor_func: Any) -> Any:
-        if self.tree_obstacle:
+        if "subtree_ends" not in micro_batch:
             return super().prepare_model_outputs(output, output_args, micro_batch, logits_processor_func)
         with_entropy = get_non_tensor_data(micro_batch, "calculate_entropy", False)
         outputs = {name: output[ours] for name, ours in OUR_NAMES.items() if ours in output}

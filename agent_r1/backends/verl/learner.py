@@ -53,11 +53,12 @@ class ShardedLearner:
     def _call(self, method: str, rows: Sequence[TrainingSample], *args: Any) -> list[Any]:
         layout = self.layouts[0]
         merged: Sequence[MergedRow]
-        if layout.tree_obstacle:
+        if layout.tree_obstacle and not any(row.tokens.min() < 0 for row in rows):
             merged = merge(rows, with_last_target=self.role != "critic")
             shares = deal(merged, layout.ranks)
         else:
-            merged = trees(rows, layout.ranks, *layout.limits[method])
+            # verl's own rows cannot take keyed ids. A tree with one leaf needs no tree attention.
+            merged = trees(rows, layout.ranks, *((0, 1) if layout.tree_obstacle else layout.limits[method]))
             shares = deal(merged, layout.ranks, TREE_FILLER)
         self.tokens_computed += sum(len(row.tokens) for row in merged)
         return self.call(method, [(shares[each.place], self.role, *args) for each in self.layouts])

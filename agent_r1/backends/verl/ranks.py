@@ -19,6 +19,7 @@ from agent_r1.backends.verl.settings import takes_gpu_slots
 from agent_r1.backends.verl.worker import Worker
 from agent_r1.chat.format import ChatFormat
 from agent_r1.chat.turn_end import stop_at_turn_end
+from agent_r1.chat.vision import copy_processor
 from agent_r1.config.schema import Config
 from agent_r1.engine.reference_logprobs import write_fingerprint
 from agent_r1.errors import Notify
@@ -91,6 +92,8 @@ class VerlLearners:
         self._call_all("save", folder)
         self._chat.tokenizer.save_pretrained(folder / POLICY_FOLDER)
         stop_at_turn_end(folder / POLICY_FOLDER, self._chat.tokenizer)
+        if self._chat.vision:
+            copy_processor(self._settings.model.path, folder / POLICY_FOLDER, self._settings.model.image_processor)
         counted = self.policy.tokens_computed
         dtype, temperature = self._settings.model.dtype, self._settings.rollout.temperature
         write_fingerprint(folder / POLICY_FOLDER, self.policy.score, self._chat.tokenizer, dtype, temperature)

@@ -31,7 +31,9 @@ class Replicas:
             manager = LLMServerManager.create(config=learners.verl_settings, worker_group=learners.ranks)
         self.replicas = manager.get_replicas()
         is_seeded = seeds_requests(config) or sampler_name(config) != "vllm"
-        self.sampler = ReplicaSampler(manager.get_client(), chat, self._timeout, is_seeded)
+        self.sampler = ReplicaSampler(
+            manager.get_client(), chat, self._timeout, is_seeded, sampler_name(config) == "vllm"
+        )
         self.sampler.cache_tokens = sum(self._each("measuring the caches", _on_server(_cache_tokens)))
         self.release()
 

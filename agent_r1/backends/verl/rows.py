@@ -10,7 +10,9 @@ import numpy as np
 from agent_r1.backends.merging import MergedRow
 from agent_r1.backends.protocols.learner import TrainingSample
 from agent_r1.engine.chains import chains, shared_length
+from agent_r1.engine.images import images_in
 from agent_r1.engine.tree_pass import TreeBatch, inputs_of
+from agent_r1.images import Image
 
 COLUMNS = {"input_ids": "tokens", "position_ids": "positions"} | {
     name: name for name in ("subtree_ends", "labels", "predictors")
@@ -23,13 +25,15 @@ class TreeRow(MergedRow):
     """A prefix tree as one row, which takes one forward pass. A step's targets index the tree's labels."""
 
     tree: TreeBatch
+    images: tuple[Image, ...] = ()
+    """Those of its tokens, which so reach the rank's process."""
 
     @classmethod
     def of(cls, steps: dict[int, TrainingSample]) -> "TreeRow":
         tree = TreeBatch.of(list(steps.values()))
         spans = pairwise(np.cumsum([0, *(len(row.targets) for row in steps.values())]))
         own = {index: TrainingSample(tree.labels, np.arange(*next(spans)), row.fields) for index, row in steps.items()}
-        return cls(tree.tokens, own, tree)
+        return cls(tree.tokens, own, tree, tuple(images_in(tree.tokens)))
 
 
 FILLER = MergedRow(np.zeros(2, dtype=np.int32), {})

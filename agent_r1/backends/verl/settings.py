@@ -11,9 +11,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from agent_r1.backends import versions
 from agent_r1.backends.vllm.settings import WITHOUT_A_COMPILER, exact_logprob_modes
+from agent_r1.config.actor import FSDPConfig, OptimConfig
 from agent_r1.config.keys import flatten
 from agent_r1.config.pretrained import absolute_path
-from agent_r1.config.schema import Config, FSDPConfig, OptimConfig
+from agent_r1.config.schema import Config
 
 TRANSFORMERS_SAMPLER = "transformers"
 NO_REPLICAS = "server"

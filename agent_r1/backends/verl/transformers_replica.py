@@ -15,9 +15,12 @@ from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry,
 
 from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.backends.verl.settings import TRANSFORMERS_SAMPLER
+from agent_r1.chat.vision import Vision
+from agent_r1.config.schema import ModelConfig
 from agent_r1.engine.architecture import enable_tree
 from agent_r1.engine.engine_choice import engine_without_tree
 from agent_r1.engine.engines import TreeEngine
+from agent_r1.engine.images import ImageEncoder
 from agent_r1.engine.model_runner import ModelRunner
 from agent_r1.engine.models import auto_class, load_model
 from agent_r1.engine.sampler import LocalSampler
@@ -42,7 +45,10 @@ class Server:
         else:
             self._model = load_model(path, device, trust_remote_code)
         uses_tree = enable_tree(self._model, config.max_model_len) is None
-        runner = ModelRunner(self._model, uses_tree, config.max_num_batched_tokens, dtype=getattr(torch, config.dtype))
+        self._path, self._trust = path, trust_remote_code
+        runner = self._runner = ModelRunner(
+            self._model, uses_tree, config.max_num_batched_tokens, dtype=getattr(torch, config.dtype)
+        )
         self.engine = (
             TreeEngine(runner, CACHED_ROWS * config.max_model_len)
             if uses_tree
@@ -55,12 +61,24 @@ class Server:
         self._version: int | None = None
         self._awake = True
 
-    async def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], **_: Any) -> TokenOutput:
+    async def generate(
+        self,
+        prompt_ids: list[int],
+        sampling_params: dict[str, Any],
+        image_processor: dict[str, Any] | None = None,
+        **_: Any,
+    ) -> TokenOutput:
+        """The prompt's images are among the other arguments, which keep them alive."""
         if not self._awake:
             raise RuntimeError("The replica is asleep.")
         if self._sampler is None:
             eos_ids = sampling_params["stop_token_ids"]
-            self._sampler = LocalSampler(self.engine, eos_ids, self._tokenizer.decode, self._executor)
+            banned = tuple(sampling_params.get("logit_bias", ()))
+            self._sampler = LocalSampler(self.engine, eos_ids, self._tokenizer.decode, self._executor, banned)
+        if image_processor is not None and self._runner.images is None:
+            settings = ModelConfig(image_processor=image_processor, trust_remote_code=self._trust)
+            vision = Vision(self._path, self._model.config, settings)
+            self._runner.images = ImageEncoder(vision, settings.image_cache_gb * 1e9, True, self._runner.dtype)
         same = {name: sampling_params[name] for name in ("max_tokens", "temperature", "top_p", "top_k", "seed")}
         params = SamplingParams(**same, stop=tuple(sampling_params["stop"]))
         sample = await self._sampler.sample(ModelInput.of(prompt_ids), params)

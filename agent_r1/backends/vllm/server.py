@@ -18,6 +18,7 @@ from agent_r1.backends.protocols.learner import Learners, TrainingSample
 from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.backends.remote_sampler import RemoteSampler, blamed_on_the_sampler
 from agent_r1.backends.vllm import process
+from agent_r1.backends.vllm.images import ServerImages
 from agent_r1.backends.vllm.server_checks import check_routes, check_server
 from agent_r1.backends.vllm.settings import ROLLOUT, check_heads, check_rope, sampling_arguments, seeds_requests
 from agent_r1.chat.format import ChatFormat
@@ -44,22 +45,30 @@ class ExportingLearners(Learners, Protocol):
 
 
 class ServerSampler(RemoteSampler):
-    def __init__(self, client: ServiceClient, chat: ChatFormat, timeout: float, is_seeded: bool) -> None:
+    def __init__(
+        self, client: ServiceClient, chat: ChatFormat, timeout: float, is_seeded: bool, trains_vision: bool = False
+    ) -> None:
         super().__init__(chat, timeout)
         self._is_seeded = is_seeded
         # A request may queue for long. What counts is whether any is answered.
         self._client = replace(client, timeout=A_YEAR)
+        self._images, self._trains_vision = chat.vision and ServerImages(client, chat.vision), trains_vision
         self.adapter: str | None = None
         self.weights_name = ""
 
     async def _generate(self, prompt_ids: list[int], params: SamplingParams) -> tuple[list[int], list[float]]:
-        request = {
+        request: dict[str, Any] = {
             "token_ids": prompt_ids,
-            "sampling_params": sampling_arguments(params, self._chat.eos_ids, self._is_seeded) | {"logprobs": 0},
+            "sampling_params": sampling_arguments(params, self._chat, self._is_seeded) | {"logprobs": 0},
             "model": self.adapter,
             # No reload clears the prefix cache, and a reset does nothing while a request is still running.
             "cache_salt": self.weights_name,
         }
+        if self._images and (vision := self._chat.vision) and min(prompt_ids) < 0:
+            request["features"] = await self._images.features(
+                np.array(prompt_ids), self.weights_name * self._trains_vision
+            )
+            request["token_ids"] = [vision.placeholder if token < 0 else token for token in prompt_ids]
         (reply,) = (await self._client.post("inference/v1/generate", request))["choices"]
         if reply["finish_reason"] not in ("stop", "length"):
             raise RunError(f"vLLM ended a reply as '{reply['finish_reason']}'. Does another run use this server?")
@@ -187,7 +196,9 @@ def opened(
         check_server(settings, config, longest)
         with suppress(ServiceError):  # It may have been started without its list of routes.
             check_routes(asyncio.run(client.get("openapi.json"))["paths"], config)
-        sampler = ServerSampler(client, chat, rollout.timeout, seeds_requests(config))
+        sampler = ServerSampler(
+            client, chat, rollout.timeout, seeds_requests(config), config.actor_rollout_ref.model.train_vision
+        )
         sampler.cache_tokens = settings["cache_config"]["num_gpu_blocks"] * settings["cache_config"]["block_size"]
         learners = stack.enter_context(unopened)
         dtype = "bfloat16" if "bfloat16" in str(settings["model_config"]["dtype"]) else "float32"

@@ -2,12 +2,12 @@
 
 import os
 import sys
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from agent_r1.backends.protocols.sampler import SamplingParams
 from agent_r1.backends.vllm import on_cpu
+from agent_r1.chat.format import ChatFormat
 from agent_r1.config.pretrained import load_model_config
 from agent_r1.config.schema import Config, RolloutConfig
 from agent_r1.engine.model_traits import rope_switch
@@ -94,7 +94,7 @@ def check_rope(config: Config, longest: int) -> None:
         )
 
 
-def sampling_arguments(params: SamplingParams, eos_ids: Collection[int], is_seeded: bool = True) -> dict[str, Any]:
+def sampling_arguments(params: SamplingParams, chat: ChatFormat, is_seeded: bool = True) -> dict[str, Any]:
     """The keyword arguments of vLLM's SamplingParams for this request."""
     return {
         "max_tokens": params.max_tokens,
@@ -102,9 +102,9 @@ def sampling_arguments(params: SamplingParams, eos_ids: Collection[int], is_seed
         "top_p": params.top_p,
         "top_k": params.top_k,
         "seed": params.seed if is_seeded else None,
-        "stop_token_ids": sorted(eos_ids),
+        "stop_token_ids": sorted(chat.eos_ids),
         "stop": list(params.stop),
         "detokenize": bool(params.stop),
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,
-    }
+    } | ({"logit_bias": dict.fromkeys(chat.never_sampled, -100.0)} if chat.never_sampled else {})

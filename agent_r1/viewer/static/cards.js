@@ -6,8 +6,9 @@ import { verdictOf } from "./list.js";
 import { reply } from "./tokens.js";
 
 const SPECIAL_TOKEN = /(<\|[\w-]{1,40}\|>)/;
+const IMAGE_MARK = /<image:([0-9a-f]{32})>/;
 // Special tokens and tags, with the role that follows them.
-const MARKUP = /<[^<>\s]{1,40}>(?:user|assistant|tool|model|ipython)?\s*/g;
+const MARKUP = /<(?!image:)[^<>\s]{1,40}>(?:user|assistant|tool|model|ipython)?\s*/g;
 const CUT_SHORT = ["max_steps", "prompt_too_long", "response_too_long", "timeout"];
 
 /** The step whose prompt opens all these episodes, if there is one. */
@@ -33,6 +34,11 @@ export const failureDetails = ({ reply: text, traceback }) => [
   typeof text === "string" && labelled("div.broken", "The last reply before it", h("div.reply", text)),
   h("pre.traceback", traceback),
 ];
+
+const image = (key) => h("img.seen", { src: `/api/image/${key}`, alt: "An image that the model saw" });
+
+const withImages = (text, shown = (part) => part) =>
+  text.split(IMAGE_MARK).flatMap((part, index) => (index % 2 ? image(part) : shown(part)));
 
 const labelled = (selector, label, content) => h(selector, h("div.caption", h("span", label)), content);
 
@@ -102,7 +108,8 @@ function wholePrompt(steps, index) {
 
 /** A whole prompt opens scrolled to its end, where the question is. What a step adds opens at its start. */
 function promptBox(label, step, whole) {
-  const marked = (text) => text.split(SPECIAL_TOKEN).map((part, index) => (index % 2 ? h("span.special", part) : part));
+  const special = (text) => text.split(SPECIAL_TOKEN).map((part, index) => (index % 2 ? h("span.special", part) : part));
+  const marked = (text) => withImages(text, special);
   const [name, text] = [h("span", label), h("div", marked(step.prompt))];
   const onclick = () => {
     const isWhole = box.classList.toggle("whole");
@@ -128,4 +135,4 @@ function toolCall({ name, arguments: values, problem }, result) {
   return [call, result !== undefined && toolResult(result)];
 }
 
-const toolResult = (text) => labelled("div.result", "Result", h("div.text", text));
+const toolResult = (text) => labelled("div.result", "Result", h("div.text", withImages(text)));
