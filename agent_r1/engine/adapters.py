@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from agent_r1.config.pretrained import absolute_path
 from agent_r1.config.schema import ModelConfig
 from agent_r1.engine.model_traits import is_router
-from agent_r1.engine.multimodal import bare, in_towers, renamed, towers
+from agent_r1.engine.multimodal import bare, changes_vision, in_towers, renamed, towers
 from agent_r1.errors import ConfigError, RunError
 
 MODEL = "actor_rollout_ref.model"
@@ -110,7 +110,8 @@ def load_adapter(model: Any, path: str) -> Any:
 
 def restore_adapter(adapter: Any, path: str) -> None:
     """Load a checkpoint's adapter weights. An older one may hold untrained ones for the towers, which are skipped."""
-    unused = towers(adapter.get_base_model())
+    model = adapter.get_base_model()
+    unused = [] if changes_vision(model) else towers(model)
     tensors = {name: tensor for name, tensor in _read_tensors(path).items() if not in_towers(name, unused)}
     _fill(adapter, tensors, path, unused)
 

@@ -210,7 +210,7 @@ def test_the_gateway_reads_no_file_and_fetches_nothing(seeing, chat, tmp_path):
             "http://127.0.0.1:9/a.png",
             "data:image/png;base64,AA",
         ):
-            with pytest.raises(openai.BadRequestError, match="invalid_image"):
+            with pytest.raises(openai.BadRequestError, match="data URL|not fetched|damaged"):
                 create(model="m", messages=user({"type": "image_url", "image_url": {"url": url}}))
         create(model="m", messages=ASKED)
 

@@ -65,4 +65,4 @@ def test_it_trains_from_a_warm_start(model, tmp_path, monkeypatch):
     assert main(["train", *expand([*small, "algorithm=sft", "trainer.default_local_dir=warm"])]) == 0
     further = ["model.path=warm", "recipe.mode=walk", "algorithm=gigpo", "trainer.default_local_dir=run"]
     assert main(["train", *expand([*small, *further])]) == 0
-    assert read_metrics(tmp_path / "run")[0]["images/encoded"] > 0
+    assert read_metrics(tmp_path / "run")[1]["images/encoded"] >= 2

@@ -39,7 +39,7 @@ def weights(run, step):
 )
 def test_a_run_resumes_to_the_same_weights_and_its_export_gives_its_log_probs(model, settings, tmp_path):
     run, other = tmp_path / "run", tmp_path / "other"
-    settings = [*vision.gallery_run(model, tmp_path), "trainer.critic_warmup=0", *settings]
+    settings = [*vision.gallery_run(model, tmp_path), "trainer={critic_warmup:0,val_before_train:false}", *settings]
     train(*settings, "trainer.total_training_steps=1")
     assert main(["export", str(run), str(tmp_path / "export")]) == 0
     train(*settings)

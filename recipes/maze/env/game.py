@@ -47,12 +47,13 @@ class Maze:
 
 @lru_cache(maxsize=4096)
 def generate(seed: int, size: int, max_distance: int) -> Maze:
-    """A maze with one best first move, which is each of the four for a quarter of the seeds."""
+    """A maze that starts in its middle. It has one best first move, and the seeds take the four in turn."""
     if size not in SIZES or max_distance < 1:
         raise ValueError(f"recipe.size must be from {SIZES[0]} to {SIZES[-1]}, and recipe.max_distance at least 1.")
     rng, cells = random.Random(seed), list(product(range(size), range(size)))
+    player = size // 2, size // 2
     while True:
-        player, goal = rng.sample(cells, 2)
+        goal = rng.choice(cells)
         if abs(player[0] - goal[0]) + abs(player[1] - goal[1]) > max_distance:
             continue
         walls = frozenset(cell for cell in cells if cell not in (player, goal) and rng.random() < WALL_SHARE)
