@@ -42,7 +42,12 @@ class PolicyServer(Gateway):
             raise Refusal(str(error)) from None
         seed = str(fields.get("seed", secrets.token_hex(8)))
         recorder = Recorder(self._sampler, self._chat, params, self._config, HistoryBudget(0), seed, 0)
-        session = Session(self.url, self._name, lambda role: OwnModel(recorder, self._chat, lambda warning: None))
+        session = Session(
+            self.url,
+            self._name,
+            lambda role: OwnModel(recorder, self._chat, lambda warning: None),
+            self._config.data.fetch_images,
+        )
         while len(self._memory) > REMEMBERED:
             del self._memory[next(iter(self._memory))]
         session.memory = self._memory

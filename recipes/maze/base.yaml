@@ -53,6 +53,10 @@ variants:
     data.train_batch_size: 128
     trainer: {total_epochs: 10, test_freq: 20}
 
-  # One tile, where the processor would scale every picture up to seventeen.
+  # One tile, where SmolVLM's processor would make seventeen. A condition sees only a model that is given.
   - when: {actor_rollout_ref.model.path: HuggingFaceTB/SmolVLM-256M-Instruct}
+    actor_rollout_ref.model.image_processor.size.longest_edge: 512
+
+  - when: {profile: [cpu, gpu]}
+    unless_given: [actor_rollout_ref.model.path]
     actor_rollout_ref.model.image_processor.size.longest_edge: 512

@@ -41,6 +41,12 @@ def test_no_picture_is_in_both_splits_and_guessing_earns_a_quarter():
         load_tasks(configure("recipe=maze", "recipe.size=1"), print)
 
 
+@pytest.mark.parametrize("given", [[], ["model.path=HuggingFaceTB/SmolVLM-256M-Instruct"], ["model.path=other"]])
+def test_only_smolvlm_is_set_to_one_tile(given):
+    model = configure("recipe=maze", *given).actor_rollout_ref.model
+    assert model.image_processor == ({"size": {"longest_edge": 512}} if "SmolVLM" in model.path else {})
+
+
 def test_only_one_named_move_counts():
     replies = {" Left.": "left", "<think>up</think>DOWN": "down", "up or down": None, "upright": None}
     assert {reply: read_move(reply) for reply in replies} == replies
