@@ -23,7 +23,7 @@ nav:
   - README.md
   - First steps: [docs/start.md, docs/tutorial.md, docs/concepts.md]
   - Your agent: [docs/agents.md, docs/gateway.md, docs/processes.md, docs/sandbox.md, docs/images.md, docs/python.md, docs/data.md, docs/new-recipe.md]
-  - Training: [docs/algorithms.md, docs/imitation.md, docs/models.md, docs/runs.md, docs/viewer.md, docs/cluster.md]
+  - Training: [docs/algorithms.md, docs/imitation.md, docs/models.md, docs/runs.md, docs/experiments.md, docs/viewer.md, docs/cluster.md]
   - Recipes:
       - recipes/countdown/README.md
       - recipes/gsm8k/README.md

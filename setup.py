@@ -41,8 +41,10 @@ extras["frameworks"] = [
     *("pydantic-ai-slim[openai]>=2", "mcp<2", "gymnasium>=1", "openenv>=0.10", "reasoning-gym>=0.1.25"),
     *("verifiers==0.3.1", "ipykernel", "nbclient", "pytest-xdist"),
 ]
+extras["figures"] = ["matplotlib>=3.7"]
+extras["modelscope"] = ["modelscope-hub>=0.5.1"]
 extras["docs"] = ["mkdocs>=1.6,<2", "mkdocstrings-python"]
-extras["dev"] += [*extras["docs"], "mcp>=2"]
+extras["dev"] += [*extras["docs"], *extras["figures"], "mcp>=2"]
 extras["benchmarks"] = ["matplotlib", "playwright", "psutil"]
 recipes = {path.parent.name: path for path in Path(__file__).parent.glob("recipes/*/requirements.txt")}
 for name, path in recipes.items():

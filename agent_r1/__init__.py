@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from agent_r1.chat.reply import read_reply
     from agent_r1.config.load import load_config
+    from agent_r1.data.task_choice import TaskChoice, TaskOutcome
     from agent_r1.errors import AgentR1Error
     from agent_r1.flow.base import (
         AgentFlowBase,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from agent_r1.flow.tools import BaseTool, ToolError, ToolResponse, ToolResult, register_tool
     from agent_r1.flow.workflow import Judge, Tuner, Workflow, WorkflowOutput, WorkflowTask
     from agent_r1.processes.sandbox.sandbox import Sandbox, SandboxResult
+    from agent_r1.runs.comparison import Comparison, compare
     from agent_r1.trainer import train
     from agent_r1.trajectory import Episode, Message, Step, Task, Termination, Trajectory
 
@@ -39,6 +41,7 @@ __all__ = [
     "AgentR1Error",
     "BaseTool",
     "CommandEnv",
+    "Comparison",
     "Episode",
     "EvalOutput",
     "Judge",
@@ -51,6 +54,8 @@ __all__ = [
     "SingleStepAgentFlow",
     "Step",
     "Task",
+    "TaskChoice",
+    "TaskOutcome",
     "Termination",
     "ToolEnv",
     "ToolError",
@@ -63,6 +68,7 @@ __all__ = [
     "Workflow",
     "WorkflowOutput",
     "WorkflowTask",
+    "compare",
     "evaluator",
     "last_code_block",
     "load_config",
@@ -89,6 +95,8 @@ _MODULES = {
     "flow.workflow": "Judge Tuner Workflow WorkflowOutput WorkflowTask",
     "flow.code_tests": "Verdict last_code_block run_tests",
     "processes.sandbox.sandbox": "Sandbox SandboxResult",
+    "data.task_choice": "TaskChoice TaskOutcome",
+    "runs.comparison": "Comparison compare",
     "trainer": "train",
     "trajectory": "Episode Message Step Task Termination Trajectory",
 }

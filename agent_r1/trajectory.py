@@ -94,6 +94,10 @@ class Step(HasPrompt):
     reward: float = 0.0
     anchor: str | None = None
     """The state before the action. GiGPO compares the steps that share one."""
+    final_observation: str | None = None
+    """On an episode's last step, what the environment answered, which no prompt holds."""
+    next_anchor: str | None = None
+    """The state of that observation."""
     truncated: bool = False
     advantage: float | None = None
     value: float | None = None

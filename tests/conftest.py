@@ -11,6 +11,7 @@ from agent_r1.chat.loading import load_chat_format
 from agent_r1.errors import SandboxError
 from agent_r1.processes.sandbox.sandbox import require_sandbox
 from tests.helpers import tiny
+from tests.helpers.runs import Project
 from tests.helpers.support import ROOT
 
 # Tiny models gain nothing from threads, and lose much to them on a busy machine.
@@ -90,3 +91,10 @@ def tiny_run(tiny_model, tmp_path):
 def fewer_puzzles(monkeypatch):
     """For commands that run Countdown as it is, whose 8,500 default puzzles take a second to read."""
     monkeypatch.setattr("recipes.countdown.data_preprocess.rows.GENERATED", {"val": (0, 40), "train": (40, 400)})
+
+
+@pytest.fixture
+def project(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    return Project(tmp_path, tiny_model, capsys)

@@ -4,16 +4,19 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
 
+from agent_r1.algorithms.graph import distances_to_goal
 from agent_r1.config.algorithms import AlgorithmConfig, GiGPOConfig
 from agent_r1.errors import RunError
 from agent_r1.registry import Registry
 
 GROUP_EPSILON = 1e-6
 WHITEN_EPSILON = 1e-8
+GRAPH_REWARD = 10
 ROUNDING_NOISE = 1e-12
 
 
@@ -26,6 +29,8 @@ class RewardedStep:
     values: np.ndarray | None = None
     """The critic's values: one for the step, or one per trained token."""
     anchor: str | None = None
+    next_anchor: str | None = None
+    """On an episode's last step, the state that it led to, if the environment has shown one."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class RewardedTrajectory:
     id: str
     group: Hashable
     steps: Sequence[RewardedStep]
+    is_correct: bool | None = None
 
     @property
     def step_rewards(self) -> np.ndarray:
@@ -113,6 +119,26 @@ def gigpo(batch: Batch, config: AlgorithmConfig) -> Estimate:
         _compare_outcomes(batch, compare) + config.gigpo.step_advantage_w * step_term,
         metrics={"gigpo/step_group_size": len(states) / len(set(states))},
     )
+
+
+@register_estimator("graphgpo", needs_group=True)
+def graphgpo(batch: Batch, config: AlgorithmConfig) -> Estimate:
+    states = iter(_step_groups(batch, GiGPOConfig()))
+    paths: list[list[Hashable]] = []
+    for each in batch:
+        if each.is_correct is None:
+            raise RunError(f"GraphGPO must know whether {each.id} has won. Report `acc` or `success` with the reward.")
+        end = each.steps[-1].next_anchor
+        paths.append([*(next(states) for _ in each.steps), (each.group, end) if end is not None else each.id])
+    rewards = {}
+    for group in {each.group for each in batch}:
+        own = [(each, path) for each, path in zip(batch, paths, strict=True) if each.group == group]
+        edges = [edge for _, path in own for edge in pairwise(path)]
+        distances = distances_to_goal(edges, [path[-1] for each, path in own if each.is_correct])
+        rewards |= {target: GRAPH_REWARD * config.graphgpo.decay ** distances[target] for _, target in edges}
+    scores = np.array([rewards[state] for path in paths for state in path[1:]])
+    step_term = _within_groups(scores, (state for path in paths for state in path[:-1]), _standardize)
+    return Estimate(_compare_outcomes(batch, _standardize) + config.graphgpo.step_advantage_w * step_term)
 
 
 @register_estimator("gae", critic="step", discounts="step")
@@ -218,8 +244,8 @@ def _step_groups(batch: Batch, config: GiGPOConfig) -> list[tuple[Hashable, str]
         for index, step in enumerate(trajectory.steps):
             if step.anchor is None:
                 raise RunError(
-                    f"GiGPO needs an anchor on every step, but step {index} of {trajectory.id} has none. "
-                    "Set extra_fields['anchor_obs'] on the step to a description of the state before the action."
+                    f"GiGPO needs an anchor on every step, as GraphGPO does, but step {index} of {trajectory.id} has "
+                    "none. Set extra_fields['anchor_obs'] on the step to a description of the state before the action."
                 )
             if (trajectory.group, step.anchor) not in leader_of:
                 leader_of[trajectory.group, step.anchor] = _join(leaders[trajectory.group], step.anchor, config)

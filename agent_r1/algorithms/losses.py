@@ -23,6 +23,8 @@ class PolicyTokens:
     row_index: torch.Tensor
     """Which step each token belongs to."""
     row_lengths: torch.Tensor
+    mean_log_ratio: float = 0.0
+    """The mean of `logprobs - old_logprobs` over the whole mini-batch, for a loss that is registered to need it."""
 
 
 PolicyLossFunction = Callable[[PolicyTokens, ActorConfig], tuple[torch.Tensor, dict[str, torch.Tensor]]]
@@ -31,25 +33,40 @@ PolicyLossFunction = Callable[[PolicyTokens, ActorConfig], tuple[torch.Tensor, d
 
 @dataclass(frozen=True)
 class PolicyLoss:
-    per_token: PolicyLossFunction
+    function: PolicyLossFunction
     agg_mode: AggMode | None
     zero_without_advantage: bool
+    clip_range: tuple[float, float]
+    needs_mean_log_ratio: bool
+
+    def per_token(self, tokens: PolicyTokens, config: ActorConfig) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        defaults = dict(zip(("clip_ratio_low", "clip_ratio_high"), self.clip_range, strict=True))
+        unset = {name: value for name, value in defaults.items() if getattr(config, name) is None}
+        return self.function(tokens, config.model_copy(update=unset))
 
 
 POLICY_LOSSES: Registry[PolicyLoss] = Registry("policy loss")
 
 
 def register_policy_loss(
-    name: str, *, agg_mode: AggMode | None = None, zero_without_advantage: bool = False
+    name: str,
+    *,
+    agg_mode: AggMode | None = None,
+    zero_without_advantage: bool = False,
+    clip_range: tuple[float, float] = TOKEN_CLIP,
+    needs_mean_log_ratio: bool = False,
 ) -> Callable[[PolicyLossFunction], PolicyLossFunction]:
     """Register a policy loss as `actor.policy_loss.loss_mode=name`.
 
     `agg_mode` overrides the configured aggregation. `zero_without_advantage` promises that a step whose advantages
-    are all 0 has no loss, which lets the trainer skip it.
+    are all 0 has no loss, which lets the trainer skip it. The loss finds its own settings in
+    `config.policy_loss.args`. `config.clip_ratio_low` and `clip_ratio_high` are the user's, or else `clip_range`.
     """
 
     def decorate(function: PolicyLossFunction) -> PolicyLossFunction:
-        POLICY_LOSSES.add(name, PolicyLoss(function, agg_mode, zero_without_advantage))
+        POLICY_LOSSES.add(
+            name, PolicyLoss(function, agg_mode, zero_without_advantage, clip_range, needs_mean_log_ratio)
+        )
         return function
 
     return decorate
@@ -58,19 +75,35 @@ def register_policy_loss(
 @register_policy_loss("vanilla", zero_without_advantage=True)
 def vanilla(tokens: PolicyTokens, config: ActorConfig) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     ratio = (tokens.logprobs - tokens.old_logprobs).clamp(-20, 20).exp()
-    loss, clipped = _clipped_surrogate(ratio, tokens.advantages, config, TOKEN_CLIP)
+    loss, clipped = _clipped_surrogate(ratio, tokens.advantages, config)
     ceiling = -tokens.advantages * config.clip_ratio_c
     dual_clipped = (tokens.advantages < 0) & (loss > ceiling)
     return torch.where(dual_clipped, ceiling, loss), {"pg_clipfrac": clipped, "pg_clipfrac_lower": dual_clipped}
 
 
-@register_policy_loss("gspo", agg_mode="seq-mean-token-mean", zero_without_advantage=True)
+@register_policy_loss("gspo", agg_mode="seq-mean-token-mean", zero_without_advantage=True, clip_range=STEP_CLIP)
 def gspo(tokens: PolicyTokens, config: ActorConfig) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     gaps = (tokens.logprobs - tokens.old_logprobs).detach()
     step_gaps = gaps.new_zeros(len(tokens.row_lengths)).index_add_(0, tokens.row_index, gaps) / tokens.row_lengths
     # Each token takes the value of its step's ratio, and the gradient of its own log-prob.
     ratio = (tokens.logprobs - tokens.logprobs.detach() + step_gaps[tokens.row_index]).clamp(max=10).exp()
-    loss, clipped = _clipped_surrogate(ratio, tokens.advantages, config, STEP_CLIP)
+    loss, clipped = _clipped_surrogate(ratio, tokens.advantages, config)
+    return loss, {"pg_clipfrac": clipped}
+
+
+@register_policy_loss("cispo", zero_without_advantage=True)
+def cispo(tokens: PolicyTokens, config: ActorConfig) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    ratio = (tokens.logprobs - tokens.old_logprobs).detach().clamp(-20, 20).exp()
+    weights = _clipped(ratio, config)
+    return -weights * tokens.advantages * tokens.logprobs, {"weight_clipfrac": weights != ratio}
+
+
+@register_policy_loss("capo", agg_mode="seq-mean-token-mean", zero_without_advantage=True, needs_mean_log_ratio=True)
+def capo(tokens: PolicyTokens, config: ActorConfig) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    centered = tokens.logprobs - tokens.old_logprobs - tokens.mean_log_ratio
+    sums = centered.new_zeros(len(tokens.row_lengths)).index_add(0, tokens.row_index, centered)
+    ratio = (tokens.mean_log_ratio + sums / tokens.row_lengths.sqrt()).clamp(max=10).exp()
+    loss, clipped = _clipped_surrogate(ratio[tokens.row_index], tokens.advantages, config)
     return loss, {"pg_clipfrac": clipped}
 
 
@@ -85,13 +118,15 @@ def cross_entropy(tokens: PolicyTokens, config: ActorConfig) -> tuple[torch.Tens
 
 
 def _clipped_surrogate(
-    ratio: torch.Tensor, advantages: torch.Tensor, config: ActorConfig, default_range: tuple[float, float]
+    ratio: torch.Tensor, advantages: torch.Tensor, config: ActorConfig
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    low = default_range[0] if config.clip_ratio_low is None else config.clip_ratio_low
-    high = default_range[1] if config.clip_ratio_high is None else config.clip_ratio_high
-    free, bounded = -advantages * ratio, -advantages * ratio.clamp(1 - low, 1 + high)
+    free, bounded = -advantages * ratio, -advantages * _clipped(ratio, config)
     clipped = bounded > free
     return torch.where(clipped, bounded, free), clipped
+
+
+def _clipped(ratio: torch.Tensor, config: ActorConfig) -> torch.Tensor:
+    return ratio.clamp(1 - (config.clip_ratio_low or 0), 1 + (config.clip_ratio_high or 0))
 
 
 def importance_weights(
@@ -122,4 +157,4 @@ class Denominators:
         if mode == "seq-mean-token-mean":
             return (per_token / own_row_length).sum() / self.rows
         divisors = {"token-mean": self.tokens, "seq-mean-token-sum": self.rows}
-        return per_token.sum() / divisors.get(mode, self.constant)
+        return per_token.sum() / divisors.get(mode, self.rows * self.constant)

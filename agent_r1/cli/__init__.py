@@ -10,7 +10,9 @@ from agent_r1.processes.garbage import collect_seldom
 
 VERBS = {
     "train": "train a model, or resume its run",
+    "check": "try a run on a small sample: can it learn, and what will it cost?",
     "eval": "measure a model, a checkpoint or an endpoint on a data set",
+    "compare": "set runs, evaluations and sweeps side by side, with their intervals",
     "serve": "serve a trained policy through OpenAI's and Anthropic's APIs",
     "view": "show runs in a browser: curves, episodes and tokens",
     "recipe": "write a new recipe, or check one without training",

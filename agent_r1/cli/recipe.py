@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from agent_r1.cli.scaffold.new import KINDS, write_recipe
+from agent_r1.config.load import load_config, quoted
 from agent_r1.errors import reporting_errors
 
 
@@ -13,7 +14,7 @@ def build_parser() -> argparse.ArgumentParser:
     new = actions.add_parser("new", help="write a working recipe, its scripts and a test under the current folder")
     new.add_argument("name", help="lower-case, like my_task")
     new.add_argument("--kind", choices=KINDS, default=KINDS[0], help="what to start from (default: %(default)s)")
-    check = actions.add_parser("check", help="try a recipe's data, flow and reward without training")
+    check = actions.add_parser("check", help="as `agent-r1 check recipe=NAME`, but a lack of signal only warns")
     check.add_argument("name")
     check.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as for train")
     return parser
@@ -23,9 +24,14 @@ def main(argv: list[str]) -> int:
     args = build_parser().parse_args(argv)
     if args.action == "new":
         return reporting_errors(lambda: _new(args.name, args.kind))
-    from agent_r1.cli.scaffold.check import check_recipe  # It loads torch.
+    return reporting_errors(lambda: _check(args.name, args.overrides))
 
-    return reporting_errors(lambda: check_recipe(args.name, args.overrides))
+
+def _check(name: str, overrides: list[str]) -> None:
+    config = load_config([*overrides, f"recipe={quoted(name)}"])
+    from agent_r1.trainer.check import check_run  # It loads torch.
+
+    check_run(config, needs_signal=False)
 
 
 def _new(name: str, kind: str) -> None:

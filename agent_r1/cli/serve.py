@@ -5,20 +5,22 @@ import asyncio
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from agent_r1.config.load import as_override, load_config, read_overrides
+from agent_r1.config.load import as_override, read_overrides, resolve_config
 from agent_r1.episodes.serving import PolicyServer
-from agent_r1.errors import RunError, reporting_errors
+from agent_r1.errors import reporting_errors
 from agent_r1.runs.folder import run_of
 from agent_r1.runs.terminal import Terminal
 from agent_r1.runs.weights import ADAPTER, POLICY
 from agent_r1.trainer.evaluation import load_policy, with_trained_policy
 
 DEFAULT_PORT = 8742
+LENGTHS = {"data.max_prompt_length": 4096, "data.max_response_length": 1024}
+"""For a model that comes without a run's settings."""
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agent-r1 serve", description="Serve a trained policy on this machine.")
-    parser.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
+    parser.add_argument("run", type=Path, help="a run folder, one of its checkpoints, an export, or any model")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="as for train")
     parser.add_argument("--port", type=int, default=DEFAULT_PORT, help="default: %(default)s; 0 takes a free one")
     return parser
@@ -30,10 +32,10 @@ def main(argv: list[str]) -> int:
 
 
 def _run(source: Path, overrides: list[str], port: int) -> None:
-    if (run := run_of(source)) is None:
-        raise RunError(f"{source} is not a run. Give a run folder, or one of its checkpoints/step_<n>.")
-    config = load_config([as_override(POLICY, str(source)), *overrides], run.path / "config.yaml")
-    config = with_trained_policy(config, keeps_adapter=ADAPTER in read_overrides(overrides), is_run=True)
+    run = run_of(source)
+    overrides = [as_override(POLICY, str(source)), *overrides]
+    config = resolve_config(overrides, run and run.path / "config.yaml", defaults={} if run else LENGTHS)
+    config = with_trained_policy(config, keeps_adapter=ADAPTER in read_overrides(overrides), is_run=bool(run))
     terminal = Terminal()
 
     async def serve(server: PolicyServer) -> None:
@@ -42,4 +44,6 @@ def _run(source: Path, overrides: list[str], port: int) -> None:
             await asyncio.Event().wait()
 
     with ExitStack() as stack, suppress(KeyboardInterrupt):
-        asyncio.run(serve(PolicyServer(run.path.name, config, *load_policy(config, terminal, stack))))
+        asyncio.run(
+            serve(PolicyServer((run.path if run else source).name, config, *load_policy(config, terminal, stack)))
+        )

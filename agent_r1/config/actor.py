@@ -50,6 +50,7 @@ class ActorConfig(Section):
     kl_loss_type: KLType = "low_var_kl"
     ppo_epochs: Count = 1
     ppo_mini_batch_size: Count | None = None
+    ppo_mini_batches: Count = 1
     ppo_mini_batch_unit: Literal["tasks", "steps"] = "tasks"
     ppo_max_token_len_per_gpu: Operational[Count] = 1024
     ppo_micro_batch_size_per_gpu: Operational[Count | None] = None

@@ -21,6 +21,11 @@ class GiGPOConfig(Section):
     similarity_thresh: Annotated[float, Field(gt=0, lt=1)] = 0.95
 
 
+class GraphGPOConfig(Section):
+    decay: Annotated[float, Field(gt=0, lt=1)] = 0.1
+    step_advantage_w: NonNegativeFloat = 1.0
+
+
 class RolloutCorrectionConfig(Section):
     rollout_is: Literal["token", "sequence"] | None = None
     rollout_is_threshold: Annotated[float, Field(ge=1)] = 2.0
@@ -28,6 +33,7 @@ class RolloutCorrectionConfig(Section):
 
 class FilterGroupsConfig(Section):
     enable: bool = False
+    metric: Literal["advantage", "acc"] = "advantage"
     max_num_gen_batches: Count = 3
 
 
@@ -41,6 +47,8 @@ class AlgorithmConfig(Section):
     kl_penalty: KLType = "kl"
     kl_ctrl: KLControlConfig = KLControlConfig()
     gigpo: GiGPOConfig = GiGPOConfig()
+    graphgpo: GraphGPOConfig = GraphGPOConfig()
+    overlong_buffer: Share = 0.0
     filter_groups: FilterGroupsConfig = FilterGroupsConfig()
     rollout_correction: RolloutCorrectionConfig = RolloutCorrectionConfig()
     args: UserSection = {}

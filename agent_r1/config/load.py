@@ -33,6 +33,8 @@ MAX_RUNS = 1000
 """The most runs in one sweep."""
 GROUPS_DIR = Path(__file__).parent
 AGENT = "actor_rollout_ref.rollout.agent"
+KEPT_FROM_RECIPES = ("loss_agg_mode", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c")
+"""Where an algorithm sets one of these, no recipe changes it."""
 DTYPE = "actor_rollout_ref.model.dtype"
 TEMPERATURE = "actor_rollout_ref.rollout.temperature"
 DEFINE_THE_ALGORITHM = ("algorithm.name", "algorithm.adv_estimator", "actor_rollout_ref.actor.policy_loss.loss_mode")
@@ -80,7 +82,8 @@ def resolve_config(
             layer.setdefault("trainer.total_training_steps", None)
     chosen = verl.with_recipe_files(recipe.with_own_types(from_file | given), recipe.settings.get("recipe.name"))
     _refuse_lost_values({key: value for key, value in from_file.items() if key not in given}, file.source)
-    typed = _with_reader_defaults(groups | recipe.settings_for(groups, chosen) | chosen)
+    defining = {key: value for key, value in groups.items() if key.endswith(KEPT_FROM_RECIPES)}
+    typed = _with_reader_defaults(groups | recipe.settings_for(groups, chosen) | defining | chosen)
     values = _interpolate(typed)
     recipe.check(values)
     if str(values.get("trainer.max_staleness", 0)) != "0":

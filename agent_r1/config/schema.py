@@ -38,6 +38,7 @@ class DataConfig(Section):
     train_batch_size: TrainingOnly[Count] = 16
     val_max_samples: ValidationOnly[Limit] = -1
     shuffle: TrainingOnly[bool] = True
+    task_order: TrainingOnly[str | None] = None
     max_prompt_length: Count = 512
     max_response_length: Count = 512
     filter_overlong_prompts: bool = False

@@ -1,9 +1,14 @@
-"""Which tasks an iteration gets. The order follows from the seed, so a resume needs only the number taken so far."""
+"""Which tasks an iteration gets. The order follows from the seed, so a resume needs only where it stood."""
 
 import random
 from collections.abc import Mapping, Sequence
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
 
 from agent_r1.config.schema import Config
+from agent_r1.data.task_choice import KEPT_OUTCOMES, ORDERS, Chooser, TaskChoice, TaskOutcome
+from agent_r1.errors import ConfigError
 from agent_r1.trajectory import Task
 
 
@@ -20,6 +25,10 @@ class TaskOrder:
         """Whole epochs done, and tasks taken in this one."""
         self.put_back: list[Task] = []
         """Tasks that were taken before a stop and never trained on. They are handed out first."""
+        self.chooser: Chooser | None = None
+        """A function that chooses each batch, in place of taking the tasks in turn."""
+        self.outcomes: dict[str, list[TaskOutcome]] = {}
+        self._iteration, self._choices = 1, 0
         self._order: tuple[int, list[Task]] | None = None
 
     def take(self, most: int | None = None) -> list[Task]:
@@ -28,6 +37,37 @@ class TaskOrder:
             for task in batch:
                 self.put_back.remove(task)
             return batch
+        return self._chosen(self.chooser, most or self._batch_size) if self.chooser else self._in_turn(most)
+
+    def record(self, iteration: int, outcomes: Mapping[str, TaskOutcome]) -> None:
+        for name, outcome in outcomes.items():
+            self.outcomes[name] = [*self.outcomes.get(name, ()), outcome][-KEPT_OUTCOMES:]
+        self._iteration, self._choices = iteration + 1, 0
+
+    def restore(self, iteration: int, stored: Mapping[str, Sequence[Sequence[Any]]]) -> None:
+        self.outcomes = {
+            name: [TaskOutcome(*each) for each in own] for name, own in stored.items() if name in self._by_id
+        }
+        self.record(iteration, {})
+
+    @cached_property
+    def _by_id(self) -> dict[str, Task]:
+        return {task.id: task for task in self._tasks}
+
+    def _chosen(self, chooser: Chooser, count: int) -> list[Task]:
+        self._choices += 1
+        rng = random.Random(f"{self._seed}/{self._iteration}/{self._choices}")
+        tasks, outcomes = MappingProxyType(self._by_id), MappingProxyType(self.outcomes)
+        chosen = chooser(
+            TaskChoice(tasks, outcomes, count, self._iteration, rng, lambda n: self._in_turn(n) if n > 0 else [])
+        )
+        names = [getattr(task, "id", None) for task in chosen or ()]
+        if not 0 < len(names) <= count or not all(name in tasks for name in names):
+            raise ConfigError(f"data.task_order must return from 1 to {count} of its tasks, not {chosen!r:.80}.")
+        # Rollouts are grouped by task, so a batch holds each only once.
+        return [tasks[str(name)] for name in dict.fromkeys(names)]
+
+    def _in_turn(self, most: int | None) -> list[Task]:
         if self.taken >= self._length:
             self.epoch, self.taken = self.epoch + 1, 0
         batch = self._this_epoch()[self.taken : self.taken + (most or self._batch_size)]
@@ -52,7 +92,7 @@ class TaskOrder:
         return tasks
 
     def go_to(self, epoch: int, taken: int, pending: Sequence[str]) -> None:
-        by_id = {task.id: task for task in self._tasks}
+        by_id = self._by_id
         self.epoch, self.taken, self.put_back = epoch, taken, [by_id[name] for name in pending if name in by_id]
 
     def go_to_step(self, step: int, batch_size: int) -> None:
@@ -103,4 +143,6 @@ class WeightedOrder(TaskOrder):
 def order_of(tasks: Sequence[Task], config: Config) -> TaskOrder:
     settings = tasks, config.data.train_batch_size, config.trainer.seed, config.data.shuffle
     weights = {name: source.weight for name, source in config.task_sources.items()}
-    return WeightedOrder(*settings, weights) if weights else TaskOrder(*settings)
+    order = WeightedOrder(*settings, weights) if weights else TaskOrder(*settings)
+    order.chooser = ORDERS.resolve(config.data.task_order) if config.data.task_order else None
+    return order

@@ -1,6 +1,5 @@
 """Agent-R1's data release on ModelScope, and what a run does when its data is missing."""
 
-import os
 import shlex
 import shutil
 import sys
@@ -15,6 +14,7 @@ from agent_r1.config.keys import flatten
 from agent_r1.config.recipe import installed_recipes
 from agent_r1.config.yaml_files import read_yaml
 from agent_r1.errors import DataError
+from agent_r1.services.hubs import modelscope
 
 REPOSITORY = "Melmaphother/Agent-R1-data"
 SMALL_MEGABYTES = 100
@@ -28,7 +28,7 @@ def fetch_release(folder: str, target: Path, files: Sequence[str] | None = None)
     """
     if files is not None and all(_is_there(target / name) for name in files):
         return
-    hub = _hub()
+    hub = modelscope()
     with _hub_errors(folder, target):
         listing = _files_under(folder, hub.list_repo_files(REPOSITORY, "dataset"))
     absent = [name for name in files or () if name not in listing and not _is_there(target / name)]
@@ -80,22 +80,6 @@ def _is_there(path: Path) -> bool:
     if path.is_symlink() and not path.exists():
         raise DataError(f"{path} is a link to {path.readlink()}, which does not exist. Fix or remove the link.")
     return path.exists()
-
-
-def _hub() -> Any:
-    # Otherwise the SDK asks the machine's cloud metadata service for its region.
-    os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
-    try:
-        from modelscope_hub import HubApi, HubConfig
-    except ImportError:
-        raise DataError("The download needs ModelScope's SDK. Run: pip install 'modelscope-hub>=0.5.1'") from None
-
-    class Anonymous(HubConfig):
-        def get_session_id(self) -> str:
-            """A constant session id. The SDK's own identifies this installation, and is sent as telemetry."""
-            return "0" * 32
-
-    return HubApi(Anonymous())
 
 
 def _files_under(folder: str, entries: Sequence[Any]) -> dict[str, Any]:

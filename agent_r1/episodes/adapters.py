@@ -87,6 +87,7 @@ def _fill(episode: Episode, output: AgentFlowOutput, recorder: Recorder | Endpoi
         episode.metrics |= numbers_in(given.extra_fields.get("reward_extra_info") or {})
         if isinstance(results := given.extra_fields.get("tool_results"), list):
             step.results = list(map(str, results))
+        step.final_observation, step.next_anchor = map(given.extra_fields.get, ("final_observation", "next_anchor"))
         if given.reward_score is not None:
             step.reward = finite_reward(given.reward_score, "The flow or environment")
     if recorder.unused_calls:

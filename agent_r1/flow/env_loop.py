@@ -2,17 +2,18 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from agent_r1.content import Read, with_images, with_marks
+from agent_r1.content import Read, text_of, with_images, with_marks
 from agent_r1.errors import ConfigError
 from agent_r1.flow import service_env, tool_env  # noqa: F401  (registers the environments "env_service" and "tool")
-from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, Prompt, PromptTooLongError, register_flow
+from agent_r1.flow.base import AgentFlowBase, AgentFlowOutput, AgentFlowStep, Prompt, PromptTooLongError, register_flow
 from agent_r1.flow.copies import CURRENT_TASK
 from agent_r1.flow.environment import ENVS, Action, AgentEnv, Observation
 from agent_r1.flow.isolated import EnvInWorker
-from agent_r1.images import read_image
+from agent_r1.images import ImageError, read_image
 from agent_r1.processes.concurrency import being_cancelled, call
 from agent_r1.processes.workers.calls import WORKERS
 from agent_r1.processes.workers.members import holds_part_of
@@ -75,9 +76,9 @@ class AgentEnvLoop(AgentFlowBase):
     async def _run_steps(
         self, env: AgentEnv, observation: Observation, sampling_params: dict[str, Any], output: AgentFlowOutput
     ) -> Termination:
-        ending = Termination.MAX_STEPS
+        ending, read = Termination.MAX_STEPS, partial(read_image, may_fetch=self.config.data.fetch_images)
         for _ in range(self._max_steps or self.config.actor_rollout_ref.rollout.agent.max_steps):
-            prompt, anchor = _read(observation, partial(read_image, may_fetch=self.config.data.fetch_images))
+            prompt, anchor = _read(observation, read)
             try:
                 step = await self.generate(prompt, sampling_params, env.tool_schemas)
             except PromptTooLongError:
@@ -94,8 +95,10 @@ class AgentEnvLoop(AgentFlowBase):
             if done:
                 ending = Termination(info.get("termination", Termination.ENV_DONE))
                 if ending not in CUT_SHORT or step.reward_score != 0:
+                    _keep_final(output.steps[-1], observation, read)
                     return ending
                 break
+        _keep_final(output.steps[-1], observation, read)
         late_reward = await env._reward_if_cut_short()
         output.answered = late_reward is not None
         if late_reward:
@@ -126,6 +129,15 @@ async def close_env(env: AgentEnv) -> None:
     except TimeoutError:
         if not being_cancelled():
             raise TimeoutError(f"The environment did not close within {CLOSE_SECONDS} s.") from None
+
+
+def _keep_final(step: AgentFlowStep, observation: Any, read: Read) -> None:
+    """Keep the observation after the last step. An environment that is done need not give one."""
+    if isinstance(observation, Observation) and observation.token_ids is None and observation.messages != []:
+        last = observation.messages[-1] if observation.messages else {"content": observation.text}
+        step.extra_fields["final_observation"] = text_of(last.get("content") or "")
+        with suppress(ImageError, KeyError):
+            step.extra_fields["next_anchor"] = _read(observation, read)[1]
 
 
 def _read(observation: Observation, read: Read) -> tuple[Prompt, str]:

@@ -44,7 +44,8 @@ class Action:
 Transition = tuple[Observation | None, float | None, bool, dict[str, Any]]
 """What `step` returns: the next observation, the reward, done, and info.
 
-The observation is unused once done. A reward of None runs the reward function on the reply. Numbers in info become the
+Once done, the observation may be None, and any other is stored for the viewer.
+A reward of None runs the reward function on the reply. Numbers in info become the
 episode's metrics, the latest winning. A key such as `acc` or `success` says whether the episode succeeded, and
 `termination` replaces the reason `env_done`. The viewer shows `tool_results`, a list of texts, under the reply's calls.
 """

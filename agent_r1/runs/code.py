@@ -94,7 +94,7 @@ class UserCode:
             self._modules.append(module)
 
     def _add_entry(self, name: str, entry: Any) -> None:
-        code = getattr(entry, "estimate", None) or getattr(entry, "per_token", entry)
+        code = getattr(entry, "estimate", None) or getattr(entry, "function", entry)
         module = sys.modules.get(getattr(code, "__module__", ""))
         if module is None or module.__name__ in WITHOUT_A_FILE or "<locals>" in getattr(code, "__qualname__", ""):
             self._objects[name] = code

@@ -4,11 +4,14 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, variance
 
 Metrics = Mapping[str, float]
 ACTOR = "actor_rollout_ref.actor"
 
+CHOSEN_TASKS = "rollout/repeated_tasks"
+"""The metric of a run that chooses its tasks, whose training accuracy then depends on that choice."""
+FLAT_ITERATIONS = 60
 NO_SIGNAL_SHARE = 0.9
 MOST = 0.5
 MANY_UNFINISHED = 0.25
@@ -39,6 +42,7 @@ class Diagnosis:
 
     def __init__(self, history: Iterable[Metrics] = ()) -> None:
         self._latest: deque[Metrics] = deque(maxlen=2 * WINDOW)
+        self._rewards: deque[float] = deque(maxlen=FLAT_ITERATIONS)
         self._count = 0
         self._first_entropy = self._lowest_entropy = math.inf
         self.extend(history)
@@ -49,6 +53,7 @@ class Diagnosis:
             if "reward/mean" not in line:
                 continue
             self._latest.append(line)
+            self._rewards.append(line["reward/mean"])
             self._count += 1
             if self._count >= 2 * WINDOW and self._count % WINDOW == 0:
                 earlier = _entropy(list(self._latest)[:WINDOW])
@@ -63,7 +68,7 @@ class Diagnosis:
         if self._count >= 2 * WINDOW:
             start, lowest = self._first_entropy, self._lowest_entropy
             found[1:1] = _entropy_collapsed(latest, start), _entropy_ran_away(latest, start, lowest)
-        return list(filter(None, found))
+        return list(filter(None, [*found, _flat(self._rewards, latest)]))
 
 
 def diagnose(history: Iterable[Metrics]) -> list[Finding]:
@@ -75,7 +80,7 @@ def _no_signal(iterations: Sequence[Metrics]) -> Finding | None:
     share = fmean(line.get("rollout/no_signal_groups", 0) for line in iterations[-WINDOW:])
     if share < NO_SIGNAL_SHARE:
         return None
-    advice = "Check the reward with `agent-r1 recipe check` or `debug`, or explore more: raise "
+    advice = "Check the reward with `agent-r1 check` or `debug`, or explore more: raise "
     advice += f"actor_rollout_ref.rollout.n, actor_rollout_ref.rollout.temperature or {ACTOR}.entropy_coeff."
     if latest.get("reward/acc", 0) >= SOLVED_ACCURACY:
         advice = "Nearly all count as correct. If they are, give the model harder tasks, in data.train_files."
@@ -112,6 +117,31 @@ def _entropy_ran_away(iterations: Sequence[Metrics], start: float, lowest: float
 
 def _entropy(iterations: Sequence[Metrics]) -> float:
     return fmean(line.get("actor/entropy", 0) for line in iterations)
+
+
+def _flat(history: Sequence[float], iterations: Sequence[Metrics]) -> Finding | None:
+    """No rise of even one standard error, from the first third of the last iterations to the last third."""
+    is_solved = fmean(line.get("reward/acc", 0) for line in iterations) >= SOLVED_ACCURACY
+    if len(history) < FLAT_ITERATIONS or is_solved or CHOSEN_TASKS in iterations[-1] or "teacher/kl" in iterations[-1]:
+        return None
+    third, rewards = FLAT_ITERATIONS // 3, list(history)
+    early, late = rewards[:third], rewards[-third:]
+    if not all(map(math.isfinite, rewards)) or fmean(late) - fmean(early) > math.sqrt(
+        (variance(early) + variance(late)) / third
+    ):
+        return None
+    return Finding(
+        "flat",
+        f"The reward has not risen in {FLAT_ITERATIONS} iterations: from {fmean(early):.3g} to {fmean(late):.3g}.",
+        f"If validation is flat too, stop the run, or change {ACTOR}.optim.lr, rollout.n or the tasks.",
+    )
+
+
+def _outgrown(iterations: Sequence[Metrics]) -> Finding | None:
+    if (share := iterations[-1].get("termination/prompt_too_long", 0)) <= MOST:
+        return None
+    advice = "Raise data.max_prompt_length, or show the model less of its history."
+    return Finding("outgrown", f"{share:.0%} of the episodes end because their history outgrows the context.", advice)
 
 
 def _clipped(iterations: Sequence[Metrics]) -> Finding | None:
@@ -176,6 +206,7 @@ def _unused_calls(iterations: Sequence[Metrics]) -> Finding | None:
 _CHECKS: tuple[Callable[[Sequence[Metrics]], Finding | None], ...] = (
     _no_signal,
     _clipped,
+    _outgrown,
     _cut_off,
     _ended_in_reasoning,
     _malformed_calls,

@@ -222,7 +222,7 @@ class RunFolder:
         if failed := [episode for episode in episodes if episode.error]:
             lines = [
                 {"step": step, "episode_id": each.id, "error": each.error, "traceback": each.traceback}
-                | {"task_id": each.task.id, "task_key": task_key(each.task)}
+                | {"task_id": each.task.id, "task_key": task_key(each.task), "source": each.task.source_name}
                 | {"validation": validating, "reply": each.artifacts.get(LAST_REPLY)}
                 for each in failed
             ]

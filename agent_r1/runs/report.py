@@ -42,7 +42,7 @@ class Report:
         accuracy, most = fmean(map(fmean, tasks)), max(map(len, tasks))
         sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
         pass_at = {k: fmean(_passes(attempts, k) for attempts in tasks if len(attempts) >= k) for k in sizes}
-        return cls(*counts, accuracy, _wilson(accuracy, len(tasks)), pass_at, mean_reward, task_count - len(tasks))
+        return cls(*counts, accuracy, wilson(accuracy, len(tasks)), pass_at, mean_reward, task_count - len(tasks))
 
     def __str__(self) -> str:
         errors = f"Errors: {self.errors} of {self.episodes} episodes"
@@ -64,7 +64,7 @@ def _passes(attempts: list[bool], k: int) -> float:
     return 1 - math.comb(len(attempts) - sum(attempts), k) / math.comb(len(attempts), k)
 
 
-def _wilson(share: float, tasks: int) -> tuple[float, float]:
+def wilson(share: float, tasks: int) -> tuple[float, float]:
     # By tasks and not episodes, since attempts at one task are not independent.
     weight = Z_95**2 / tasks
     spread = math.sqrt(weight * share * (1 - share) + weight**2 / 4)

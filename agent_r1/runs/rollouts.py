@@ -59,6 +59,7 @@ SCHEMA = pa.schema(
         "source": pa.string(),
         "by_policy": pa.bool_(),
         "images": pa.list_(pa.string()),
+        "final_observation": pa.string(),
     }
 )
 
@@ -191,6 +192,7 @@ def _rows(
                     "results": list(
                         map(encodable, step.results or _sent_back(trajectory.steps[index + 1 : index + 2]))
                     ),
+                    "final_observation": step.final_observation and encodable(step.final_observation),
                     "task_key": keys[episode.task.id],
                     "source": episode.task.source_name,
                 }

@@ -1,7 +1,9 @@
 """The tasks that weights have been trained on, which travel with them from run to run and into exports."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from agent_r1.backends.protocols.checkpoint import POLICY_FOLDER
 from agent_r1.data.migrations import first_prompts
@@ -9,6 +11,7 @@ from agent_r1.data.task_split import History
 from agent_r1.runs.folder import RunFolder, run_of
 
 TRAINED_FILE = "trained_tasks.txt"
+OUTCOMES_FILE = "outcomes.json"
 
 
 def write_trained(folder: Path, keys: Iterable[str]) -> None:
@@ -38,3 +41,13 @@ def history_of(weights: Iterable[str | Path], same_run: RunFolder | None = None)
         return History(seen, prompts)
     on_recipe = bool(same_run) and manifest.validates_on_recipe
     return History(seen, prompts, manifest.held_out, manifest.held_out_by_position, bool(same_run), on_recipe)
+
+
+def write_outcomes(checkpoint: Path, outcomes: Mapping[str, Any]) -> None:
+    (checkpoint / OUTCOMES_FILE).write_text(json.dumps({"format_version": 1, "tasks": outcomes}), encoding="utf-8")
+
+
+def read_outcomes(checkpoint: Path) -> dict[str, Any]:
+    """Each task's recent outcomes, which a run stores only if it chooses its tasks by them."""
+    file = checkpoint / OUTCOMES_FILE
+    return json.loads(file.read_bytes())["tasks"] if file.is_file() else {}

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from agent_r1.episodes.mistakes import advice, by_cause
-from agent_r1.runs.diagnosis import Finding
+from agent_r1.runs.diagnosis import CHOSEN_TASKS, Finding
 from agent_r1.runs.report import NO_ACCURACY
 from agent_r1.trajectory import Episode
 
@@ -65,11 +65,6 @@ class Terminal:
         self._console.print(Text.assemble(*((_printable(text), style) for text, style in pieces)))
         self._last_said = time.monotonic()
 
-    def table(self, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-        for row in (header, *rows):
-            self.say("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is header else "")
-
     def warn(self, message: str) -> None:
         self.say(f"Warning: {message}", "yellow")
 
@@ -95,6 +90,7 @@ class Terminal:
         self._progress.update(self._bar, completed=step, description=f"{position}, {left} left")
         shown = HEADLINE if "reward/mean" in metrics else {"actor/loss": "loss {:.3f}"}
         figures = "  ".join(form.format(metrics[name]) for name, form in shown.items() if name in metrics)
+        figures += "  on chosen tasks" if CHOSEN_TASKS in metrics else ""
         figures += f"  {errors:.0f} failed" if (errors := metrics.get("rollout/errors")) else ""
         self.say(f"{position}  {figures}  {metrics['timing_s/step']:.1f} s  {left} left")
         if step == self._first_step + 1 or step % SAMPLE_EVERY == 0:
@@ -125,15 +121,22 @@ class Terminal:
         for name in metrics.keys() & {"val-aux/loss", "val-aux/teacher_kl"}:
             self.say(f"validation at step {step}: {name.removeprefix('val-aux/')} {metrics[name]:.3f}", "bold cyan")
 
-    def summary(self, history: Sequence[Mapping[str, float]]) -> None:
+    def summary(self, history: Sequence[Mapping[str, float]], verdicts: Mapping[str, str]) -> None:
+        def verdict(source: str, words: str = "That is") -> str:
+            return f" {words} {verdicts[source]}" if source in verdicts else ""
+
         before = accuracies(history[0]) if history[0]["step"] == 0 else {}
         for source, after in accuracies(history[-1]).items():
             start = f"{before[source]:.1%} before, " if source in before else ""
-            self.say(f"Accuracy on {source}: {start}{after:.1%} after training{_failed(history[-1])}.", "bold green")
+            self.say(
+                f"Accuracy on {source}: {start}{after:.1%} after training{_failed(history[-1])}.{verdict(source)}",
+                "bold green",
+            )
         before = rewards_without_accuracy(history[0]) if history[0]["step"] == 0 else {}
         for source, after in (rewards := rewards_without_accuracy(history[-1])).items():
             start = f"{before[source]:.3f} before, " if source in before else ""
-            self.say(f"Mean reward on {source}: {start}{after:.3f} after training.", "bold green")
+            over = verdict(source, "That is over")
+            self.say(f"Mean reward on {source}: {start}{after:.3f} after training.{over}", "bold green")
         if rewards:
             self.say(NO_ACCURACY, "dim")
 

@@ -13,6 +13,7 @@ from agent_r1.algorithms.kl import kl_estimate
 from agent_r1.backends.protocols.learner import Learner, Learners, TrainingSample
 from agent_r1.config.algorithms import AlgorithmConfig
 from agent_r1.config.schema import Config
+from agent_r1.config.task_sources import by_source
 from agent_r1.errors import RunError
 from agent_r1.trainer.teacher import Teacher, with_stops_merged
 from agent_r1.trajectory import Episode, Step
@@ -33,6 +34,8 @@ class TrainingStep:
     charge: float = 0.0
     """The no-answer penalty that is included in the trajectory's last reward."""
     critic_row: TrainingSample | None = None
+    is_correct: bool | None = None
+    source: str = ""
 
     @property
     def sampler_logprobs(self) -> np.ndarray:
@@ -50,7 +53,9 @@ def training_steps(episodes: Sequence[Episode]) -> list[TrainingStep]:
                     prompt = step.prompt
                     row = TrainingSample(prompt.extended(step.response_ids).array, trained + len(prompt), {})
                     names = episode.task.id, f"{episode.id}:{number}", trajectory.compared_as
-                    items.append(TrainingStep(step, *names, row, np.zeros(len(trained)), episode.outcome.charge))
+                    item = TrainingStep(step, *names, row, np.zeros(len(trained)), episode.outcome.charge)
+                    item.is_correct, item.source = episode.is_correct, episode.task.source
+                    items.append(item)
                 # A wholly masked step still earns its reward: it goes to the nearest trained step before it, or after.
                 unplaced += step.reward
                 if len(items) > first:
@@ -83,6 +88,9 @@ def compute_advantages(
         _set_field(rows, "ref_logprobs", learners.reference_logprobs(rows))
     if config.algorithm.use_kl_in_reward:
         metrics["actor/reward_kl"] = _charge_kl(items, config)
+
+    if config.algorithm.overlong_buffer:
+        _charge_length(items, config)
 
     name = config.algorithm.adv_estimator
     estimator = ESTIMATORS.get(name)
@@ -166,12 +174,22 @@ def _charge_kl(items: list[TrainingStep], config: Config) -> float:
     return float(np.concatenate(estimates).mean())
 
 
+def _charge_length(items: list[TrainingStep], config: Config) -> None:
+    """DAPO's penalty, which rises from 0 to 1 over the last tokens that a reply may have."""
+    sources = by_source(config)
+    for item in items:
+        limit = sources[item.source].data.max_response_length
+        buffer = config.algorithm.overlong_buffer * limit
+        item.token_rewards[-1] -= max(0.0, len(item.row.targets) - (limit - buffer)) / buffer
+
+
 def _trajectories(items: list[TrainingStep], config: AlgorithmConfig) -> list[RewardedTrajectory]:
+    trajectories = (list(members) for _, members in groupby(items, lambda item: item.trajectory_id))
     return [
-        RewardedTrajectory(trajectory_id, (task_id, name), _rewarded(list(members), config))
-        for (trajectory_id, task_id, name), members in groupby(
-            items, lambda item: (item.trajectory_id, item.task_id, item.trajectory_name)
+        RewardedTrajectory(
+            own[0].trajectory_id, (own[0].task_id, own[0].trajectory_name), _rewarded(own, config), own[0].is_correct
         )
+        for own in trajectories
     ]
 
 
@@ -189,7 +207,7 @@ def _rewarded(items: list[TrainingStep], config: AlgorithmConfig) -> list[Reward
         elif discounts == "step" and not is_last:
             rewards[-1] += lost_to_discount
         values = item.critic_row.fields["old_values"] if item.critic_row else None
-        steps.append(RewardedStep(rewards, values, item.step.anchor))
+        steps.append(RewardedStep(rewards, values, item.step.anchor, item.step.next_anchor))
     return steps
 
 

@@ -88,7 +88,13 @@ class Rollouts:
         return Batch(episodes, trained or episodes, rollout_metrics(episodes, self.config) | counts)
 
     def _with_signal(self, episodes: list[Episode]) -> list[list[Episode]]:
-        return [group for group in _groups(episodes) if has_signal(group, self.config.algorithm)]
+        return [group for group in _groups(episodes) if self._is_useful(group)]
+
+    def _is_useful(self, group: list[Episode]) -> bool:
+        verdicts = {episode.is_correct for episode in group if not episode.error}
+        if self.config.algorithm.filter_groups.metric == "acc" and None not in verdicts:
+            return len(verdicts) > 1
+        return has_signal(group, self.config.algorithm)
 
 
 def _groups(episodes: list[Episode]) -> list[list[Episode]]:

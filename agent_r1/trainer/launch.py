@@ -27,8 +27,10 @@ from agent_r1.runs.code import UserCode
 from agent_r1.runs.folder import BEST, START_OVER, RunFolder
 from agent_r1.runs.manifest import Changes, Manifest
 from agent_r1.runs.naming import run_directory, similar_runs
+from agent_r1.runs.paired import verdicts
+from agent_r1.runs.results import read_scores
 from agent_r1.runs.reward_scales import copy_scales
-from agent_r1.runs.seen_tasks import trained_keys
+from agent_r1.runs.seen_tasks import read_outcomes, trained_keys
 from agent_r1.runs.source_files import reload_edited_modules
 from agent_r1.runs.status import reporting_status
 from agent_r1.runs.terminal import Terminal
@@ -45,8 +47,10 @@ from agent_r1.trainer.teacher import check_teacher, opened_teacher
 
 
 @services_stopped_afterwards()
-def launch(config: Config, on_iteration: Callable[[dict[str, float]], object] | None = None) -> Path:
-    terminal = Terminal()
+def launch(
+    config: Config, on_iteration: Callable[[dict[str, float]], object] | None = None, terminal: Terminal | None = None
+) -> Path:
+    terminal = terminal or Terminal()
     device = config.backend_spec.service or config.trainer.device
     terminal.say(
         f"{config.recipe.get('name', 'custom task')} with {config.algorithm.name}: profile={config.profile}, "
@@ -201,9 +205,9 @@ def _place_order(order: TaskOrder, config: Config, home: RunFolder, step: int) -
         order.go_to(progress.epoch, progress.taken, progress.pending)
     elif step:
         order.go_to_step(step, home.settings()["data.train_batch_size"])
-    by_epochs = (
-        nominal if config.algorithm.filter_groups.enable else step + order.steps_until(config.trainer.total_epochs)
-    )
+    order.restore(step, read_outcomes(home.checkpoint(step)))
+    is_in_turn = not (config.algorithm.filter_groups.enable or order.chooser)
+    by_epochs = step + order.steps_until(config.trainer.total_epochs) if is_in_turn else nominal
     return config.trainer.total_training_steps or by_epochs
 
 
@@ -272,7 +276,9 @@ def _summarize(folder: RunFolder, step: int, split: Split, terminal: Terminal) -
     if manifest.is_unmeasured_at(step):
         terminal.say("It has not been measured since these changes. For that, add trainer.val_only=true.")
     else:
-        terminal.summary(folder.metrics()[-1:] if manifest.measured_since else folder.metrics())
+        history = folder.metrics()[-1:] if manifest.measured_since else folder.metrics()
+        before = read_scores(folder.path, 0) if history[0]["step"] == 0 < step else {}
+        terminal.summary(history, verdicts(before, read_scores(folder.path, history[-1]["step"])))
         _explain_figures(split, terminal)
     if (folder.checkpoint(step) / POLICY_FOLDER).is_dir():
         terminal.say(f"The model is in {folder.checkpoint(step) / POLICY_FOLDER}")

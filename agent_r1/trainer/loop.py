@@ -7,11 +7,12 @@ from pathlib import Path
 
 from agent_r1.data.identity import task_key
 from agent_r1.errors import RunError
-from agent_r1.runs.diagnosis import Diagnosis
+from agent_r1.runs.diagnosis import CHOSEN_TASKS, Diagnosis
 from agent_r1.runs.folder import Progress
 from agent_r1.runs.rollouts import rollouts_name, write_rollouts
-from agent_r1.runs.seen_tasks import write_trained
+from agent_r1.runs.seen_tasks import write_outcomes, write_trained
 from agent_r1.trainer.batch_sources import Batch, batch_source_of
+from agent_r1.trainer.metrics import task_outcomes
 from agent_r1.trainer.run import Run
 from agent_r1.trainer.scheduler import scheduler_of
 from agent_r1.trainer.update import Updater
@@ -46,7 +47,7 @@ class Trainer:
         self.run.terminal.phase("updating")
         samples = scheduler.alongside(updater.compute_advantages, batch.trained, step, source.is_sampled)
         metrics = batch.metrics | scheduler.alongside(updater.update, samples)
-        self._count_as_trained(batch, step)
+        metrics |= self._count_as_trained(batch, step)
         metrics |= {"timing_s/gen": collected - started, "timing_s/update": time.perf_counter() - collected}
 
         # Log, validate and save.
@@ -90,9 +91,15 @@ class Trainer:
         elif self._is_due(self.settings.test_freq) and not run.folder.ends_in_validation(self.step):
             run.folder.amend_metrics(self.step, self.validator.validate(self.step))
 
-    def _count_as_trained(self, batch: Batch, step: int) -> None:
+    def _count_as_trained(self, batch: Batch, step: int) -> Metrics:
         self.step, self._progress = step, self._progress_now()
         self.run.trained.update(map(task_key, {each.task.id: each.task for each in batch.trained}.values()))
+        if not (order := self.run.order).chooser:
+            return {}
+        names = {episode.task.id for episode in batch.episodes}
+        repeated = len(names & order.outcomes.keys()) / len(names)
+        order.record(step, task_outcomes(batch.episodes, self.run.config, step))
+        return {CHOSEN_TASKS: repeated}
 
     def _progress_now(self) -> Progress:
         order = self.run.order
@@ -126,6 +133,8 @@ class Trainer:
     def _write(self, checkpoint: Path) -> None:
         self.run.backend.learners.save(checkpoint)
         write_trained(checkpoint, self.run.trained)
+        if self.run.order.chooser:
+            write_outcomes(checkpoint, self.run.order.outcomes)
 
     def _save_what_is_whole(self) -> None:
         terminal = self.run.terminal

@@ -35,10 +35,11 @@ def _run(args: argparse.Namespace) -> None:
         sweep_configs(args.overrides, args.conf) if args.multirun else {(): load_config(args.overrides, args.conf)}
     )
     if args.dry_run or args.cfg:
-        from agent_r1.trainer.preflight import check_config
+        from agent_r1.trainer.preflight import check_config, check_files
 
         for config in configs.values():
             check_config(config, lambda message: print(f"Warning: {message}", file=sys.stderr))
+            check_files(config)
             print(f"# Run folder: {run_directory(config)}\n{'' if args.multirun else to_yaml(config)}", end="")
     elif args.multirun:
         run_sweep(configs, train)

@@ -9,6 +9,7 @@ import numpy as np
 
 from agent_r1.chat.reply import read_reply
 from agent_r1.config.schema import Config
+from agent_r1.data.task_choice import TaskOutcome
 from agent_r1.trajectory import Episode
 
 
@@ -94,6 +95,19 @@ def validation_metrics(episodes: Sequence[Episode], attempts: int) -> dict[str, 
     return metrics
 
 
+def task_outcomes(episodes: Sequence[Episode], config: Config, step: int) -> dict[str, TaskOutcome]:
+    groups = defaultdict(list)
+    for episode in episodes:
+        if not episode.error:
+            groups[episode.task.id].append(episode)
+    return {
+        name: TaskOutcome(
+            step, fmean(each.reward for each in own), _accuracy("", own).get(""), _no_signal_share(own, config) < 1
+        )
+        for name, own in groups.items()
+    }
+
+
 def _no_signal_share(episodes: Sequence[Episode], config: Config | None) -> float:
     # Imported here, so that measuring an endpoint does not load torch.
     from agent_r1.algorithms.advantages import is_uniform
@@ -101,7 +115,7 @@ def _no_signal_share(episodes: Sequence[Episode], config: Config | None) -> floa
 
     if config and config.teacher.model.path:
         return 0.0
-    if config and config.algorithm.adv_estimator == "gigpo":
+    if config and config.algorithm.adv_estimator in ("gigpo", "graphgpo"):
         by_task = groupby(episodes, lambda episode: episode.task.id)
         return fmean(not has_signal(list(group), config.algorithm) for _, group in by_task)
     groups = defaultdict(list)

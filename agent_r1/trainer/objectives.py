@@ -27,6 +27,7 @@ class ActorObjective:
     correction: RolloutCorrectionConfig
     computed_tokens: int = 0
     """The number of target tokens in the rows that have a loss."""
+    mean_log_ratio: float = 0.0
 
     def has_loss(self, row: TrainingSample) -> bool:
         regularized = self.entropy_coeff != 0 or (self.config.use_kl_loss and self.config.kl_loss_coef != 0)
@@ -36,7 +37,9 @@ class ActorObjective:
         logprobs = batch.outputs["logprobs"]
         # With a single update the policy is still the old one, and its pass is saved.
         old_logprobs = batch.fields.get("old_logprobs", logprobs.detach())
-        tokens = PolicyTokens(logprobs, old_logprobs, batch.fields["advantages"], batch.row_index, batch.row_lengths)
+        tokens = PolicyTokens(
+            logprobs, old_logprobs, batch.fields["advantages"], batch.row_index, batch.row_lengths, self.mean_log_ratio
+        )
         per_token, token_metrics = self.policy_loss.per_token(tokens, self.config)
         token_metrics = {**token_metrics, "ppo_kl": old_logprobs - logprobs}
         metrics = {name: values.sum() / self.totals.tokens for name, values in token_metrics.items()}

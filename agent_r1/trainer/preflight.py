@@ -1,6 +1,7 @@
 """Checks that need no model weights, so that a mistake shows within seconds."""
 
 from functools import cache
+from pathlib import Path
 
 from jinja2 import TemplateError
 
@@ -12,6 +13,7 @@ from agent_r1.config.schema import Config
 from agent_r1.config.task_sources import by_source
 from agent_r1.content import marked, shows_images
 from agent_r1.data.demonstrations import is_demonstration
+from agent_r1.data.task_choice import ORDERS
 from agent_r1.episodes.agent_checks import check_agent
 from agent_r1.episodes.scoring import Scorers
 from agent_r1.errors import ConfigError, DataError, Notify
@@ -25,9 +27,32 @@ TEMPLATE_SLACK_TOKENS = 4
 def check_config(config: Config, notify: Notify) -> Scorers:
     scorers = check_agent(config)
     _check_algorithm(config, notify)
+    if config.data.task_order:
+        ORDERS.resolve(config.data.task_order)
+        if config.imitates:
+            raise ConfigError("data.task_order goes by how rollouts went, and algorithm=sft has none. Remove it.")
     choice.check_config(config, notify)
     installed_trackers(config, notify)
     return scorers
+
+
+def check_files(config: Config) -> None:
+    """Notice a missing file without reading any."""
+    for own in by_source(config).values():
+        reader, model = own.task_reader, own.actor_rollout_ref.model
+        named = {"data.train_files": own.data.train_files, "data.val_files": own.data.val_files}
+        if reader.section == "dataset_file":
+            named |= {
+                f"task_reader.dataset_file.{split}.file_path": getattr(reader.dataset_file, split).file_path
+                for split in ("training", "validation")
+            }
+        models = {"model.path": model.path, "model.lora_adapter_path": model.lora_adapter_path}
+        models |= {"critic.model.path": own.critic.model.path, "teacher.model.path": own.teacher.model.path}
+        # Any other may be a name on the hub.
+        named |= {key: [path] for key, path in models.items() if path and (path[0] in "/.~" or path.count("/") > 1)}
+        for key, paths in named.items():
+            if missing := [path for path in paths if not Path(path).expanduser().exists()]:
+                raise DataError(f"{missing[0]} does not exist. Check {key}.")
 
 
 def _check_algorithm(config: Config, notify: Notify) -> None:
@@ -103,7 +128,9 @@ def _check_mini_batches(config: Config, notify: Notify) -> None:
             "set actor_rollout_ref.actor.ppo_mini_batch_unit=steps."
         )
     split = size and (size < config.data.train_batch_size or actor.ppo_mini_batch_unit == "steps")
-    if actor.policy_loss.loss_mode == "reinforce" and (split or actor.ppo_epochs > 1):
+    if actor.policy_loss.loss_mode == "reinforce" and (
+        split or actor.ppo_epochs > 1 or (not size and actor.ppo_mini_batches > 1)
+    ):
         raise ConfigError(
             "The reinforce loss has no importance ratio, so it allows one update per batch. Set "
             "actor_rollout_ref.actor.ppo_epochs=1 and ppo_mini_batch_size=null, or policy_loss.loss_mode=vanilla."

@@ -1,22 +1,23 @@
 """Sweeps: several runs from one command, and a table of their results."""
 
+import json
 import math
+import os
 import re
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
-from statistics import fmean, stdev
 
 from agent_r1.config.load import MAX_RUNS, choices_in, load_config
 from agent_r1.config.schema import Config
-from agent_r1.data.task_split import VALIDATION_TASKS
+from agent_r1.data.digests import digest
 from agent_r1.errors import AgentR1Error, ConfigError, RunError
+from agent_r1.files import write_text
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.naming import run_directory
-from agent_r1.runs.terminal import Terminal, accuracies
+from agent_r1.runs.table_formats import SUFFIXES
+from agent_r1.runs.terminal import Terminal
 
-SEED = "trainer.seed="
 Varied = tuple[str, ...]
 
 
@@ -40,36 +41,38 @@ def sweep_configs(overrides: Sequence[str], conf: str | None) -> dict[Varied, Co
 
 
 def run_sweep(configs: dict[Varied, Config], train: Callable[[Config], Path]) -> None:
-    terminal, failed = Terminal(), []
-    results: dict[tuple[str, str], list[float]] = defaultdict(list)
-    validations: dict[str, str] = {}
+    # Imported here, so that a mistake in the settings shows at once.
+    from agent_r1.runs.comparison import SWEEP_FILE, SWEEP_VERSION, compare
+
+    terminal, failed, done = Terminal(), [], {}
     for number, (varied, config) in enumerate(configs.items(), 1):
-        terminal.say(f"Run {number} of {len(configs)}: {' '.join(varied)}", "bold")
+        terminal.say(f"Run {number} of {len(configs)}: {(name := ' '.join(varied))}", "bold")
         try:
             folder = RunFolder(train(config))
         except AgentR1Error as error:
             terminal.warn(f"This run failed, and the sweep goes on: {error}")
-            failed.append(" ".join(varied))
+            failed.append(name)
             continue
-        last, manifest = folder.metrics()[-1], folder.manifest()
-        assert manifest is not None
-        if manifest.is_unmeasured_at(last["step"]):
-            failed.append(f"{' '.join(varied)} (not measured since it changed)")
-            continue
-        validations.setdefault(manifest.tasks[VALIDATION_TASKS], " ".join(varied))
-        setting = " ".join(text for text in varied if not text.lstrip("+").startswith(SEED)) or "-"
-        figures = {f"accuracy on {source}": value for source, value in accuracies(last).items()}
-        fallback = next(name for name in ("reward/mean", "val-aux/loss", "actor/loss", "step") if name in last)
-        for name, value in (figures or {fallback: last[fallback]}).items():
-            results[setting, name].append(value)
-    rows = [
-        [*names, str(len(values)), f"{fmean(values):.3f}", f"{stdev(values):.3f}" if len(values) > 1 else "-"]
-        for names, values in results.items()
-    ]
-    terminal.table(["Settings", "At the last step", "Seeds", "Mean", "Standard deviation"], rows)
-    if len(validations) > 1:
-        terminal.warn(
-            f"These runs validate on different tasks, so they do not compare: {'; '.join(validations.values())}."
-        )
+        if (manifest := folder.manifest()) and manifest.is_unmeasured_at(folder.metrics()[-1]["step"]):
+            failed.append(f"{name} (not measured since it changed)")
+        else:
+            done[name] = folder.path
+    if done:
+        home = _home(configs)
+        runs = {name: os.path.relpath(path, home) for name, path in done.items()}
+        write_text(home / SWEEP_FILE, json.dumps({"format_version": SWEEP_VERSION, "runs": runs}, indent=1))
+        comparison = compare(home)
+        for suffix in (".md", ".csv"):
+            write_text(home / f"table{suffix}", comparison.table(SUFFIXES[suffix]) + "\n")
+        terminal.say(f"The sweep's table is in {home}.\n{comparison.table()}")
+        if comparison.unpaired:
+            terminal.warn(f"These runs validate on different tasks than the first: {'; '.join(comparison.unpaired)}.")
     if failed:
         raise RunError(f"These runs failed, and are not in the table: {'; '.join(failed)}. The same command resumes.")
+
+
+def _home(configs: dict[Varied, Config]) -> Path:
+    (varied, first), folders = next(iter(configs.items())), [run_directory(config) for config in configs.values()]
+    if first.trainer.default_local_dir and varied:
+        return folders[0].parent
+    return Path("runs", "sweeps", digest([folder.name for folder in folders])[:8]).absolute()

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+import numpy as np
+
 from agent_r1.algorithms.losses import POLICY_LOSSES
 from agent_r1.algorithms.schedules import entropy_coefficient, learning_rate
 from agent_r1.backends.protocols.learner import Learner, Learners, Loss, TrainingSample, UpdateResult
@@ -94,7 +96,7 @@ class Updater:
         for item in items:
             by_task[item.task_id].append(item)
         units = [by_task[task] for task in sorted(by_task)]
-        size = self._actor.ppo_mini_batch_size or len(units)
+        size = self._actor.ppo_mini_batch_size or math.ceil(len(units) / self._actor.ppo_mini_batches)
         if self._actor.ppo_mini_batch_size and self._actor.ppo_mini_batch_unit == "steps":
             units = [[item] for item in sorted(items, key=lambda item: item.trajectory_id)]
             size *= self._config.actor_rollout_ref.rollout.n
@@ -130,8 +132,15 @@ class Updater:
             )
             rows = [item.row for item in items if loss.has_loss(item.row)]
             loss = replace(loss, computed_tokens=sum(len(row.targets) for row in rows))
+            if policy_loss.needs_mean_log_ratio and results:
+                loss = replace(loss, mean_log_ratio=self._mean_log_ratio([item.row for item in items]))
             results.append(self._checked("actor", self._take_step(self._learners.policy, rows, loss, lr), items))
         return _averaged("actor", results) | {"actor/lr": lr, "actor/entropy_coeff": entropy_coeff}
+
+    def _mean_log_ratio(self, rows: list[TrainingSample]) -> float:
+        """It takes a pass of its own, since every micro-batch needs it before the last has been computed."""
+        old = np.concatenate([row.fields["old_logprobs"] for row in rows])
+        return float((np.concatenate(self._learners.policy.score(rows)) - old).mean())
 
     def _checked(self, role: str, result: UpdateResult, items: list[TrainingStep]) -> UpdateResult | None:
         if math.isfinite(result.grad_norm):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from agent_r1.runs.paired import verdicts
 from agent_r1.viewer.trajectories import PAGE, Row, TrajectoryIndex, paging
 
 CHANGES = ("gained", "lost", "unsolved", "kept")
@@ -53,7 +54,15 @@ def compare(before: Validation, after: Validation, change: str, task: str, page:
     rows = pairs[pages["page"] * PAGE :][:PAGE]
     for validation, side in ((before, "before"), (after, "after")):
         validation.index.add_previews("val", [pair[side] for pair in rows])
-    return {"rows": rows, **pages, "counts": {kind: counts[kind] for kind in CHANGES}, "unpaired": unpaired}
+    said = verdicts(before.index.scores(before.iteration), after.index.scores(after.iteration))
+    sentences = [f"{source}: " * (len(said) > 1) + sentence for source, sentence in said.items()]
+    return {
+        "rows": rows,
+        **pages,
+        "verdicts": sentences,
+        "counts": {kind: counts[kind] for kind in CHANGES},
+        "unpaired": unpaired,
+    }
 
 
 def _by_content(old: dict[str, Row], new: dict[str, Row]) -> Iterator[tuple[Row, Row]]:

@@ -20,7 +20,7 @@ MAX_EPISODES = 16
 """The most episodes shown at once. A larger group is shown by the part that holds the chosen episode."""
 SHOWN_AS_STORED = ("reward", "value", "advantage", "anchor", "response_ids", "response_mask", "logprobs")
 COLUMNS = [*SHOWN_AS_STORED, "prompt_ids", "prompt_text", "response_text"]
-OPTIONAL_COLUMNS = ("response_tokens", "ground_truth", "calls", "results", "reasoning")
+OPTIONAL_COLUMNS = ("response_tokens", "ground_truth", "calls", "results", "reasoning", "final_observation")
 
 Speller = Callable[[list[int], str], list[str] | None]
 """A function from a reply's ids and text to the text of each token, or None if that cannot be known."""
@@ -80,6 +80,7 @@ def _steps(rows: list[pa.Table], spell: Speller) -> Iterator[Row]:
                 "tokens": row.get("response_tokens") or spell(row["response_ids"], reply),
                 "calls": _calls(row, reply),
                 "results": row.get("results") or [],
+                "final_observation": row.get("final_observation"),
             }
         )
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from agent_r1.runs.results import Scores, read_scores
 from agent_r1.runs.rollouts import rollouts_name
 from agent_r1.viewer.failures import Failure, FailureLog
 from agent_r1.viewer.files import ABSENT, SPLITS, RunFiles, read_rows
@@ -106,6 +107,11 @@ class TrajectoryIndex:
             with self._files.parquet(rollouts_name(split, iteration)) as file:
                 for number, step in read_rows(file, list(by_last_step), ["response_text"]).items():
                     by_last_step[number]["reply"] = (step["response_text"][0].as_py() or "")[:PREVIEW_CHARACTERS]
+
+    def scores(self, iteration: int) -> dict[str, Scores]:
+        for name in (rollouts_name("val", iteration), "errors.jsonl"):
+            self._files.locate(name)
+        return read_scores(self._files.path, iteration)
 
     def failure(self, row: Row) -> Row:
         return self.failures.details(~row["row"])

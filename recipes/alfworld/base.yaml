@@ -40,7 +40,7 @@ variants:
       actor: {ppo_max_token_len_per_gpu: 1024, optim.lr: 1.0e-5}
       rollout.agent.max_steps: 4
     variants:
-      - when: {algorithm.name: [grpo, gspo, gigpo, rloo, reinforce, reinforce_plus_plus]}
+      - when: {algorithm.name: [grpo, gspo, gigpo, graphgpo, dapo, dr_grpo, cispo, rloo, reinforce, reinforce_plus_plus]}
         actor_rollout_ref.rollout.n: 4
 
       - when: {recipe.prompt_style: compact}
@@ -56,12 +56,12 @@ variants:
             trainer.warm_start: true
 
           # A pass of the sampler for many episodes costs little more than one for a few.
-          - when: {algorithm.name: [grpo, gspo, gigpo, rloo, reinforce, reinforce_plus_plus]}
+          - when: {algorithm.name: [grpo, gspo, gigpo, graphgpo, dapo, dr_grpo, cispo, rloo, reinforce, reinforce_plus_plus]}
             actor_rollout_ref.rollout.n: 6
 
           # Different games share few tokens, and two models compute each. The value head starts at zero and gets few
           # updates.
-          - when: {algorithm.name: [ppo, steppo]}
+          - when: {algorithm.name: [ppo, steppo, capo]}
             data.train_batch_size: 16
             critic.optim.lr: 1.0e-4
             trainer.critic_warmup: 5
@@ -83,11 +83,11 @@ variants:
     actor_rollout_ref.actor: {ppo_max_token_len_per_gpu: 12288, clip_ratio_c: 10.0}
     trainer: {total_epochs: 10, test_freq: 5, save_freq: 50}
     variants:
-      - when: {algorithm.name: [ppo, steppo]}
+      - when: {algorithm.name: [ppo, steppo, capo]}
         data.train_batch_size: 128
 
       # The published schedule. A command that gives its own size counts tasks, and the reinforce loss allows one update.
-      - when: {actor_rollout_ref.actor.policy_loss.loss_mode: [vanilla, gspo]}
+      - when: {actor_rollout_ref.actor.policy_loss.loss_mode: [vanilla, gspo, cispo, capo]}
         unless_given: [actor_rollout_ref.actor.ppo_mini_batch_size]
         actor_rollout_ref.actor: {ppo_mini_batch_size: "${data.train_batch_size}", ppo_mini_batch_unit: steps}
 

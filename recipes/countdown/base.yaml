@@ -54,6 +54,10 @@ variants:
         actor_rollout_ref.rollout.n: 8
         trainer: {total_training_steps: 80, test_freq: 80, save_freq: 40}
 
+      # Their advantages are not divided by the group's spread, so the usual bonus would outweigh them.
+      - when: {algorithm.name: [rloo, dr_grpo]}
+        actor_rollout_ref.actor.entropy_coeff: 0.35
+
       - when: {algorithm.name: sft}
         data.train_batch_size: 32
         actor_rollout_ref.actor: {entropy_coeff: 0, entropy_target: null}

@@ -34,7 +34,7 @@ variants:
     data.prepare_row: recipes.gsm8k.data_preprocess.rows:prepare_row_with_env
     actor_rollout_ref.actor.ppo_mini_batch_unit: steps
 
-  - when: {algorithm.name: [ppo, steppo]}
+  - when: {algorithm.name: [ppo, steppo, capo]}
     actor_rollout_ref.actor.ppo_mini_batch_size: 32
 
   - when: {profile: cpu}
@@ -62,7 +62,7 @@ variants:
             trainer.warm_start: true
 
           # A right answer is rare, so it takes a large group to hold one.
-          - when: {algorithm.name: [grpo, gspo, gigpo, rloo, reinforce, reinforce_plus_plus, ppo, steppo]}
+          - when: {algorithm.name: [grpo, gspo, gigpo, graphgpo, dapo, dr_grpo, cispo, rloo, reinforce, reinforce_plus_plus, ppo, steppo, capo]}
             actor_rollout_ref.rollout.n: 32
 
           - when: {algorithm.name: sft}
@@ -81,7 +81,7 @@ variants:
         data.train_batch_size: 1024
         actor_rollout_ref: {actor.ppo_mini_batch_size: 128, rollout.n: 5}
 
-      - when: {algorithm.name: [ppo, steppo]}
+      - when: {algorithm.name: [ppo, steppo, capo]}
         data.train_batch_size: 1024
         actor_rollout_ref.actor.ppo_mini_batch_size: 128
         # Two models and their optimizers leave vLLM no room on two GPUs.
@@ -97,7 +97,7 @@ variants:
             data.train_batch_size: 256
             actor_rollout_ref.actor.ppo_mini_batch_size: 32
 
-          - when: {algorithm.name: [ppo, steppo]}
+          - when: {algorithm.name: [ppo, steppo, capo]}
             data.train_batch_size: 256
             actor_rollout_ref.actor.ppo_mini_batch_size: 32
 

@@ -75,18 +75,18 @@ variants:
     trainer: {total_epochs: 5, test_freq: 10, save_freq: 100}
     variants:
       # A command that gives a coefficient wants the KL term.
-      - when: {algorithm.name: [ppo, steppo, grpo]}
+      - when: {algorithm.name: [ppo, steppo, capo, grpo]}
         unless_given: [actor_rollout_ref.actor.kl_loss_coef]
         actor_rollout_ref.actor.use_kl_loss: false
 
-      - when: {algorithm.name: [ppo, steppo]}
+      - when: {algorithm.name: [ppo, steppo, capo]}
         data.train_batch_size: 256
 
       # The published schedule. A command that gives its own size counts tasks, and the reinforce loss allows one update.
-      - when: {actor_rollout_ref.actor.policy_loss.loss_mode: [vanilla, gspo]}
+      - when: {actor_rollout_ref.actor.policy_loss.loss_mode: [vanilla, gspo, cispo, capo]}
         unless_given: [actor_rollout_ref.actor.ppo_mini_batch_size]
         actor_rollout_ref.actor: {ppo_mini_batch_size: "${data.train_batch_size}", ppo_mini_batch_unit: steps}
 
   # On every profile. PPO and REINFORCE++ discount per token, where 0.99 would leave nothing of the reward.
-  - when: {algorithm.name: [steppo, reinforce]}
+  - when: {algorithm.name: [steppo, capo, reinforce]}
     algorithm.gamma: 0.99

@@ -34,7 +34,7 @@ variants:
         trainer.warm_start: true
 
       # Right code is rare, so it takes a large group, and careful sampling, to hold some.
-      - when: {algorithm.name: [grpo, gspo, gigpo, rloo, reinforce, reinforce_plus_plus, ppo, steppo]}
+      - when: {algorithm.name: [grpo, gspo, gigpo, graphgpo, dapo, dr_grpo, cispo, rloo, reinforce, reinforce_plus_plus, ppo, steppo, capo]}
         actor_rollout_ref.rollout: {n: 16, temperature: 0.7}
 
       - when: {algorithm.name: sft}

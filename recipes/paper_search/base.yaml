@@ -91,10 +91,10 @@ variants:
     actor_rollout_ref.actor: {ppo_max_token_len_per_gpu: 14336, clip_ratio_c: 10.0, loss_agg_mode: seq-mean-token-mean}
     trainer: {total_epochs: 20, test_freq: 20, save_freq: 100}
     variants:
-      - when: {algorithm.name: [ppo, steppo]}
+      - when: {algorithm.name: [ppo, steppo, capo]}
         data.train_batch_size: 128
 
       # The published schedule. A command that gives its own size counts tasks, and the reinforce loss allows one update.
-      - when: {actor_rollout_ref.actor.policy_loss.loss_mode: [vanilla, gspo]}
+      - when: {actor_rollout_ref.actor.policy_loss.loss_mode: [vanilla, gspo, cispo, capo]}
         unless_given: [actor_rollout_ref.actor.ppo_mini_batch_size]
         actor_rollout_ref.actor: {ppo_mini_batch_size: "${data.train_batch_size}", ppo_mini_batch_unit: steps}

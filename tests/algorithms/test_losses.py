@@ -31,6 +31,12 @@ def row_loss(mode, gaps, advantage, **settings):
         ("gspo", WIDE, -1, 1.1052, [1.1052] * 3),
         ("gspo", {}, 1, -1.0004, [0] * 3),
         ("gspo", {}, -1, 1.1052, [1.1052] * 3),
+        # The weights are 1.2, exp(-0.1) and exp(0.1), and the first token keeps its gradient though it is clipped.
+        ("cispo", {}, 1, 2.0133, [-1.2, -0.9048, -1.1052]),
+        ("cispo", {"clip_ratio_low": 0.05, "clip_ratio_high": 1}, -1, -2.1299, [1.3499, 0.95, 1.1052]),
+        # With a mean log-ratio of 0, the step's ratio is exp(0.3 / sqrt(3)).
+        ("capo", {}, 1, -1.1891, [-2.0596] * 3),
+        ("capo", {"clip_ratio_high": 0.1}, 1, -1.1, [0] * 3),
         ("reinforce", {}, 2, 3.8, [-2] * 3),
     ],
 )
@@ -44,7 +50,7 @@ def test_dual_clip():
     assert row_loss("vanilla", [math.log(5)], -1) == (3, [0])
 
 
-@pytest.mark.parametrize("mode", ["vanilla", "gspo"])
+@pytest.mark.parametrize("mode", ["vanilla", "gspo", "cispo", "capo"])
 @pytest.mark.parametrize("gap", [-1e4, 1e4])
 def test_extreme_ratios_stay_finite(mode, gap):
     for advantage in (-1, 0, 1):
@@ -54,7 +60,7 @@ def test_extreme_ratios_stay_finite(mode, gap):
 
 @pytest.mark.parametrize(
     ("mode", "expected"),
-    [("token-mean", 3), ("seq-mean-token-mean", 4), ("seq-mean-token-sum", 6), ("seq-mean-token-sum-norm", 1.5)],
+    [("token-mean", 3), ("seq-mean-token-mean", 4), ("seq-mean-token-sum", 6), ("seq-mean-token-sum-norm", 0.75)],
 )
 def test_aggregation(mode, expected):
     losses, lengths = torch.tensor([1.0, 2, 3, 6]), torch.tensor([3, 3, 3, 1])

@@ -60,7 +60,9 @@ def snapshot():
 @pytest.mark.parametrize(
     ("kind", "algorithm"), [("single-turn", "grpo"), ("tool", "steppo"), ("environment", "gigpo"), ("code", "grpo")]
 )
-def test_a_new_recipe_is_checked_pulled_trained_and_evaluated(kind, algorithm, small, capsys):
+def test_a_new_recipe_is_checked_pulled_trained_and_evaluated(kind, algorithm, small, capsys, request):
+    if kind == "code":
+        request.getfixturevalue("has_sandbox")
     assert new(kind=kind) == 0
     before = set(Path().iterdir())
     assert cli.main(["recipe", "check", "mine", *small]) == 0
@@ -74,7 +76,7 @@ def test_a_new_recipe_is_checked_pulled_trained_and_evaluated(kind, algorithm, s
     assert "val-core/mine/acc/mean@1" in read_metrics(Path("eval"))[0]
 
 
-def test_the_generated_tests_pass_and_a_script_works_from_any_folder(tmp_path):
+def test_the_generated_tests_pass_and_a_script_works_from_any_folder(tmp_path, has_sandbox):
     for number, kind in enumerate(KINDS):
         new(f"task{number}", kind)
     assert "8 passed" in run("pytest", "-q")
@@ -89,7 +91,7 @@ def test_in_the_checkout_scripts_use_the_launcher_and_the_code_is_clean(capsys):
     for name in ("pyproject.toml", "examples/launch.sh"):
         shutil.copy(ROOT / name, name)
     for number, kind in enumerate(KINDS):
-        assert new("aez"[number], kind) == new("aez"[number] * MAX_NAME_LENGTH, kind) == 0
+        assert new("aemz"[number], kind) == new("aemz"[number] * MAX_NAME_LENGTH, kind) == 0
     model = (ROOT / "examples/countdown/run_ppo.sh").read_text()
     assert Path("examples/a/run_ppo.sh").read_text() == model.replace("countdown", "a")
     run("ruff", "check", "recipes", "tests")

@@ -95,6 +95,7 @@ def tool_call(name, **arguments):
 
 
 ALGORITHMS = ["ppo", "steppo", "grpo", "rloo", "reinforce", "reinforce_plus_plus", "gspo", "gigpo"]
+WITH_VARIANTS = [*ALGORITHMS, "dapo", "dr_grpo", "cispo", "capo", "graphgpo"]
 
 
 ROOT = Path(__file__).parents[2]

@@ -20,7 +20,8 @@ def episode(task, attempt, lengths, reward, name="agent"):
         steps.append(Step(prompt_ids=prompt, response_ids=reply, logprobs=[-1.0] * length, anchor=str(index)))
         prompt = [*prompt, *reply, 9]
     steps[-1].reward = reward
-    return Episode(id=f"{task}:{attempt}", task=make_task(name=task), trajectories=[Trajectory(steps=steps, name=name)])
+    trajectories = [Trajectory(steps=steps, name=name)]
+    return Episode(id=f"{task}:{attempt}", task=make_task(name=task), trajectories=trajectories, is_correct=reward >= 1)
 
 
 def batch():

@@ -15,7 +15,7 @@ from agent_r1.backends.local.learners import LocalLearners
 from agent_r1.registry import load_module
 from agent_r1.trainer.update import Updater
 from tests.helpers import tiny
-from tests.helpers.support import ALGORITHMS, configure, make_row
+from tests.helpers.support import WITH_VARIANTS, configure, make_row
 from tests.helpers.updates import batch, episode, train_on
 
 COMMON = [
@@ -69,7 +69,7 @@ def settings(machine, tiny_model):
 @pytest.mark.parametrize(
     "overrides",
     [
-        *(f"algorithm={algorithm}" for algorithm in [*ALGORITHMS, "sft"]),
+        *(f"algorithm={algorithm}" for algorithm in [*WITH_VARIANTS, "sft"]),
         "algorithm=ppo actor.ppo_epochs=2 actor.ppo_mini_batch_size=1 model.train_only=[self_attn]",
         "algorithm=gspo actor.entropy_coeff=0.1 model.enable_gradient_checkpointing=true",
         "algorithm=steppo actor.ppo_micro_batch_size_per_gpu=3 critic.ppo_micro_batch_size_per_gpu=2 "

@@ -12,7 +12,7 @@ from tests.helpers.support import configure, read_metrics
 
 
 def history(entropies, **latest):
-    lines = [{"reward/mean": 0.4, "reward/acc": 0.4, "actor/entropy": entropy} for entropy in entropies]
+    lines = [{"reward/mean": at / 500, "reward/acc": 0.4, "actor/entropy": each} for at, each in enumerate(entropies)]
     return [{"step": 0}, *lines[:-1], lines[-1] | latest]
 
 
@@ -28,6 +28,8 @@ def history(entropies, **latest):
         (history([0.2], **{"response_length/clip_ratio": 0.75}), "cut_off", "75% of the replies"),
         (history([0.2], **{"termination/response_too_long": 0.6}), "cut_off", "60% of the episodes"),
         (history([0.2], **{"episode/tool_calls": 4, "episode/malformed_tool_calls": 3}), "malformed_calls", "75%"),
+        (history([0.2], **{"termination/prompt_too_long": 0.6}), "outgrown", "data.max_prompt_length"),
+        ([line | {"reward/mean": 0.4} for line in history([0.2] * 60)[1:]], "flat", "not risen in 60 iterations"),
         (history([0.2], **{"actor/pg_clipfrac": 0.37}), "clipped", "cuts 37% of the tokens"),
         (history([0.2], **{"rollout/logprob_gap": 0.2}), "logprob_gap", "rollout_is=token"),
         (history([0.2], **{"episode/unused_calls": 1}), "unused_calls", "did not return"),
@@ -46,7 +48,8 @@ def test_healthy_runs_get_no_finding():
     some_slips = history([0.2], **{"episode/tool_calls": 4, "episode/malformed_tool_calls": 2})
     one_flat_batch = history([0.2] * 4, **{"rollout/no_signal_groups": 1.0})
     some_clipping = history([0.2], **{"actor/pg_clipfrac": 0.15})
-    for lines in (noisy, one_flat_batch, recovered, some_slips, some_clipping):
+    solved = [line | {"reward/mean": 1.0, "reward/acc": 1.0} for line in history([0.2] * 70)[1:]]
+    for lines in (solved, noisy, one_flat_batch, recovered, some_slips, some_clipping):
         assert not any(diagnose(lines[:end]) for end in range(len(lines) + 1))
 
 

@@ -86,7 +86,7 @@ def test_a_sweep_resumes_and_ends_in_a_table(tiny_run, tmp_path, capsys):
         f"{statistics.mean(rewards):.3f}",
         f"{statistics.stdev(rewards):.3f}",
     ]
-    assert table[0].split() == expected and len(list((tmp_path / "run").iterdir())) == 4
+    assert table[0].split() == expected and len(list((tmp_path / "run").glob("*/run.json"))) == 4
     assert main(["-m", *expand([*tiny_run, *more, "trainer.seed=0,1"])]) == 0
     said = capsys.readouterr().out
     assert said.splitlines()[-2:] == table and said.count("already has its 1 steps") == 4

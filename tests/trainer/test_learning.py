@@ -8,7 +8,7 @@ from agent_r1 import train
 from agent_r1.algorithms import register_estimator
 from agent_r1.algorithms.advantages import ESTIMATORS
 from tests.helpers.doors import doors_task
-from tests.helpers.support import ALGORITHMS, configure, read_metrics
+from tests.helpers.support import ALGORITHMS, WITH_VARIANTS, configure, read_metrics
 
 
 def register_negated(name):
@@ -36,7 +36,7 @@ def sampled_accuracy(overrides, folder):
     return [line["val-core/default/acc/mean@50"] for line in (history[0], history[-1])]
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", WITH_VARIANTS)
 def test_learns_from_chance_to_over_ninety_percent(doors, algorithm, tmp_path):
     before, after = sampled_accuracy([*doors, f"algorithm={algorithm}"], tmp_path)
     assert before < 0.1 and after > 0.9

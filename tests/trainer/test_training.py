@@ -12,7 +12,7 @@ from agent_r1 import AgentR1Error, cli, train
 from agent_r1.algorithms import register_policy_loss
 from tests.helpers import tiny
 from tests.helpers.agents import CHATTER
-from tests.helpers.support import ALGORITHMS, configure, read_metrics, read_rollouts, write_jsonl
+from tests.helpers.support import WITH_VARIANTS, configure, read_metrics, read_rollouts, write_jsonl
 from tests.helpers.tiny import assert_sampled_by
 
 CONTRACT_METRICS = {
@@ -50,12 +50,12 @@ def test_the_run_folder_keeps_the_contract(tiny_run, device, capsys):
 
 
 @pytest.mark.parametrize("mode", ["single", "stepwise"])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", WITH_VARIANTS)
 def test_every_algorithm_runs_countdown_in_both_modes(tiny_run, algorithm, mode):
     folder = train(configure(*tiny_run, f"algorithm={algorithm}", f"recipe.mode={mode}", "trainer.critic_warmup=0"))
     assert np.isfinite(list(read_metrics(folder)[-1].values())).all()
     for row in read_rollouts(folder, "train_000002"):
-        assert row["advantage"] is not None and (row["value"] is not None) == (algorithm in ("ppo", "steppo"))
+        assert row["advantage"] is not None and (row["value"] is not None) == (algorithm in ("ppo", "steppo", "capo"))
 
 
 @pytest.mark.parametrize("extra", [["algorithm=steppo"], ["model.lora_rank=4"]])

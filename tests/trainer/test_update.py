@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from agent_r1.errors import RunError
 from agent_r1.trainer.update import Updater
 from tests.helpers import tiny
-from tests.helpers.support import ALGORITHMS, make_row
+from tests.helpers.support import WITH_VARIANTS, make_row
 from tests.helpers.updates import Harness, assert_close, batch, each_token_once, episode, gradient, train_on
 
 MODES = ["token-mean", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
@@ -22,7 +22,7 @@ def aggregate(rows, mode):
         "token-mean": total / sum(map(len, rows)),
         "seq-mean-token-mean": sum(row.mean() for row in rows) / len(rows),
         "seq-mean-token-sum": total / len(rows),
-        "seq-mean-token-sum-norm": total / 64,
+        "seq-mean-token-sum-norm": total / len(rows) / 64,
     }[mode]
 
 
@@ -56,7 +56,7 @@ def test_grpo_gradient_equals_the_formula(tiny_model, chat, mode, entropy_coeff,
     assert metrics["actor/grad_norm"] == pytest.approx(gradient(plain).norm().item(), rel=1e-4)
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("algorithm", WITH_VARIANTS)
 def test_split_order_and_tree_change_nothing(tiny_model, chat, algorithm):
     variants = [[], ["actor.ppo_max_token_len_per_gpu=1"], ["model.use_prefix_tree=false"]]
     results = []

@@ -51,7 +51,7 @@ class VerlLearners:
         self._chat = chat
         self._settings = config.actor_rollout_ref
         actor, trainer = config.actor_rollout_ref.actor, config.trainer
-        _ship_by_value(POLICY_LOSSES.get(actor.policy_loss.loss_mode).per_token)
+        _ship_by_value(POLICY_LOSSES.get(actor.policy_loss.loss_mode).function)
 
         worker = RayClassWithInitArgs(
             ray.remote(Worker), settings, config.needs_reference, with_critic, config.actor_rollout_ref.model

@@ -80,6 +80,9 @@ function stepBlock(steps, index, isValidation, skipsPrompt) {
     reply(step, isValidation),
     step.calls.map((call, at) => toolCall(call, step.results[at])),
     step.results.slice(step.calls.length).map(toolResult),
+    Boolean(step.final_observation) &&
+      !step.results.length &&
+      labelled("div.result.final", "The environment's answer", h("div.text", step.final_observation)),
     figures([
       ["reward", number(reward)],
       value !== null && ["value", number(value)],

@@ -54,7 +54,7 @@ export function chart(title) {
   function onKey(event) {
     const [along, across] =
       { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key] ?? [];
-    if (event.key === "Enter") cursor?.line.open(cursor.at);
+    if (event.key === "Enter") cursor?.line.open?.(cursor.at);
     if (along === undefined || !plot) return;
     event.preventDefault();
     const line = plot.lines.at((plot.lines.indexOf(sameLine(cursor?.line)) + across) % plot.lines.length);
@@ -72,7 +72,7 @@ export function chart(title) {
   canvas.addEventListener("pointermove", onPointer);
   canvas.addEventListener("pointerdown", onPointer);
   canvas.addEventListener("keydown", onKey);
-  canvas.addEventListener("click", () => cursor?.line.open(cursor.at));
+  canvas.addEventListener("click", () => cursor?.line.open?.(cursor.at));
   canvas.addEventListener("pointerleave", leave);
   canvas.addEventListener("blur", leave);
   new ResizeObserver(() => (canvas.clientWidth ? repaint() : (cursor = pointer = null))).observe(canvas);
@@ -95,7 +95,7 @@ function readings(cursor, points, format) {
     ),
     h("dd", format(y)),
   ];
-  const hint = h("small", `Click for the episodes of ${cursor.line.label}`);
+  const hint = cursor.line.open && h("small", `Click for the episodes of ${cursor.line.label}`);
   return [h("strong", `Iteration ${cursor.at}`), h("dl", points.map(reading)), hint];
 }
 

@@ -24,6 +24,7 @@ export function comparisonView() {
     h("div.detail"),
     h("span.quiet"),
   ];
+  const verdicts = h("span.verdicts");
   const colours = colourControl(detail);
   detail.append(h("header", heading, colours.element), body);
   const list = pickList({ noun: "task", keyOf: (pair) => pair.task, describe: listRow });
@@ -34,6 +35,7 @@ export function comparisonView() {
     unpaired.textContent = listing.unpaired
       ? `Left out: ${count(listing.unpaired, "task")} that only one side has`
       : "";
+    verdicts.textContent = listing.verdicts?.length ? `After: ${listing.verdicts.join(" ")}` : "";
     const picked = list.show(listing);
     if (!picked) redraw(heading, null, () => []);
     return picked;
@@ -83,6 +85,7 @@ export function comparisonView() {
     "div.toolbar",
     [run, ...pickers, task, changes].map((field) => field.element),
     unpaired,
+    verdicts,
   );
   return {
     element: h("section.browser", toolbar, list.element, detail),

@@ -16,8 +16,8 @@ const DASHES = [null, "5 4", "1.5 3.5", "9 3 2 3"];
 const CODE = /(`[^`]+`|\b[a-z_]{2,}(?:\.[a-z_]+)+(?:=[\w.-]*\w)?)/;
 const ENDINGS = { stopped: "It was stopped.", failed: "It failed.", unknown: "Its state is unknown." };
 const HEADLINES = [
-  { title: "Reward", pattern: /^reward\/mean$/ },
-  { title: "Training accuracy", pattern: /^reward\/acc$/, format: percent },
+  { title: "Reward", pattern: /^reward\/mean$/, dependsOnOrder: true },
+  { title: "Training accuracy", pattern: /^reward\/acc$/, format: percent, dependsOnOrder: true },
   { title: "Validation accuracy", pattern: VALIDATION, format: percent },
   { title: "Validation reward", pattern: VALIDATION_REWARD, onlyWithout: "reward/acc" },
   { title: "Loss", pattern: /^(actor\/loss|val-aux\/loss)$/, onlyWithout: "reward/mean" },
@@ -92,6 +92,7 @@ function choosePanels(runs) {
   const single = (name) => ({ title: name, names: [name] });
   const headlines = HEADLINES.filter((each) => runs.some((run) => !run.curves[each.onlyWithout])).map((each) => ({
     ...each,
+    title: each.title + (each.dependsOnOrder && names.includes("rollout/repeated_tasks") ? ", on chosen tasks" : ""),
     names: names.filter((name) => each.pattern.test(name)),
   }));
   const rest = names.filter((name) => !headlines.some(({ pattern }) => pattern.test(name)));
@@ -113,13 +114,17 @@ function withSeries(panel, runs) {
     colour: run.colour,
     dash,
     family: run.setup && `${run.setup} ${name}`,
-    open: (iteration) => {
-      const split = /^val-|\/validation$/.test(name) ? "val" : "train";
-      set({ ...FRESH_RUN, view: "episodes", run: run.name, split, iteration });
-    },
+    open: opener(run, /^val-|\/validation$/.test(name) ? "val" : "train"),
   });
   const series = runs.flatMap((run) => kinds.filter(({ name }) => run.curves[name]).map((kind) => line(run, kind)));
   return { ...panel, kinds, series };
+}
+
+/** A validation that only measured the loss on demonstrations has no episodes. */
+function opener(run, split) {
+  const hasEpisodes = Object.keys(run.curves).some((name) => /^val-(?!aux\/loss$)/.test(name));
+  if (split === "val" && !hasEpisodes) return null;
+  return (iteration) => set({ ...FRESH_RUN, view: "episodes", run: run.name, split, iteration });
 }
 
 const shortName = (name) =>

@@ -175,7 +175,7 @@ function groupHeading(group, picked, split) {
       `Iteration ${picked.iteration} · ${part}${count(group.total, "rollout")} · `,
       rewards.length > 0 && `${whose}mean reward ${number(mean(rewards))} · `,
       split === "val"
-        ? link({ view: "compare" }, "before and after")
+        ? link({ view: "compare", before: "", after: "" }, "before and after")
         : link({ iteration: "all" }, "in every iteration"),
     ),
     groundTruth(group),

@@ -3,12 +3,13 @@
 import { askRun } from "./api.js";
 import { failureDetails } from "./cards.js";
 import { runPicker } from "./controls.js";
-import { emptyState, h, redraw } from "./dom.js";
+import { emptyState, fill, h, redraw } from "./dom.js";
 import { count } from "./format.js";
-import { NO_FILTERS, address } from "./state.js";
+import { isTicked } from "./runs.js";
+import { FRESH_RUN, NO_FILTERS, address, get, pin } from "./state.js";
 
 export function failuresView() {
-  const [picker, causes] = [runPicker(), h("div.causes")];
+  const [picker, causes, others] = [runPicker(), h("div.causes"), h("span.examples")];
   const newer = h("button", { hidden: "" });
   let shown = null;
 
@@ -28,15 +29,26 @@ export function failuresView() {
   }
 
   async function refresh(runs, wait, isLive) {
-    const run = picker.sync(runs);
-    const failures = await wait(askRun(run, "failures"));
+    const ticked = runs.filter(isTicked);
+    if (runs.some((run) => run.name === get("run") && !isTicked(run))) pin({ run: "" });
+    picker.element.hidden = !ticked.length;
+    others.hidden = !ticked.length;
+    if (!ticked.length) return emptyState(causes, "No run is ticked", "Tick some under Curves to see their failures.");
+    const run = picker.sync(ticked);
+    const total = (each) => askRun(each, "overview").catch(() => ({}));
+    const [failures, ...overviews] = await wait(Promise.all([askRun(run, "failures"), ...ticked.map(total)]));
+    const link = (each, index) =>
+      each !== run &&
+      overviews[index].failures > 0 &&
+      h("a", { href: address({ ...FRESH_RUN, run: each.name }) }, `${overviews[index].failures} failed in ${each.name}`);
+    fill(others, ticked.map(link));
     const more = failures.total - (shown?.failures.total ?? 0);
     // A traceback that is being read stays until the reader asks for the newer ones.
     if (!(isLive && shown?.run === run.name && shown.failures.total && more > 0)) return show(run, failures);
     Object.assign(newer, { hidden: false, textContent: `Show ${more} more`, onclick: () => show(run, failures) });
   }
 
-  return { element: h("section.scrolling", h("div.toolbar", picker.element, newer), causes), refresh };
+  return { element: h("section.scrolling", h("div.toolbar", picker.element, newer, others), causes), refresh };
 }
 
 function cause(latest, index) {

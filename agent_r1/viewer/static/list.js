@@ -8,7 +8,7 @@ export function pickList({ noun, keyOf, describe }) {
   const rows = h("div.rows", { role: "listbox", tabindex: 0, "aria-label": `${noun} list` });
   const footer = h("footer");
   let listing = { rows: [], page: 0, pages: 1 };
-  let marked = null;
+  let [marked, scrolledFor] = [null, null];
 
   const pick = (row) => set({ pick: keyOf(row) }, { replace: true });
   const turnTo = (page, pick = "") => set({ page: page || "", pick });
@@ -44,17 +44,20 @@ export function pickList({ noun, keyOf, describe }) {
   function show(latest) {
     listing = latest;
     const option = (row) => h("div.row", { role: "option", onclick: () => pick(row) }, describe(row));
-    redraw(rows, listing.rows, () => listing.rows.map(option));
+    const top = rows.scrollTop;
+    if (redraw(rows, listing.rows, () => listing.rows.map(option))) rows.scrollTop = top;
     redraw(footer, [listing.total, listing.page, listing.pages], pager);
     const element = rows.children[pickedIndex()];
     if (element !== marked) {
       marked?.removeAttribute("aria-selected");
       element?.setAttribute("aria-selected", true);
-      element?.scrollIntoView({ block: "nearest" });
       marked = element;
     }
     const picked = listing.rows[pickedIndex()];
     if (picked) pin({ pick: keyOf(picked) });
+    // Only when the reader has asked for something, and not whenever a live run adds rows.
+    if (location.hash !== scrolledFor) element?.scrollIntoView({ block: "nearest" });
+    scrolledFor = location.hash;
     return picked;
   }
 

@@ -17,7 +17,7 @@ export function withColours(runs) {
 }
 
 const lines = (name) => get(name).split("\n").filter(Boolean);
-const asState = (names) => ({ runs: names.join("\n") || NONE });
+export const asState = (names) => ({ runs: names.join("\n") || NONE });
 
 export const tickedNames = () => lines("runs");
 export const isTicked = (run) => tickedNames().includes(run.name);
@@ -30,6 +30,8 @@ export function pinTicked(runs, earlier) {
   const added = runs.filter((run) => !run.inner && !namesOf(earlier).includes(run.name));
   pin(asState([...new Set([...tickedNames(), ...namesOf(added)])]));
 }
+
+export const tickOnly = (runs) => set(asState(runs.map((run) => run.name)), { replace: true });
 
 export function toggle(run) {
   const others = tickedNames().filter((name) => name !== run.name);

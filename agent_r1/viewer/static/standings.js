@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { MISSING, ago, count, number, percent, seconds } from "./format.js";
-import { toggle } from "./runs.js";
+import { asState, tickOnly, tickedNames, toggle } from "./runs.js";
 import { FRESH_RUN, address } from "./state.js";
 
 export const VALIDATION = /^val-core\/(.*)\/acc\/(mean@\d+)$/;
@@ -21,13 +21,20 @@ const HEADINGS = [
 const UNKNOWN = "This run was made by a release that did not record how it ended.";
 
 export function standingsTable(runs) {
-  const headings = HEADINGS.map((text) => h("th", text));
+  const choices = [tickButton("all", "Tick all runs", runs), tickButton("none", "Tick no run", [])];
+  const headings = HEADINGS.map((text, index) => h("th", text, index === 0 && choices));
   return h("table", h("thead", h("tr", headings)), h("tbody", runs.map(standing)));
 }
 
+const tickButton = (text, title, runs) => h("button.link.tick", { title, onclick: () => tickOnly(runs) }, text);
+
 function standing(run) {
   const last = (name) => run.curves[name]?.last;
-  const link = (view, text) => h("a", { href: address({ ...FRESH_RUN, view, run: run.name }) }, text);
+  const ticked = () => asState([...new Set([...tickedNames(), run.name])]);
+  const place = (view) => address({ ...FRESH_RUN, view, run: run.name, ...ticked() });
+  // The ticks may have changed since the table was drawn.
+  const link = (view, text) =>
+    h("a", { href: place(view), onclick: (event) => (event.currentTarget.href = place(view)) }, text);
   const sources = Object.keys(run.curves).filter((name) => VALIDATION.test(name) || lacksAccuracy(run, name));
   const validation = (name) => {
     const { first, last } = run.curves[name];
@@ -49,7 +56,11 @@ function standing(run) {
   ];
   return h(
     run.inner ? "tr.inner" : "tr",
-    h("th", h("label", h("input", { type: "checkbox", "--run": run.colour, onchange: () => toggle(run) }), run.name)),
+    h(
+      "th",
+      h("label", h("input", { type: "checkbox", "--run": run.colour, onchange: () => toggle(run) }), run.name),
+      tickButton("only", "Tick only this run", [run]),
+    ),
     h("td.state", stateTag(run)),
     run.error ? h("td.damaged", { colspan: cells.length }, run.error) : cells.map((cell) => h("td", cell)),
   );

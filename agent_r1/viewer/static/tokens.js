@@ -8,6 +8,7 @@ import { hideTooltip, showTooltip } from "./tooltip.js";
 
 const HOTTEST_NATS = 5;
 const MOST_DETAILS = 4;
+const MOST_JOINED = 32;
 const GRAPHEMES = new Intl.Segmenter();
 const IS_ASCII = /^[\0-\x7f]*$/;
 const CLOSING_TAG = /^\s*(?:<[^<>]{1,40}>|\[\/THINK\])?\s*/;
@@ -62,7 +63,7 @@ function clusters(step) {
   let at = 0;
   step.tokens.forEach((token, index) => {
     const isOpen = index > 0 && (!step.tokens[index - 1] || (starts && at < text.length && !starts.has(at)));
-    if (isOpen) joined.at(-1).push(index);
+    if (isOpen && joined.at(-1).length < MOST_JOINED) joined.at(-1).push(index);
     else joined.push([index]);
     at += token.length;
   });
@@ -106,12 +107,9 @@ function tokenRow(step, isValidation) {
     pointed = index;
     spans[index].classList.add("pointed");
     const box = spans[index].getClientRects()[0];
-    const shown = groups[index].slice(0, MOST_DETAILS);
-    showTooltip(
-      box.left,
-      box.bottom - 8,
-      shown.map((each) => details(step, each, isValidation)),
-    );
+    const own = groups[index];
+    const shown = own.length > MOST_DETAILS ? briefly(step, own) : own.map((at) => details(step, at, isValidation));
+    showTooltip(box.left, box.bottom - 8, shown);
   }
 
   const onkeydown = (event) => {
@@ -131,6 +129,14 @@ function tokenRow(step, isValidation) {
     thinking > 0 && h("div.reasoning", { "data-label": "Reasoning" }, spans.slice(0, thinking)),
     spans.slice(thinking),
   );
+}
+
+function briefly(step, indices) {
+  const line = (index) => [
+    h("dt", `${index + 1}: id ${step.response_ids[index]}`),
+    h("dd", number(step.logprobs[index]), isMasked(step, index) && " (masked)"),
+  ];
+  return [h("strong", `${indices.length} tokens, with their log-probabilities`), h("dl", indices.map(line))];
 }
 
 function details(step, index, isValidation) {
