@@ -23,6 +23,7 @@ from tests.helpers.support import ROOT, expand, read_metrics
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 READMES = [ROOT / "README.md", *sorted(ROOT.glob("recipes/*/README.md"))]
 PUBLIC = set(re.findall(r"^::: (\S+)", (ROOT / "docs/api.md").read_text(), re.MULTILINE))
+VARYING = ["custom_reward_function={path:tests.helpers.agents,name:length_score}"]
 NAMED_BLOCK = re.compile(r"`([\w.]+)`:\n\n```\w+\n(.*?)```", re.DOTALL)
 
 
@@ -72,7 +73,12 @@ def test_the_commands_run(page, tiny_model, fewer_puzzles, tmp_path, monkeypatch
         Path(name).write_text(content)
     small = expand(["data={max_response_length:4,max_prompt_length:1500}"])
     tiny = expand([f"model.path={tiny_model}", "rollout.n=2", "data={val_max_samples:2,train_batch_size:2}"])
-    sized = {"train": [*small, *tiny, "trainer.total_training_steps=1"], "debug": small + tiny, "eval": small}
+    sized = {
+        "train": [*small, *tiny, "trainer.total_training_steps=1"],
+        "debug": small + tiny,
+        "check": [*small, *tiny, *VARYING],
+        "eval": small,
+    }
     for program, verb, *arguments in commands(page, "bash"):
         assert program == "agent-r1"
         if verb == "view":
@@ -88,6 +94,7 @@ def test_the_commands_run(page, tiny_model, fewer_puzzles, tmp_path, monkeypatch
 
 def test_the_other_training_commands_compose(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
+    monkeypatch.setattr("agent_r1.trainer.preflight.check_files", lambda config: None)  # They are the reader's own.
     found = [command for page in MANUAL for command in commands(page, "sh")]
     found += [command for page in READMES for command in commands(page, "(?:ba)?sh")]
     training = [command[1:] for command in found if command[:2] == ["agent-r1", "train"]]
