@@ -24,8 +24,10 @@ from agent_r1.runs.report import Report
 from benchmarks.common import ROOT, peak_gb, print_table
 
 UNTRAINED, WARM_START, MORE_IMITATION = "untrained", "sft", "more-sft"
+OTHER_WARM_START = "sft-seed1"
 ROWS = {
     WARM_START: ("sft", 0),
+    OTHER_WARM_START: ("sft", 1),
     "gigpo": ("gigpo", 0),
     "gigpo-seed1": ("gigpo", 1),
     MORE_IMITATION: ("sft", 1),
@@ -67,7 +69,7 @@ class Table:
         return [label, 0, "", "", "", *successes(played), *self.costs(played.name)[:2]]
 
     def train(self, name: str) -> None:
-        if name == WARM_START:
+        if name in (WARM_START, OTHER_WARM_START):
             return self._train(name)
         self.train(WARM_START)
         start = f"actor_rollout_ref.model.path={quoted(str(self.output / WARM_START))}"
@@ -159,7 +161,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     args.output.mkdir(parents=True, exist_ok=True)
     table = Table(args.output.resolve(), args.data_dir.resolve(), args.split, args.overrides, args.rl_iterations)
-    header = ["TrainingSample", "Iterations", "Training, min", "CPU min", "Peak GB"]
+    header = ["Row", "Iterations", "Training, min", "CPU min", "Peak GB"]
     header += [f"Within {limit} steps" for limit in STEP_LIMITS]
     rows = []
     for name in args.rows:

@@ -26,6 +26,14 @@ def plot(runs: dict[int, Run], fixed_pattern: float, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def _signal(run: Run) -> list[int]:
+    """How many groups were trained on, and how many of them had signal."""
+    files = sorted(run.folder.glob("rollouts/train_*"))
+    groups = [pd.read_parquet(file, columns=["task_id"]).task_id.nunique() for file in files]
+    shares = [1 - line["rollout/no_signal_groups"] for line in run.metrics[1:]]
+    return [sum(groups), round(sum(count * share for count, share in zip(groups, shares, strict=False)))]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="in place of the defaults")
@@ -50,10 +58,16 @@ def main() -> None:
     share, pattern = best_fixed_pattern(held_out)
     steps = [f"Step {step}" for step in runs[args.seeds[0]].accuracy()]
     rows = [
-        [seed, *(f"{value:.1%}" for value in run.accuracy().values()), f"{run.seconds / 60:.1f}", f"{run.peak_gb:.1f}"]
+        [
+            seed,
+            *(f"{value:.1%}" for value in run.accuracy().values()),
+            *_signal(run),
+            f"{run.seconds / 60:.1f}",
+            f"{run.peak_gb:.1f}",
+        ]
         for seed, run in runs.items()
     ]
-    print_table(["Seed", *steps, "Minutes", "Peak GB"], rows)
+    print_table(["Seed", *steps, "Groups", "With signal", "Minutes", "Peak GB"], rows)
     print(f"Best fixed pattern: {pattern}, {share:.1%}")
     plot(runs, share, output / "learning.png")
 

@@ -30,7 +30,7 @@ variants:
   - when: {profile: cpu}
     recipe: {size: 3, max_distance: 1, train_mazes: 160, val_mazes: 100}
     data: {train_batch_size: 8, max_response_length: 3}
-    trainer: {total_training_steps: 100, test_freq: 20, save_freq: 50}
+    trainer: {total_training_steps: 60, test_freq: 20, save_freq: 20}
     actor_rollout_ref:
       model: {path: HuggingFaceTB/SmolVLM-256M-Instruct, train_only: [self_attn]}
       actor.optim: {lr: 5.0e-5, lr_warmup_steps: 4}
