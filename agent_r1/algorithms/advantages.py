@@ -130,7 +130,7 @@ def graphgpo(batch: Batch, config: AlgorithmConfig) -> Estimate:
             raise RunError(f"GraphGPO must know whether {each.id} has won. Report `acc` or `success` with the reward.")
         end = each.steps[-1].next_anchor
         paths.append([*(next(states) for _ in each.steps), (each.group, end) if end is not None else each.id])
-    rewards = {}
+    rewards: dict[Hashable, float] = {}
     for group in {each.group for each in batch}:
         own = [(each, path) for each, path in zip(batch, paths, strict=True) if each.group == group]
         edges = [edge for _, path in own for edge in pairwise(path)]

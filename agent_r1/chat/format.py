@@ -54,8 +54,12 @@ class ChatFormat:
         blindness: str = "the model takes only text. Choose one that takes images.",
     ) -> None:
         self.vision, self._blindness = vision, blindness
-        self.image_marks = vision and ImageMarks(
-            vision, tokenizer, lambda turns: template_profile.attempt(self._apply_template, turns, None)
+        self.image_marks = (
+            None
+            if vision is None
+            else ImageMarks(
+                vision, tokenizer, lambda turns: template_profile.attempt(self._apply_template, turns, None)
+            )
         )
         self.never_sampled = vision.reserved if vision else ()
         self.tokenizer = tokenizer

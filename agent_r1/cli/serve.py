@@ -34,7 +34,7 @@ def main(argv: list[str]) -> int:
 def _run(source: Path, overrides: list[str], port: int) -> None:
     run = run_of(source)
     overrides = [as_override(POLICY, str(source)), *overrides]
-    config = resolve_config(overrides, run and run.path / "config.yaml", defaults={} if run else LENGTHS)
+    config = resolve_config(overrides, run.path / "config.yaml" if run else None, defaults={} if run else LENGTHS)
     config = with_trained_policy(config, keeps_adapter=ADAPTER in read_overrides(overrides), is_run=bool(run))
     terminal = Terminal()
 

@@ -108,7 +108,8 @@ class Attachments:
         return files
 
     def _read_path(self, name: str) -> dict[str, bytes]:
-        path, files, size = self._folder / name, {}, 0
+        files: dict[str, Any] = {}
+        path, size = self._folder / name, 0
         if not path.exists():
             raise ValueError(f"the column '{SANDBOX_FILES}' names {path}, which does not exist. Correct that path.")
         for each in filter(Path.is_file, path.rglob("*") if path.is_dir() else [path]):

@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 
-import agent_r1
 from agent_r1.config.schema import Config
 from agent_r1.errors import ConfigError, SandboxError
 from agent_r1.flow.code_tests import run_tests
@@ -15,10 +14,11 @@ from agent_r1.registry import load_module, module_of
 
 
 def imports_sandbox(config: Config) -> bool:
-    """Whether a module that the settings name has imported `Sandbox` or `run_tests` by name."""
+    """Whether a module that the settings name has imported `Sandbox` or `run_tests` by name, and not with a `*`."""
+    everything = set(load_module("agent_r1").__all__)
     return any(
         any(value is Sandbox or value is run_tests for value in vars(module).values())
-        and not vars(module).keys() >= set(agent_r1.__all__)
+        and not vars(module).keys() >= everything
         for module in _modules(config)
     )
 

@@ -123,7 +123,7 @@ class Comparison:
             own = group[0].scores[source]
             if group[0] is not first and first.scores:
                 theirs = matching(first.scores, group[0].scores, source)
-                if (change := theirs and difference(theirs, own)) is None:
+                if (change := difference(theirs, own) if theirs else None) is None:
                     self.unpaired.append(name)
             if len(group) > 1:
                 yield ComparisonRow(name, measure, values, f"{len(own.tasks)} tasks")

@@ -124,7 +124,7 @@ class Updater:
         lr = learning_rate(self._actor.optim, step - waited, self._total_steps - waited)
         entropy_coeff = entropy_coefficient(self._actor.entropy_coeff, self._actor.entropy_target, entropy)
         policy_loss = POLICY_LOSSES.get(self._actor.policy_loss.loss_mode)
-        results = []
+        results: list[UpdateResult | None] = []
         for items in mini_batches:
             totals = denominators([item.row for item in items], self._config)
             loss = ActorObjective(

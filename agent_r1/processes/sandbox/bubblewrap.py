@@ -86,7 +86,7 @@ def visible_paths() -> list[str]:
     """The paths of this machine that code in a sandbox can read."""
     installed = Path(sys.executable).resolve().parent.parent
     aliases = [link.parent.parent for link in _links() if link.parent.parent.resolve() == installed]
-    prefixes = ["/", "/usr", "/usr/local", sys.base_prefix, sys.prefix, installed, *aliases]
+    prefixes = ["/", "/usr", "/usr/local", sys.base_prefix, sys.prefix, *map(str, [installed, *aliases])]
     paths = [*(os.path.join(prefix, part) for prefix in prefixes for part in PARTS), *OF_THE_SYSTEM]
     return list(filter(os.path.exists, dict.fromkeys(paths)))
 

@@ -149,8 +149,8 @@ class Judge:
     def _named(self, value: "Any") -> "Any":
         if isinstance(value, Remote):
             return ["object", value._number]
-        if getattr(builtins, getattr(value, "__name__", ""), None) is value:
-            return ["builtin", value.__name__]
+        if getattr(builtins, name := getattr(value, "__name__", ""), None) is value:
+            return ["builtin", name]
         self.fault = f"a test passes a {type(value).__name__} to the code, which takes only plain values"
         raise Stopped
 
