@@ -8,14 +8,12 @@ import pytest
 from agent_r1 import Episode, compare, train
 from agent_r1.runs.folder import RunFolder
 from tests.helpers import vision
-from tests.helpers.browser import PATIENCE_MS, watched_page
 from tests.helpers.support import configure, make_task, write_jsonl
 from tests.helpers.viewer import one_step, rewards, write_run
 
 expect = pytest.importorskip("playwright.sync_api", reason="playwright is not installed").expect
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on PATH")
 
-from benchmarks.viewer import chromium, viewing  # noqa: E402
 
 ACCURACY = "val-core/default/acc/mean@1"
 CRASHES_ONCE = """
@@ -49,27 +47,6 @@ LEAST_CONTRAST = """() => {
   const shown = [...document.querySelectorAll("body :not(svg *, :disabled)")].filter((n) => n.checkVisibility());
   return shown.filter(hasText).map(ratio).sort((a, b) => a[0] - b[0])[0];
 }"""
-
-
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    expect.set_options(timeout=PATIENCE_MS)
-    root = tmp_path_factory.mktemp("runs")
-    with viewing(root) as (url, _), chromium() as browser:
-        yield root, url, browser
-
-
-@pytest.fixture
-def runs(served):
-    for run in served[0].iterdir():
-        shutil.rmtree(run)
-    return served[0]
-
-
-@pytest.fixture
-def visit(served, runs):
-    with watched_page(*served[1:], width=1280, height=720) as go:
-        yield go
 
 
 def write_validated(path, chat, solved):

@@ -15,36 +15,11 @@ import pytest
 from agent_r1 import AgentR1Error, Episode, Task, train
 from agent_r1.runs.folder import RunFolder
 from agent_r1.trainer.main_agent_ppo import main
-from tests.helpers.browser import PATIENCE_MS, watched_page
 from tests.helpers.support import configure, expand, make_task, play, tool_call
 from tests.helpers.viewer import make_episode, make_step, one_step, rewards, write_run
 
 expect = pytest.importorskip("playwright.sync_api", reason="playwright is not installed").expect
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on PATH")
-
-from benchmarks.viewer import chromium, viewing  # noqa: E402
-
-
-@pytest.fixture(scope="module")
-def served(tmp_path_factory):
-    expect.set_options(timeout=PATIENCE_MS)
-    root = tmp_path_factory.mktemp("runs")
-    with viewing(root) as (url, _), chromium() as browser:
-        yield root, url, browser
-
-
-@pytest.fixture
-def runs(served):
-    """The folder that the viewer watches, empty."""
-    for run in served[0].iterdir():
-        shutil.rmtree(run)
-    return served[0]
-
-
-@pytest.fixture
-def visit(served, runs):
-    with watched_page(*served[1:], width=1280, height=720) as go:
-        yield go
 
 
 def row_of(page, name):
