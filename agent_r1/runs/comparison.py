@@ -54,7 +54,9 @@ class Measured:
                     f"{path} has not been measured since it changed. Add trainer.val_only=true to its command."
                 )
             made_from = with_defaults(manifest.settings) | {f"the {key}": own for key, own in manifest.tasks.items()}
-            made_from |= {f"the code of {key}": own[0] for key, own in (manifest.code or {}).items()}
+            # By name, since each run has its own copy of a model's files.
+            for key, file in sorted((manifest.code or {}).items()):
+                made_from.setdefault(f"the content of {Path(key).name}", []).append(file[0])
             made_from |= {f"the weights of {key}": own for key, own in manifest.weights.items()}
         return cls(name, folder, own, read_scores(path, own), made_from | {"the step": own})
 

@@ -66,7 +66,7 @@ def test_a_new_recipe_is_checked_pulled_trained_and_evaluated(kind, algorithm, s
     assert new(kind=kind) == 0
     before = set(Path().iterdir())
     assert cli.main(["recipe", "check", "mine", *small]) == 0
-    assert "an empty reply earns 0, and the bare ground truth 1" in capsys.readouterr().out
+    assert "an empty reply earns 0" + ", and the bare ground truth 1" * (kind != "code") in capsys.readouterr().out
     assert set(Path().iterdir()) == before
     assert cli.main(["dataset", "pull", "mine", "--local_save_dir", "data"]) == 0
     one_step = ["data.train_files=data/train.parquet", "trainer={total_training_steps:1,default_local_dir:run}"]
@@ -79,8 +79,8 @@ def test_a_new_recipe_is_checked_pulled_trained_and_evaluated(kind, algorithm, s
 def test_the_generated_tests_pass_and_a_script_works_from_any_folder(tmp_path, has_sandbox):
     for number, kind in enumerate(KINDS):
         new(f"task{number}", kind)
-    assert "8 passed" in run("pytest", "-q")
-    assert len(list(Path("examples/task0").iterdir())) == 8
+    assert "10 passed" in run("pytest", "-q")
+    assert len(list(Path("examples/task0").iterdir())) == 13
     shown = run("my repository/examples/task0/run_rloo.sh", "profile=cpu", "--dry-run", cwd=tmp_path)
     assert "name: task0" in shown and "adv_estimator: rloo" in shown
 

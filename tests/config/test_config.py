@@ -118,7 +118,7 @@ def test_a_mistake_gets_a_message_before_any_weights_load(tiny_run, tmp_path, ov
 
 
 def test_a_dry_run_prints_a_config_that_needs_no_model(capsys):
-    assert main(["--dry-run", *expand(["recipe=countdown", "model.path=./absent", "trainer.seed=7"])]) == 0
+    assert main(["--dry-run", *expand(["recipe=countdown", "model.path=nobody/absent", "trainer.seed=7"])]) == 0
     printed = yaml.safe_load(capsys.readouterr().out)
     assert Config.model_validate(printed).trainer.seed == 7
 
@@ -140,11 +140,11 @@ def test_every_script_composes_from_any_folder(script, tmp_path, monkeypatch, ca
         printed = capsys.readouterr().out
     config = yaml.safe_load(printed)
     algorithm, _, mode = script.stem.removeprefix("run_").partition("_")
-    algorithm, mode = ("reinforce_plus_plus", "") if mode == "plus_plus" else (algorithm, mode)
+    algorithm, mode = (f"{algorithm}_{mode}", "") if mode in ("plus_plus", "grpo") else (algorithm, mode)
     algorithm, mode = {"solver": ("grpo", "solver_judge"), "agentscope": ("grpo", "")}.get(algorithm, (algorithm, mode))
     assert (config["recipe"]["name"], config["algorithm"]["name"]) == (script.parent.name, algorithm)
     assert (config["recipe"].get("mode", "single"), config["trainer"]["experiment_name"]) == (
-        mode or "single",
+        mode or ("step" if script.parent.name == "maze" else "single"),
         "two words",
     )
 

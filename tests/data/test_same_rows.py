@@ -221,7 +221,10 @@ def test_a_field_that_may_change_what_is_trained_is_refused_by_name(tmp_path, ro
     ("row", "message"),
     [
         ({"prompt": [{"role": "usr", "content": "Q"}]}, "has the role 'usr'"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]}, "Only text"),
+        (
+            {"prompt": [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}]},
+            "a.png: the image cannot be read",
+        ),
         ({"problem": "Q", "result": "5"}, "problem, ?result"),
     ],
 )

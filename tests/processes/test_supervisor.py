@@ -111,5 +111,7 @@ def test_no_other_module_starts_or_kills_a_process():
     found = {str(path.relative_to(ROOT)): uses for path in others if (uses := handling_of_processes(path.read_text()))}
     # It asks nvidia-smi one question, also for the scripts, before anything that the supervisor needs is installed.
     assert found.pop("agent_r1/config/gpus.py") == {"subprocess"}
+    # It runs inside a sandbox, which runs under the supervisor.
+    assert found.pop("agent_r1/processes/sandbox/guest.py") == {"os.execvpe", "os.fork", "os.kill"}
     # The first runs under the supervisor, and the second only connects.
     assert found == {f"agent_r1/backends/verl/{name}.py": {"ray.init"} for name in ("head", "cluster")}

@@ -188,7 +188,8 @@ def test_only_finished_episodes_of_training_games_are_taken(sample):
     rows = [sample.row(game_of(task)) for task in sample.tasks]
     sample.pull(*rows)
     for task in sample.tasks:
-        assert bool(find_recording(sample.folder, game_of(task))) == sample.starts_at_the_highest(task)
+        is_usable = sample.starts_at_the_highest(task) and "lamp" not in task.instruction
+        assert bool(find_recording(sample.folder, game_of(task))) == is_usable
     with pytest.raises(DataError, match="12 do not carry out their whole task"):
         sample.pull(*(row | {"conversations": row["conversations"][:-2]} for row in rows))
 
@@ -196,7 +197,7 @@ def test_only_finished_episodes_of_training_games_are_taken(sample):
 @needs_engine
 def test_a_tiny_model_imitates_what_was_pulled(sample, tiny_model, tmp_path):
     given, data = tmp_path / "given.json", tmp_path / "data"
-    given.write_text(json.dumps([sample.row(game_of(sample.tasks[0]))]))
+    given.write_text(json.dumps([sample.row(game_of(task)) for task in sample.tasks]))
     source = ["--source", str(sample.source), "--demonstrations", str(given), "--local_save_dir", str(data)]
     assert cli.main(["dataset", "pull", "alfworld", *source]) == 0
     where = [f"recipe.data_dir={data}", f"model.path={tiny_model}", f"trainer.default_local_dir={tmp_path / 'run'}"]

@@ -55,7 +55,6 @@ def write_validated(path, chat, solved):
         episode.task = make_task(episode.task.id, name=episode.task.id)
     lines = [{"step": 0, ACCURACY: 0}, rewards(0.5)[0] | {ACCURACY: solved / 8, "rollout/no_signal_groups": 1}]
     write_run(path, chat, lines, val_0=sides[0], val_1=sides[1], train_1=sides[1])
-    (path / "config.yaml").write_text("".join(f"key{n}: {solved}\n" for n in range(80)))
     failed = Episode(id="t0:1", task=make_task(name="t0"), error=f"KeyError: in {path.name}", traceback="")
     RunFolder(path).record_failures(1, [failed], validating=False)
 
@@ -85,6 +84,7 @@ def test_all_text_can_be_read_and_headers_stay_in_sight(visit, runs, chat, schem
         expect(page.locator(f"{drawn}:visible").first).to_be_visible()
         ratio, element = page.evaluate(LEAST_CONTRAST)
         assert ratio >= 4.5, element
+    (runs / "one/config.yaml").write_text("".join(f"key{n}: 1\n" for n in range(80)))
     page = visit("view=settings")
     page.get_by_text("key79", exact=True).scroll_into_view_if_needed()
     page.get_by_text("key9", exact=True).scroll_into_view_if_needed()

@@ -254,6 +254,9 @@ def test_many_runs_leave_curves_colours_and_step_counts_in_sight(visit, runs, ch
         .evaluate_all("all => all.map(each => getComputedStyle(each).stroke)")
     )
     assert len(set(strokes)) == 14
+    expect(page.locator(".finding").first).to_be_in_viewport(ratio=1)
+    page.get_by_text("in 13 more runs").click()
+    expect(page.locator(".finding:visible")).to_have_count(14)
     page.keyboard.press("2")
     expect(page.locator(".row .steps")).to_have_text("12 steps")
     expect(page.locator(".row .steps")).to_be_in_viewport(ratio=0.99)

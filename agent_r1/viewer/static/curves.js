@@ -15,6 +15,7 @@ const MOST_SMOOTHING = 0.98;
 const DASHES = [null, "5 4", "1.5 3.5", "9 3 2 3"];
 const CODE = /(`[^`]+`|\b[a-z_]{2,}(?:\.[a-z_]+)+(?:=[\w.-]*\w)?)/;
 const ENDINGS = { stopped: "It was stopped.", failed: "It failed.", unknown: "Its state is unknown." };
+const MOST_UNFOLDED = 3;
 const HEADLINES = [
   { title: "Reward", pattern: /^reward\/mean$/, dependsOnOrder: true },
   { title: "Training accuracy", pattern: /^reward\/acc$/, format: percent, dependsOnOrder: true },
@@ -30,6 +31,7 @@ const HEADLINES = [
 
 export function curvesView() {
   const [standings, findings, charts] = [h("div.standings"), h("div.findings"), h("div.charts")];
+  const folded = h("details");
   const search = input("metric", "Find a metric", { type: "search", placeholder: "such as grad_norm" });
   const smoothing = input("smoothing", "Smoothing", { type: "range", min: 0, max: MOST_SMOOTHING, step: 0.02 });
   const more = h("button", { onclick: () => set({ every: get("every") ? "" : "1" }) }, "Every metric");
@@ -50,10 +52,12 @@ export function curvesView() {
     redraw(standings, versions, () => standingsTable(all));
     standings.querySelectorAll("input").forEach((box, index) => (box.checked = isTicked(all[index])));
     const missing = tickedNames().filter((name) => !runs.some((run) => run.name === name));
-    redraw(findings, [versions, tickedNames()], () => [
-      missing.map((name) => h("div", h("p.finding", missingRun(name)))),
-      shown.filter((run) => run.findings.length || run.cause).map(findingsBox),
-    ]);
+    redraw(findings, [versions, tickedNames()], () => {
+      const boxes = shown.filter((run) => run.findings.length || run.cause).map(findingsBox);
+      const rest = boxes.length > MOST_UNFOLDED ? boxes.splice(1) : [];
+      fill(folded, h("summary", `What is going wrong in ${rest.length} more runs`), h("div.findings", rest));
+      return [missing.map((name) => h("div", h("p.finding", missingRun(name)))), boxes, rest.length > 0 && folded];
+    });
 
     const panels = choosePanels(shown);
     if (panels.length) showPanels(panels, weight);
