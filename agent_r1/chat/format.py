@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,11 +23,13 @@ from agent_r1.chat.reply import (
     read_reply,
 )
 from agent_r1.chat.turn_end import find_turn_end
-from agent_r1.chat.vision import Vision
 from agent_r1.content import Images
 from agent_r1.images import Image, ImageError
 from agent_r1.model_input import ModelInput
 from agent_r1.trajectory import Message
+
+if TYPE_CHECKING:  # It loads torch.
+    from agent_r1.chat.vision import Vision
 
 CACHED_PROMPTS = 256
 OPENING_MESSAGES = 4
@@ -50,7 +52,7 @@ class ChatFormat:
         context_length: int | None = None,
         vocab_size: int = 0,
         force_hermes: bool = False,
-        vision: Vision | None = None,
+        vision: "Vision | None" = None,
         blindness: str = "the model takes only text. Choose one that takes images.",
     ) -> None:
         self.vision, self._blindness = vision, blindness

@@ -3,15 +3,17 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from agent_r1.chat.vision import Vision
 from agent_r1.content import Images, mark, split_at_marks
 from agent_r1.images import Image, ImageError
 from agent_r1.model_input import ModelInput
 from agent_r1.trajectory import Message
+
+if TYPE_CHECKING:  # It loads torch.
+    from agent_r1.chat.vision import Vision
 
 Render = Callable[[list[Message]], str]
 BEFORE, AFTER = "{before}", "{after}"
@@ -20,7 +22,7 @@ BEFORE, AFTER = "{before}", "{after}"
 class ImageMarks:
     """Each mark ends up where the template puts its image, and there becomes the processor's tokens."""
 
-    def __init__(self, vision: Vision, tokenizer: Any, render: Render) -> None:
+    def __init__(self, vision: "Vision", tokenizer: Any, render: Render) -> None:
         self._vision, self._tokenizer, self._render = vision, tokenizer, render
         self._anchor = self._text([vision.anchor])
         names = filter(None, (self._text([token]) for token in vision.reserved))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from transformers.utils import cached_file
 
 from agent_r1.config.pretrained import absolute_path
 from agent_r1.config.schema import ModelConfig
@@ -115,8 +116,6 @@ class Vision:
 
 
 def processor_files(path: str) -> Iterator[Path]:
-    from transformers.utils import cached_file  # It loads torch.
-
     for name in PROCESSOR_FILES:
         try:
             if file := cached_file(absolute_path(path), name):
