@@ -4,7 +4,6 @@ import signal
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -15,7 +14,6 @@ from tests.helpers import tiny
 from tests.helpers.runs import Project
 from tests.helpers.support import ROOT
 
-MOST_IDLE_PROCESSES = 8
 # Tiny models gain nothing from threads, and lose much to them on a busy machine.
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -25,14 +23,6 @@ gc.set_threshold(50_000, 20, 100)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _end_idle_workers():
-    """The workers of a runner that no run owns end when it is collected. Hundreds would fill the memory."""
-    yield
-    if len(psutil.Process().children(recursive=True)) > MOST_IDLE_PROCESSES:
-        gc.collect()
 
 
 @pytest.fixture(scope="session")
