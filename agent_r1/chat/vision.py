@@ -99,6 +99,7 @@ class Vision:
         # transformers' lazy name for this class insists on torchvision, which the class does not need.
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+        register_pillow_processor()
         known = vars(AutoImageProcessor.from_pretrained(self._path, trust_remote_code=self._trust))
         known = {*known, *(("min_pixels", "max_pixels") if self.has_grids else ())}
         if unknown := sorted(self.settings.keys() - known):
@@ -110,9 +111,22 @@ class Vision:
         # Qwen's is not needed, and would load one for videos, which takes torchvision.
         from transformers import AutoProcessor
 
+        pixels = self._image_processor
         processor = AutoProcessor.from_pretrained(self._path, trust_remote_code=self._trust)
-        processor.image_processor = self._image_processor
+        processor.image_processor = pixels
         return processor
+
+
+def register_pillow_processor() -> None:
+    """Let SmolVLM load without torchvision. transformers 5.9 asks for it because a comment in this class names it."""
+    import transformers
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    if getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False):
+        from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+        classes: dict[str, type] = {"pil": Idefics3ImageProcessorPil}
+        AutoImageProcessor.register(transformers.Idefics3Config, image_processor_classes=classes, exist_ok=True)
 
 
 def processor_files(path: str) -> Iterator[Path]:

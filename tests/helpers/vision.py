@@ -8,8 +8,10 @@ import torch
 import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedTokenizerFast
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from agent_r1 import AgentEnv, Observation
+from agent_r1.chat.vision import register_pillow_processor
 from tests.helpers import tiny
 from tests.helpers.families import DELTA
 from tests.helpers.support import read_rollouts, write_jsonl
@@ -46,7 +48,7 @@ def save_model(folder, name="SmolVLM", **changes):
     shape = {**tiny.SHAPE, **changes}
     if name == "SmolVLM":
         tokenizer = _tokenizer("<image>", SMOL_TOKENS)
-        pixels = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+        pixels = Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
         processor = transformers.Idefics3Processor(pixels, tokenizer, 4, tokenizer.chat_template)
         kinds, own = ("idefics3", "llama"), {"vision_config": SIGLIP, "scale_factor": 2, "pad_token_id": 0}
         own |= {"image_token_id": processor.image_token_id}
@@ -98,6 +100,7 @@ class Plain:
     """A saved model and its processor, as a user of transformers calls them."""
 
     def __init__(self, folder):
+        register_pillow_processor()
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32).eval()
         self.is_qwen = "qwen" in self.model.config.model_type
         self.processor = _qwen_processor(folder) if self.is_qwen else AutoProcessor.from_pretrained(folder)

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from omegaconf import OmegaConf
 
 from agent_r1.algorithms import PolicyTokens, RewardedStep, RewardedTrajectory
 from agent_r1.algorithms.advantages import ESTIMATORS
@@ -23,6 +22,7 @@ LIMIT = 12
 )
 def test_the_loss_and_its_gradient_are_verls(algorithm, loss_mode, divides, mode, high, dual):
     from verl.trainer.ppo import core_algos
+    from verl.workers.config import ActorConfig
 
     torch.manual_seed(0)
     lengths, rewards, groups = torch.randint(1, LIMIT + 1, (8,)), torch.rand(8), np.repeat([0, 1], 4)
@@ -32,7 +32,7 @@ def test_the_loss_and_its_gradient_are_verls(algorithm, loss_mode, divides, mode
     advantages, _ = core_algos.compute_grpo_outcome_advantage(scores, mask, groups, norm_adv_by_std_in_grpo=divides)
     clipping = {"clip_ratio": 0.2, "clip_ratio_low": 0.2, "clip_ratio_high": high, "clip_ratio_c": dual}
     theirs, _ = core_algos.get_policy_loss_fn(loss_mode)(
-        old, new, advantages, mask, mode, OmegaConf.create(clipping | {"global_batch_info": {}})
+        old, new, advantages, mask, mode, ActorConfig(strategy="fsdp", rollout_n=4, use_dynamic_bsz=True, **clipping)
     )
 
     config = configure(f"algorithm={algorithm}")

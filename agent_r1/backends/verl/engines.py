@@ -49,6 +49,7 @@ class EngineOverrides:
 class PolicyEngine(FSDPEngineWithLMHead):
     engine_config: Any
     overrides: EngineOverrides
+    use_remove_padding: bool
     gives_values = False
 
     def _build_module(self) -> Any:
@@ -67,6 +68,9 @@ class PolicyEngine(FSDPEngineWithLMHead):
             # Not every model has SDPA, and it leaves a cap on the scores out. None is transformers' own choice.
             is_capped = getattr(config, "attn_logit_softcapping", None)
             self.model_config.hf_config._attn_implementation = "eager" if is_capped else None
+        if self.model_config.hf_config.model_type in ("qwen2_vl", "qwen2_5_vl"):
+            # To pack rows, verl gives these an attention of its own, which can take no tree.
+            self.use_remove_padding = self.ulysses_sequence_parallel_size > 1
         module = super()._build_module()
         if self.overrides.model.train_only and not self.model_config.lora_rank:
             freeze_all_but(module, self.overrides.model.train_only)

@@ -7,4 +7,9 @@ SWITCH = "AGENT_R1_VLLM_ON_CPU"
 
 def register() -> str | None:
     """The plugin's entry point, which each vLLM process calls. It is opt-in, as a plugin wins over a real GPU."""
-    return f"{__name__}.platform.TorchPlatform" if os.environ.get(SWITCH) == "1" else None
+    if os.environ.get(SWITCH) != "1":
+        return None
+    from agent_r1.chat.vision import register_pillow_processor  # There is no torchvision for this torch either.
+
+    register_pillow_processor()
+    return f"{__name__}.platform.TorchPlatform"
