@@ -119,14 +119,14 @@ class Vision:
 
 def register_pillow_processor() -> None:
     """Let SmolVLM load without torchvision. transformers 5.9 asks for it because a comment in this class names it."""
-    import transformers
-    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+    from transformers import Idefics3Config
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor, get_image_processor_class_from_name
 
-    if getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False):
+    if getattr(get_image_processor_class_from_name("Idefics3ImageProcessorPil"), "is_dummy", False):
         from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
         classes: dict[str, type] = {"pil": Idefics3ImageProcessorPil}
-        AutoImageProcessor.register(transformers.Idefics3Config, image_processor_classes=classes, exist_ok=True)
+        AutoImageProcessor.register(Idefics3Config, image_processor_classes=classes, exist_ok=True)
 
 
 def processor_files(path: str) -> Iterator[Path]:

@@ -24,8 +24,8 @@ class ServerImages:
         spans = list(self._vision.spans(ids))
         if any(places[-1] - places[0] >= len(places) for _, places in spans):
             raise RunError(
-                "vLLM's server takes no image that is cut into tiles along with token ids. For SmolVLM, set "
-                f"'{KEY}={{size:{{longest_edge:512}}}}'."
+                "vLLM's server takes no image that is cut into tiles along with token ids. Sample with the built-in "
+                f"sampler or through verl or, for SmolVLM on a CPU, set '{KEY}={{size:{{longest_edge:512}}}}'."
             )
         return {
             "mm_hashes": {"image": [image.key + salt for image, _ in spans]},

@@ -9,7 +9,7 @@ def register() -> str | None:
     """The plugin's entry point, which each vLLM process calls. It is opt-in, as a plugin wins over a real GPU."""
     if os.environ.get(SWITCH) != "1":
         return None
-    from agent_r1.chat.vision import register_pillow_processor  # There is no torchvision for this torch either.
+    from agent_r1.backends.vllm.on_cpu import smolvlm  # It loads torch.
 
-    register_pillow_processor()
+    smolvlm.register()
     return f"{__name__}.platform.TorchPlatform"
