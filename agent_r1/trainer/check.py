@@ -47,7 +47,7 @@ class _OnlyProgress(Terminal):
     """A terminal for the sample's run, whose own lines would speak of a folder that is about to go."""
 
     def say(self, message: str, style: str = "") -> None:
-        if message.startswith(("Loading", "Memory", "Tool calls", "    ")):
+        if message.startswith(("Loading", "Memory", "    ")):
             super().say(message, style)
 
 
