@@ -58,6 +58,12 @@ variants:
       - when: {algorithm.name: [rloo, dr_grpo]}
         actor_rollout_ref.actor.entropy_coeff: 0.35
 
+      # In the reward, the KL term cannot bring back an operator that is no longer sampled.
+      - when: {algorithm.name: rloo}
+        unless_given: [algorithm.use_kl_in_reward, algorithm.kl_ctrl.kl_coef]
+        algorithm.use_kl_in_reward: false
+        actor_rollout_ref.actor: {use_kl_loss: true, kl_loss_coef: 0.07}
+
       - when: {algorithm.name: sft}
         data.train_batch_size: 32
         actor_rollout_ref.actor: {entropy_coeff: 0, entropy_target: null}
