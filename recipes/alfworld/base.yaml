@@ -71,8 +71,8 @@ variants:
             algorithm.gigpo.mode: mean_norm
 
           - when: {algorithm.name: sft}
-            data.train_batch_size: 4
-            trainer: {total_training_steps: 200, val_before_train: false, test_freq: 200, save_freq: 50}
+            data: {train_batch_size: 4, default_rows: "recipes.alfworld.data_preprocess.rows:balanced_rows"}
+            trainer: {total_training_steps: 250, val_before_train: false, test_freq: 250, save_freq: 50}
             actor_rollout_ref.actor:
               loss_agg_mode: token-mean
               optim: {lr: 3.0e-4, lr_warmup_steps: 5, lr_scheduler_type: cosine, min_lr_ratio: 0.03, betas: [0.9, 0.95]}

@@ -104,6 +104,23 @@ def test_the_searcher_follows_its_priors_remembers_and_recovers(monkeypatch):
     assert goal.is_reached_by(steps) and not goal.is_reached_by(steps[:-1])
 
 
+def test_the_searcher_tries_the_lamp_at_once_and_then_searches_afresh(monkeypatch):
+    monkeypatch.setattr(searcher, "SLIP_SHARE", 0)
+    goal = Goal.read("look at pen under the desklamp.")
+    play = searcher.Searcher(goal, {"desk": 3}, Priors(), "", random.Random(0)).play()
+    script = """go to desk 3: empty; go to desk 2: see desklamp 2; go to desk 1: see pen 1; take pen 1 from desk 1: ok;
+        use desklamp 1: no; go to desk 3: empty; go to desk 2: see desklamp 2; use desklamp 2: ok"""
+    commands, answers = zip(*(step.strip().split(": ") for step in script.split(";")), strict=True)
+    assert tuple(map(play.send, [None, *answers[:-1]])) == commands
+
+
+def test_the_warm_start_takes_each_task_type_equally_often(sample, monkeypatch):
+    monkeypatch.setattr("recipes.alfworld.data_preprocess.rows.GAMES_PER_TYPE", 1)
+    tasks = load_tasks(configure(*sample.overrides, "algorithm=sft", "profile=cpu"), print)[0]
+    kinds = [task["extra_info"]["task_family"] for task in tasks]
+    assert sorted(kinds) == sorted({task["extra_info"]["task_family"] for task in sample.tasks}) and len(kinds) > 1
+
+
 @needs_engine
 @pytest.mark.parametrize(
     ("family", "style"),
@@ -116,7 +133,7 @@ def test_the_scripted_player_wins_on_the_engine(sample, family, style):
 
 @needs_engine
 def test_a_replay_needs_no_engine_and_has_the_engines_prompts(sample, monkeypatch):
-    task = next(filter(sample.starts_at_the_highest, sample.tasks))
+    task = next(each for each in sample.tasks if sample.starts_at_the_highest(each) and "lamp" not in each.instruction)
     row, plan = sample.row(game_of(task)), sample.walkthroughs[game_of(task)]["actions"]
     # The benchmark's recordings leave out where the player arrives.
     for turn in row["conversations"]:
@@ -171,7 +188,8 @@ def test_only_finished_episodes_of_training_games_are_taken(sample):
     rows = [sample.row(game_of(task)) for task in sample.tasks]
     sample.pull(*rows)
     for task in sample.tasks:
-        assert bool(find_recording(sample.folder, game_of(task))) == sample.starts_at_the_highest(task)
+        is_usable = sample.starts_at_the_highest(task) and "lamp" not in task.instruction
+        assert bool(find_recording(sample.folder, game_of(task))) == is_usable
     with pytest.raises(DataError, match="12 do not carry out their whole task"):
         sample.pull(*(row | {"conversations": row["conversations"][:-2]} for row in rows))
 
@@ -179,7 +197,7 @@ def test_only_finished_episodes_of_training_games_are_taken(sample):
 @needs_engine
 def test_a_tiny_model_imitates_what_was_pulled(sample, tiny_model, tmp_path):
     given, data = tmp_path / "given.json", tmp_path / "data"
-    given.write_text(json.dumps([sample.row(game_of(sample.tasks[0]))]))
+    given.write_text(json.dumps([sample.row(game_of(task)) for task in sample.tasks]))
     source = ["--source", str(sample.source), "--demonstrations", str(given), "--local_save_dir", str(data)]
     assert cli.main(["dataset", "pull", "alfworld", *source]) == 0
     where = [f"recipe.data_dir={data}", f"model.path={tiny_model}", f"trainer.default_local_dir={tmp_path / 'run'}"]

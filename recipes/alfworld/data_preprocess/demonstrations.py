@@ -40,6 +40,8 @@ def import_demonstrations(path: Path, data_dir: Path) -> None:
             goal = Goal.read(split_opening(recording.opening)[1])
         if not goal.is_reached_by(list(zip(recording.commands, map(shorten, recording.answers), strict=True))):
             left_out["do not carry out their whole task"] += 1
+        elif recording.uses_a_lamp:
+            left_out["use a lamp"] += 1
         elif len(recording.commands) > MOST_COMMANDS:
             left_out[f"take over {MOST_COMMANDS} commands"] += 1
         elif not _counts_down(recording):

@@ -19,6 +19,11 @@ class Recording:
     answers: list[str]
     """The game's answer to each command. The last one comes with the win."""
 
+    @property
+    def uses_a_lamp(self) -> bool:
+        """Such a game is left to the scripted policy, since a small model learns only its way of finding the lamp."""
+        return any(command.startswith("use ") for command in self.commands)
+
 
 def store_recordings(data_dir: Path, by_game: Mapping[str, Recording]) -> None:
     games = {game: asdict(recording) for game, recording in by_game.items()}
@@ -36,6 +41,7 @@ def _read(path: Path, modified: int) -> dict[str, Recording]:
         content = json.loads(path.read_text(encoding="utf-8"))
         if content["format"] > FORMAT:
             raise DataError(f"{path} was written by a newer agent_r1. Upgrade, or pull the demonstrations again.")
-        return {game: Recording(**fields) for game, fields in content["games"].items()}
+        games = {game: Recording(**fields) for game, fields in content["games"].items()}
+        return {game: recording for game, recording in games.items() if not recording.uses_a_lamp}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise DataError(f"Cannot read {path} ({error!r}). Delete it, or pull the demonstrations again.") from error

@@ -36,9 +36,16 @@ class Searcher:
                 yield from self._go(APPLIANCES[goal.treatment])
                 yield f"{goal.treatment} {thing} with {self._at}"
             if goal.lamp:
-                yield f"use {(yield from self._find(goal.lamp))}"
+                yield from self._light(goal.lamp)
             else:
                 yield from self._deliver(thing, f"{goal.place} 1")
+
+    def _light(self, lamp: str) -> Play:
+        """Try the lamp at once, and then search for it afresh. A small model forgets where it has seen one."""
+        here = self._seen[str(self._at)]
+        if (yield f"use {next((each for each in here if kind_of(each) == lamp), f'{lamp} 1')}") != DONE:
+            self._seen = {str(self._at): here}
+            yield f"use {(yield from self._find(lamp))}"
 
     def _deliver(self, thing: str, place: str) -> Play:
         yield from self._go(place)
@@ -58,7 +65,7 @@ class Searcher:
                 if thing := next((each for each in things if kind_of(each) == kind), None):
                     yield from self._go(place)
                     return thing
-            if self._at and self._rng.random() < SLIP_SHARE:
+            if self._at and kind != self._goal.lamp and self._rng.random() < SLIP_SHARE:
                 yield f"take {kind} 1 from {self._at}"
             if (following := next(unseen, None)) is None:
                 raise ValueError(f"The scripted policy looked everywhere, and found no {kind}.")
