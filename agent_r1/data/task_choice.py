@@ -3,14 +3,15 @@
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import median
 from typing import NamedTuple
 
 from agent_r1.registry import Registry
 from agent_r1.trajectory import Task
 
 KEPT_OUTCOMES = 4
-REST_ITERATIONS = 3
-"""The iterations for which a task rests before it comes again, so that no few tasks fill every batch."""
+REST_ITERATIONS = 1
+"""The iterations for which a task rests before it comes again, so that no two batches in a row are alike."""
 
 
 class TaskOutcome(NamedTuple):
@@ -22,6 +23,8 @@ class TaskOutcome(NamedTuple):
     accuracy: float | None
     has_signal: bool
     """Whether its rollouts differed, so that it taught something."""
+    spread: float = 0.0
+    """The standard deviation of the rewards."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +49,14 @@ ORDERS: Registry[Chooser] = Registry("task order")
 
 @ORDERS.register("signal")
 def by_signal(choice: TaskChoice) -> list[Task]:
-    """Fill up to half of a batch with the tasks whose last group had signal, those that have waited longest first."""
-    rested = choice.iteration - REST_ITERATIONS
+    """Fill up to two thirds of a batch with the tasks whose last group had signal, the longest waiting first."""
+    spreads = [each.spread for own in choice.outcomes.values() for each in own if each.has_signal]
+    # Rollouts that differed only a little, as in a reward for the format, seldom differ again.
+    least, rested = median(spreads or [0]) / 2, choice.iteration - REST_ITERATIONS
     latest = {name: outcomes[-1] for name, outcomes in choice.outcomes.items()}
-    promising = [name for name, last in latest.items() if last.has_signal and last.iteration < rested]
+    promising = [
+        name for name, last in latest.items() if last.has_signal and last.spread >= least and last.iteration < rested
+    ]
     choice.rng.shuffle(promising)
-    again = sorted(promising, key=lambda name: latest[name].iteration)[: choice.count // 2]
+    again = sorted(promising, key=lambda name: latest[name].iteration)[: choice.count * 2 // 3]
     return [*choice.next_in_turn(choice.count - len(again)), *(choice.tasks[name] for name in again)]

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import compress, groupby
-from statistics import fmean, median
+from statistics import fmean, median, pstdev
 
 import numpy as np
 
@@ -102,7 +102,11 @@ def task_outcomes(episodes: Sequence[Episode], config: Config, step: int) -> dic
             groups[episode.task.id].append(episode)
     return {
         name: TaskOutcome(
-            step, fmean(each.reward for each in own), _accuracy("", own).get(""), _no_signal_share(own, config) < 1
+            step,
+            fmean(each.reward for each in own),
+            _accuracy("", own).get(""),
+            _no_signal_share(own, config) < 1,
+            pstdev(each.reward for each in own),
         )
         for name, own in groups.items()
     }
