@@ -17,10 +17,10 @@ from statistics import fmean
 
 import pandas as pd
 
-from agent_r1 import Episode, Task, load_config
+from agent_r1 import load_config
 from agent_r1.config.load import quoted
 from agent_r1.runs.folder import RunFolder
-from agent_r1.runs.report import Report
+from agent_r1.runs.report import wilson
 from benchmarks.common import ROOT, peak_gb, print_table
 
 UNTRAINED, WARM_START, MORE_IMITATION = "untrained", "sft", "more-sft"
@@ -144,9 +144,7 @@ def successes(evaluation: Path) -> list[str]:
     cells = []
     for limit in STEP_LIMITS:
         won = int((lengths <= limit).sum())
-        report = Report.of([Episode(task=Task(str(game), []), is_correct=game < won) for game in range(games)])
-        assert report.interval
-        cells.append(f"{report.accuracy:.1%} ({report.interval[0]:.1%} to {report.interval[1]:.1%})")
+        cells.append("{:.1%} ({:.1%} to {:.1%})".format(won / games, *wilson(won / games, games)))
     return cells
 
 

@@ -6,19 +6,15 @@ The same command continues where it was stopped. For other settings, give anothe
 import argparse
 import json
 import math
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, stdev
 
-import pyarrow.parquet as pq
-
+from agent_r1 import compare
 from agent_r1.config.load import quoted
 from agent_r1.files import write_text
 from agent_r1.runs.folder import RunFolder
-from agent_r1.runs.report import Report
-from agent_r1.trajectory import Episode, Task
+from agent_r1.runs.results import read_scores
 from benchmarks.common import print_table, run_script
 
 RECIPES = {
@@ -39,39 +35,20 @@ HEADER = [
     "Tasks",
     "Success (95% interval)",
     "Mean reward",
-    "Reward gained",
+    "Against its start",
     "Groups with signal",
     "Minutes",
     "Peak GB",
 ]
 
 
-@dataclass(frozen=True)
-class Scores:
-    correct: dict[str, bool]
-    rewards: dict[str, float]
-
-    @classmethod
-    def of(cls, folder: Path) -> "Scores":
-        columns = ["task_id", "reward", "is_correct"]
-        steps = pq.read_table(folder / "rollouts/val_000000.parquet", columns=columns).to_pylist()
-        rewards: dict[str, float] = defaultdict(float)
-        for step in steps:
-            rewards[step["task_id"]] += step["reward"]
-        return cls({step["task_id"]: step["is_correct"] for step in steps}, dict(rewards))
-
-    def cells(self, before: "Scores | None") -> list[object]:
-        """The gain is over the same tasks, which takes their differing difficulty out of its error."""
-        report = Report.of([Episode(task=Task(task, []), is_correct=won) for task, won in self.correct.items()])
-        assert report.accuracy is not None and report.interval
-        success = "{:.1%} ({:.1%} to {:.1%})".format(report.accuracy, *report.interval)
-        earlier = before.rewards if before else {}
-        gains = [reward - earlier[task] for task, reward in self.rewards.items() if task in earlier]
-        return [len(self.correct), success, _mean_and_error(list(self.rewards.values())), _mean_and_error(gains)]
-
-
-def _mean_and_error(values: Sequence[float]) -> str:
-    return f"{fmean(values):.3f} ± {stdev(values) / math.sqrt(len(values)):.3f}" if len(values) > 1 else ""
+def cells(tested: Path, before: Path | None = None) -> list[object]:
+    """What `compare` says of a test, and the mean of its rewards."""
+    row = compare(*filter(None, [before]), tested).rows[-1]
+    rewards = [fmean(each.rewards or [0]) for own in read_scores(tested, 0).values() for each in own.tasks.values()]
+    success = "{:.1%} ({:.1%} to {:.1%})".format(row.values[0], *row.interval) if row.interval else ""
+    reward = f"{fmean(rewards):.3f} ± {stdev(rewards) / math.sqrt(len(rewards)):.3f}"
+    return [row.count, success, reward, row.difference or ""]
 
 
 @dataclass(frozen=True)
@@ -99,9 +76,9 @@ class Stages:
         seconds = sum(line.get("timing_s/step", 0) for line in RunFolder(self.output / name).metrics())
         return [f"{seconds / 60:.1f}", f"{peak:.1f}"]
 
-    def test(self, name: str, *overrides: str) -> Scores:
+    def test(self, name: str, *overrides: str) -> Path:
         self.run(f"{name}-test", "algorithm=grpo", "trainer.val_only=true", "trainer.warm_start=false", *overrides)
-        return Scores.of(self.output / f"{name}-test")
+        return self.output / f"{name}-test"
 
     def signal(self, name: str, iterations: int | None = None) -> str:
         lines = RunFolder(self.output / name).metrics()[1:][:iterations]
@@ -132,11 +109,11 @@ def main(argv: list[str] | None = None) -> None:
     for name, overrides in further.items():
         cost = stages.train(name, stages.start("warm"), *overrides)
         signal = "" if name == "distill" else stages.signal(name)
-        rows.append([f"then {name}", *stages.test(name, stages.start(name)).cells(warm), signal, *cost])
-    warm_row = ["warm start", *warm.cells(untrained), stages.signal(args.algorithm, FIRST_ITERATIONS), *warm_cost]
-    print_table(HEADER, [["untrained", *untrained.cells(None), "", "", ""], warm_row, *rows])
+        rows.append([f"then {name}", *cells(stages.test(name, stages.start(name)), warm), signal, *cost])
+    warm_row = ["warm start", *cells(warm, untrained), stages.signal(args.algorithm, FIRST_ITERATIONS), *warm_cost]
+    print_table(HEADER, [["untrained", *cells(untrained), "", "", ""], warm_row, *rows])
     print(
-        "± is one standard error. A gain is over the row that the stage starts from. The warm start's signal is that "
+        "± is one standard error. The warm start's signal is that "
         f"of the first {FIRST_ITERATIONS} RL iterations. Minutes are those of training, and memory is the trainer's."
     )
 

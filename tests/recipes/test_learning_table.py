@@ -1,14 +1,26 @@
-"""The figures of benchmarks/recipes_learning.py, on a worked example."""
+"""The figures of the benchmarks' tables of learning, on a worked example."""
 
-import pyarrow as pa
-import pyarrow.parquet as pq
+from dataclasses import replace
 
-from benchmarks.recipes_learning import Scores
+from benchmarks.recipes_learning import cells
+from benchmarks.results import row
+from tests.helpers.viewer import make_episode, make_step, write_run
 
 
-def test_rewards_add_up_per_task_and_gains_are_paired(tmp_path):
-    steps = {"task_id": list("aabcd"), "reward": [0.5, 0.5, 1, 0, 0], "is_correct": [True, True, True, False, False]}
-    (tmp_path / "rollouts").mkdir()
-    pq.write_table(pa.table(steps), tmp_path / "rollouts/val_000000.parquet")
-    before = Scores({}, {"a": 1, "b": 0, "c": 0, "d": 0})
-    assert Scores.of(tmp_path).cells(before) == [4, "50.0% (15.0% to 85.0%)", "0.500 ± 0.289", "0.250 ± 0.250"]
+def write_test(path, chat, **rewards):
+    episodes = [
+        replace(
+            make_episode(f"{task}:0", agent=[make_step(chat, task, "x", reward=each) for each in own]),
+            is_correct=sum(own) == 1,
+        )
+        for task, own in rewards.items()
+    ]
+    return write_run(path, chat, [{"step": 0}], val_0=episodes)
+
+
+def test_rewards_add_up_per_task_and_gains_are_paired(tmp_path, chat):
+    before = write_test(tmp_path / "before", chat, a=[1], b=[0], c=[0], d=[0])
+    after = write_test(tmp_path / "after", chat, a=[0.5, 0.5], b=[1], c=[0], d=[0])
+    verdict = "1 gained and 0 lost, p = 1.000: within noise"
+    assert list(map(str, cells(after, before))) == ["2 of 4 tasks", "50.0% (15.0% to 85.0%)", "0.500 ± 0.289", verdict]
+    assert row([[before, after]]) == ["4 tasks", "25.0%", "50.0%", verdict]
