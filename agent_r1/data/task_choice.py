@@ -10,8 +10,8 @@ from agent_r1.registry import Registry
 from agent_r1.trajectory import Task
 
 KEPT_OUTCOMES = 4
-REST_ITERATIONS = 1
-"""The iterations for which a task rests before it comes again, so that no two batches in a row are alike."""
+REST_ITERATIONS = 3
+"""The iterations for which a task rests before it comes again, so that no few tasks fill every batch."""
 
 
 class TaskOutcome(NamedTuple):
@@ -49,7 +49,7 @@ ORDERS: Registry[Chooser] = Registry("task order")
 
 @ORDERS.register("signal")
 def by_signal(choice: TaskChoice) -> list[Task]:
-    """Fill up to two thirds of a batch with the tasks whose last group had signal, the longest waiting first."""
+    """Fill up to half of a batch with the tasks whose last group had signal, the longest waiting first."""
     spreads = [each.spread for own in choice.outcomes.values() for each in own if each.has_signal]
     # Rollouts that differed only a little, as in a reward for the format, seldom differ again.
     least, rested = median(spreads or [0]) / 2, choice.iteration - REST_ITERATIONS
@@ -58,5 +58,5 @@ def by_signal(choice: TaskChoice) -> list[Task]:
         name for name, last in latest.items() if last.has_signal and last.spread >= least and last.iteration < rested
     ]
     choice.rng.shuffle(promising)
-    again = sorted(promising, key=lambda name: latest[name].iteration)[: choice.count * 2 // 3]
+    again = sorted(promising, key=lambda name: latest[name].iteration)[: choice.count // 2]
     return [*choice.next_in_turn(choice.count - len(again)), *(choice.tasks[name] for name in again)]

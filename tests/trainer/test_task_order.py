@@ -28,17 +28,17 @@ def test_tasks_with_signal_come_more_often_and_every_task_has_its_turn():
         assert len(set(names)) == len(names) <= 10
         turns.update(names)
         order.record(iteration, {name: TaskOutcome(iteration, 0, None, int(name) < 20) for name in names})
-        assert iteration < 25 or len(turns) == 100
-    assert sum(turns[str(number)] for number in range(20)) > 0.55 * turns.total()
+        assert iteration < 20 or len(turns) == 100
+    assert sum(turns[str(number)] for number in range(20)) > 0.45 * turns.total()
 
 
 def test_a_task_whose_rewards_barely_differed_does_not_come_again():
     tasks = [make_task(f"q{number}", name=str(number)) for number in range(30)]
-    order = order_of(tasks, configure("data={train_batch_size:6,task_order:signal,shuffle:false}"))
-    spreads = zip(order.take(), [0.5, 0.04, 0.4, 0, 0.22, 0.3], strict=True)
+    order = order_of(tasks, configure("data={train_batch_size:10,task_order:signal,shuffle:false}"))
+    spreads = zip(order.take(), [0.5, 0.04, 0.4, 0, 0.22, 0.3, 0, 0, 0, 0], strict=True)
     order.record(1, {task.id: TaskOutcome(1, 0.3, None, spread > 0, spread) for task, spread in spreads})
-    order.record(2, {})
-    assert sorted(int(task.id) for task in order.take()) == [0, 2, 4, 5, 6, 7]
+    order.record(4, {})
+    assert sorted(int(task.id) for task in order.take()) == [0, 2, 4, 5, *range(10, 16)]
 
 
 def batches(run, count):
@@ -52,7 +52,7 @@ def test_a_resumed_run_chooses_as_one_that_never_stopped(project):
         project.train(*settings, f"trainer.total_training_steps={steps}")
     assert batches(project.run, 8) == batches(project.folder / "whole", 8)
     repeated = [line["rollout/repeated_tasks"] for line in project.metrics()[1:]]
-    assert repeated[:2] == [0, 0] and repeated[2] > 0 and said.count("on chosen tasks") == 8
+    assert repeated[:4] == [0] * 4 and repeated[4] > 0 and said.count("on chosen tasks") == 8
 
 
 def test_a_users_order_decides(project):
