@@ -1,6 +1,7 @@
 """Running a language model on tokens among which are images, each of which is encoded once."""
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -63,7 +64,7 @@ class ImageEncoder:
         self._kept: OrderedDict[str, torch.Tensor] = OrderedDict()
         self._bytes = 0
         self._lock = threading.Lock()
-        self.encoded, self.is_used = 0, False
+        self.encoded, self.seconds, self.is_used = 0, 0.0, False
 
     def lay_out(self, tokens: np.ndarray, cursor: Cursor = START, length: int = 0) -> tuple[Layout, Cursor]:
         """The layout of tokens that follow `length` others, and the cursor after them."""
@@ -147,6 +148,7 @@ class ImageEncoder:
 
     def encode(self, model: Any, image: Image, device: torch.device) -> torch.Tensor:
         """An image's features, shaped (tokens, layers, width). Qwen3-VL adds some to its first layers' outputs."""
+        started = time.perf_counter()
         with_gradient, dtype = self.is_trained and torch.is_grad_enabled(), self._dtype
         own_dtype = torch.autocast(device.type, dtype, dtype != torch.float32) if dtype else nullcontext()
         # Outside inference mode, in which the sampler's layers may have fewer bits: training uses these features too.
@@ -156,6 +158,7 @@ class ImageEncoder:
             layers = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
             features = torch.stack([_as_rows(each) for each in layers], 1)
         self.encoded, self.is_used = self.encoded + 1, True
+        self.seconds += time.perf_counter() - started
         if len(features) != (expected := self.vision.view(image).placeholders):
             raise RunError(
                 f"{model.name_or_path} makes {len(features)} tokens of an image, where the prompt has {expected}. "

@@ -57,6 +57,7 @@ class Plan:
 
     steps: int
     batch: int
+    train_tasks: int
     val_tasks: int
 
     @property
@@ -87,7 +88,7 @@ def check_run(config: Config, needs_signal: bool = True) -> None:
             (inputs := Inputs.read(config, home, None, None, lambda note: None)).fit_to_model(_OnlyProgress())
         tasks, trainer = inputs.split.train, config.trainer
         steps = trainer.total_training_steps or order_of(tasks, config).steps_until(trainer.total_epochs)
-        plan = Plan(steps, min(config.data.train_batch_size, len(tasks)), len(inputs.split.val))
+        plan = Plan(steps, min(config.data.train_batch_size, len(tasks)), len(tasks), len(inputs.split.val))
         _run_sample(config, plan, home)
         lines = home.metrics()
         problems = list(_describe_rollouts(config, plan, home, terminal))
@@ -194,13 +195,30 @@ def _validations(config: Config, plan: Plan) -> int:
     return trainer.val_before_train + (math.ceil(plan.steps / trainer.test_freq) if trainer.test_freq > 0 else 0)
 
 
+def _scales(config: Config, plan: Plan) -> tuple[float, float]:
+    """How many of the sample's iterations, and how many of its validations, make the whole run."""
+    validated = _validations(config, plan) * plan.val_tasks
+    return plan.steps * plan.batch / plan.sample_batch, validated / max(1, plan.sample_val_tasks)
+
+
+def expected_seconds(config: Config, plan: Plan, metrics: Sequence[Metrics]) -> tuple[float, float]:
+    """The whole run's seconds of training and of validation, from the sample's metrics."""
+    first, line = metrics[0], _mean_line(metrics[2:] or metrics[1:])
+    more_tasks, more_validated = _scales(config, plan)
+    training, validating = more_tasks * line["timing_s/step"], more_validated * first.get("timing_s/validation", 0)
+    if not config.actor_rollout_ref.model.train_vision:
+        # A task that comes again finds its images encoded.
+        training -= line.get("timing_s/images", 0) * max(0, more_tasks - plan.train_tasks / plan.sample_batch)
+        again = max(0, more_validated - plan.val_tasks / max(1, plan.sample_val_tasks))
+        validating -= first.get("timing_s/validation_images", 0) * again
+    return training, validating
+
+
 def _describe_costs(config: Config, plan: Plan, home: RunFolder, spent: float, terminal: Terminal) -> list[str]:
     """Print the whole run's time, memory and disk, and return why it cannot fit."""
-    (first, *lines), trainer, problems = home.metrics(), config.trainer, []
-    more_tasks = plan.steps * plan.batch / plan.sample_batch
-    more_validated = _validations(config, plan) * plan.val_tasks / max(1, plan.sample_val_tasks)
-    training = more_tasks * fmean(line["timing_s/step"] for line in lines[1:] or lines)
-    validating = more_validated * first.get("timing_s/validation", 0)
+    lines, trainer, problems = home.metrics()[1:], config.trainer, []
+    more_tasks, more_validated = _scales(config, plan)
+    training, validating = expected_seconds(config, plan, home.metrics())
     starting = spent - sum(line.get("timing_s/step", 0) + line.get("timing_s/validation", 0) for line in home.metrics())
     minutes = f"{(starting + training + validating) / 60:.1f} minutes, of which {validating / 60:.1f} validate"
     terminal.say(f"Time: about {minutes}, for {plan.steps} iterations")

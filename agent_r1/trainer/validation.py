@@ -35,6 +35,8 @@ class Validator:
                 metrics |= validation_metrics(scored, run.config.actor_rollout_ref.rollout.val_kwargs.n)
             if run.teacher and (items := training_steps(episodes)):
                 metrics["val-aux/teacher_kl"] = float(np.concatenate(teacher_gaps(items, run.teacher, policy)).mean())
-        run.backend.take_metrics()  # Or validation's tokens would count toward the next iteration.
+        # Taken in any case, or validation's tokens would count toward the next iteration.
+        if (encoding := run.backend.take_metrics().get("timing_s/images")) is not None:
+            metrics["timing_s/validation_images"] = encoding
         run.terminal.validation(step, metrics)
         return metrics | {"timing_s/validation": time.perf_counter() - started}

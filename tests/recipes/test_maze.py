@@ -72,3 +72,4 @@ def test_it_trains_from_a_warm_start(model, tmp_path, monkeypatch):
     further = ["model.path=warm", "recipe.mode=walk", "algorithm=gigpo", "trainer.default_local_dir=run"]
     assert main(["train", *expand([*small, *further])]) == 0
     assert read_metrics(tmp_path / "run")[1]["images/encoded"] >= 2
+    assert "timing_s/images" in read_metrics(tmp_path / "run")[1]

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from tests.helpers.support import expand
+from agent_r1.trainer.check import Plan, expected_seconds
+from tests.helpers.support import configure, expand
 
 ONLY_SAID = "len(solution_str) % 2"
 
@@ -68,3 +69,16 @@ def test_a_warm_start_is_checked_first_and_the_run_once_that_is_trained(project,
 def test_a_dry_run_notices_a_missing_file(project, key):
     said = project.train("--dry-run", "model.lora_rank=2", f"{key}=./gone.jsonl", status=1)
     assert f"gone.jsonl does not exist. Check {key}" in said
+
+
+@pytest.mark.parametrize(
+    ("trains_vision", "expected"), [(False, (60 * 10 + 20 * 25, 40 * 1 + 10 * 30)), (True, (60 * 35, 40 * 31))]
+)
+def test_the_time_counts_a_frozen_encoder_once_for_each_task(trains_vision, expected):
+    config = configure(f"model.train_vision={trains_vision}", "trainer={val_before_train:true,test_freq:20}")
+    metrics = [
+        {"timing_s/validation": 31, "timing_s/validation_images": 30},
+        {"timing_s/step": 50, "timing_s/images": 25},
+        {"timing_s/step": 35, "timing_s/images": 25},
+    ]
+    assert expected_seconds(config, Plan(steps=60, batch=8, train_tasks=160, val_tasks=100), metrics) == expected

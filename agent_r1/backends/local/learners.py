@@ -163,6 +163,7 @@ class LocalLearners:
                 metrics[f"tokens/{name}"], counter.tokens_computed = counter.tokens_computed, 0
         for images in {each.images for each in counters.values() if each and each.images and each.images.is_used}:
             metrics["images/encoded"], images.encoded = metrics.get("images/encoded", 0) + images.encoded, 0
+            metrics["timing_s/images"], images.seconds = metrics.get("timing_s/images", 0) + images.seconds, 0.0
         return metrics
 
     def _learners(self) -> dict[str, LocalLearner]:
