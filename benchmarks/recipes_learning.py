@@ -47,7 +47,7 @@ def cells(tested: Path, before: Path | None = None) -> list[object]:
     row = compare(*filter(None, [before]), tested).rows[-1]
     rewards = [fmean(each.rewards or [0]) for own in read_scores(tested, 0).values() for each in own.tasks.values()]
     success = "{:.1%} ({:.1%} to {:.1%})".format(row.values[0], *row.interval) if row.interval else ""
-    reward = f"{fmean(rewards):.3f} ± {stdev(rewards) / math.sqrt(len(rewards)):.3f}"
+    reward = f"{fmean(rewards):.3f} ± {stdev(rewards) / math.sqrt(len(rewards)):.3f}" if len(rewards) > 1 else ""
     return [row.count, success, reward, row.difference or ""]
 
 

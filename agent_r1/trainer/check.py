@@ -216,10 +216,10 @@ def expected_seconds(config: Config, plan: Plan, metrics: Sequence[Metrics]) -> 
 
 def _describe_costs(config: Config, plan: Plan, home: RunFolder, spent: float, terminal: Terminal) -> list[str]:
     """Print the whole run's time, memory and disk, and return why it cannot fit."""
-    lines, trainer, problems = home.metrics()[1:], config.trainer, []
+    metrics, trainer, problems = home.metrics(), config.trainer, []
     more_tasks, more_validated = _scales(config, plan)
-    training, validating = expected_seconds(config, plan, home.metrics())
-    starting = spent - sum(line.get("timing_s/step", 0) + line.get("timing_s/validation", 0) for line in home.metrics())
+    training, validating = expected_seconds(config, plan, metrics)
+    starting = spent - sum(line.get("timing_s/step", 0) + line.get("timing_s/validation", 0) for line in metrics)
     minutes = f"{(starting + training + validating) / 60:.1f} minutes, of which {validating / 60:.1f} validate"
     terminal.say(f"Time: about {minutes}, for {plan.steps} iterations")
 
@@ -240,7 +240,7 @@ def _describe_costs(config: Config, plan: Plan, home: RunFolder, spent: float, t
     kept = (
         saves if (trainer.max_actor_ckpt_to_keep or -1) < 0 else min(saves, (trainer.max_actor_ckpt_to_keep or 0) + 2)
     )
-    rollouts = more_tasks * size("rollouts/train_*") / len(lines) + more_validated * size("rollouts/val_*")
+    rollouts = more_tasks * size("rollouts/train_*") / len(metrics[1:]) + more_validated * size("rollouts/val_*")
     disk, free = kept * size("checkpoints/**/*") + size("start/**/*") + rollouts, shutil.disk_usage(home.path).free
     terminal.say(f"Disk: up to {disk / 1e9:.1f} GB with {kept} checkpoints, of {free / 1e9:.0f} GB that are free")
     if disk > free + size("**/*"):
