@@ -21,20 +21,21 @@ from agent_r1 import load_config
 from agent_r1.config.load import quoted
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.report import wilson
-from benchmarks.common import ROOT, peak_gb, print_table
+from benchmarks.common import ROOT, groups_with_signal, peak_gb, print_table
 
 UNTRAINED, WARM_START, MORE_IMITATION = "untrained", "sft", "more-sft"
 OTHER_WARM_START = "sft-seed1"
-ROWS = {
+ROWS: dict[str, tuple[str, int, *tuple[str, ...]]] = {
     WARM_START: ("sft", 0),
     OTHER_WARM_START: ("sft", 1),
     "gigpo": ("gigpo", 0),
     "gigpo-seed1": ("gigpo", 1),
+    "gigpo-signal": ("gigpo", 0, "data.task_order=signal"),
     MORE_IMITATION: ("sft", 1),
     "grpo": ("grpo", 0),
     "steppo": ("steppo", 0),
 }
-"""Each row's algorithm and seed."""
+"""Each row's algorithm, seed and further settings."""
 STEP_LIMITS = (50, 20)
 UNTRAINED_GAMES = 32
 """Its replies ramble and its games run to the last step, so each takes several times as long as a trained model's."""
@@ -55,7 +56,8 @@ class Table:
         seconds = self.iteration_seconds(name)
         played = self.play(f"{name}-{len(seconds)}", str(self.output / name), "data.val_max_samples=-1")
         training, playing = self.costs(name), self.costs(played.name)
-        return [name, len(seconds), f"{sum(seconds) / 60:.0f}", *training[1:], *successes(played), *playing[:2]]
+        trained = [len(seconds), groups_with_signal(self.output / name), f"{sum(seconds) / 60:.0f}", *training[1:]]
+        return [name, *trained, *successes(played), *playing[:2]]
 
     def untrained_row(self) -> list[object]:
         """In the model's own chat template, as it has not yet learned the compact one."""
@@ -66,7 +68,7 @@ class Table:
             f"data.val_max_samples={UNTRAINED_GAMES}",
         )
         label = f"{UNTRAINED}, {UNTRAINED_GAMES} games"
-        return [label, 0, "", "", "", *successes(played), *self.costs(played.name)[:2]]
+        return [label, 0, "", "", "", "", *successes(played), *self.costs(played.name)[:2]]
 
     def train(self, name: str) -> None:
         if name in (WARM_START, OTHER_WARM_START):
@@ -81,11 +83,11 @@ class Table:
         return self._train(name, start, f"trainer.total_training_steps={count}")
 
     def _train(self, name: str, *settings: str) -> None:
-        algorithm, seed = ROWS[name]
+        algorithm, seed, *own = ROWS[name]
         overrides = [
             *("recipe=alfworld", "profile=cpu", f"algorithm={algorithm}", f"trainer.seed={seed}"),
             *(f"recipe.data_dir={quoted(str(self.data_dir))}", "trainer={val_before_train:false,test_freq:-1}"),
-            *(f"trainer.default_local_dir={quoted(str(self.output / name))}", *self.overrides, *settings),
+            *(f"trainer.default_local_dir={quoted(str(self.output / name))}", *self.overrides, *own, *settings),
         ]
         steps = load_config(overrides).trainer.total_training_steps
         if not steps or self._saved_step(name) < steps:
@@ -159,7 +161,7 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     args.output.mkdir(parents=True, exist_ok=True)
     table = Table(args.output.resolve(), args.data_dir.resolve(), args.split, args.overrides, args.rl_iterations)
-    header = ["Row", "Iterations", "Training, min", "CPU min", "Peak GB"]
+    header = ["Row", "Iterations", "Groups with signal", "Training, min", "CPU min", "Peak GB"]
     header += [f"Within {limit} steps" for limit in STEP_LIMITS]
     rows = []
     for name in args.rows:

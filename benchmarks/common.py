@@ -13,9 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 import psutil
 
 from agent_r1.runs.folder import RunFolder
+from agent_r1.runs.rollouts import rollouts_name
 from recipes.countdown.data_preprocess import process_countdown
 from recipes.countdown.puzzles import Puzzle
 
@@ -75,6 +77,15 @@ def run_script(
     if os.waitstatus_to_exitcode(status) not in (0, 128 + signal.SIGTERM if stopping else 0):
         raise SystemExit(f"{script} failed:\n{log_path.read_text()[-2000:]}")
     return Run(folder, time.monotonic() - started, peak_gb(usage), RunFolder(folder).metrics(), anonymous / 1e9)
+
+
+def groups_with_signal(folder: Path, iterations: int | None = None) -> str:
+    """How many of the groups of a run, or of its first iterations, had signal."""
+    useful = groups = 0
+    for line in [line for line in RunFolder(folder).metrics() if "rollout/no_signal_groups" in line][:iterations]:
+        count = pd.read_parquet(folder / rollouts_name("train", line["step"]), columns=["task_id"]).task_id.nunique()
+        useful, groups = useful + round(count * (1 - line["rollout/no_signal_groups"])), groups + count
+    return f"{useful} of {groups} ({useful / groups:.0%})" if groups else ""
 
 
 def peak_gb(usage: resource.struct_rusage) -> float:

@@ -7,8 +7,10 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pandas as pd
 
-from benchmarks.common import Run, prepare_three_number_rows, print_table, run_script
+from benchmarks.common import Run, groups_with_signal, prepare_three_number_rows, print_table, run_script
 from benchmarks.countdown_baselines import best_fixed_pattern
+
+SIGNAL_AFTER = (40, 80, None)
 
 
 def plot(runs: dict[int, Run], fixed_pattern: float, path: Path) -> None:
@@ -26,19 +28,11 @@ def plot(runs: dict[int, Run], fixed_pattern: float, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _signal(run: Run) -> list[int]:
-    """How many groups were trained on, and how many of them had signal."""
-    files = sorted(run.folder.glob("rollouts/train_*"))
-    groups = [pd.read_parquet(file, columns=["task_id"]).task_id.nunique() for file in files]
-    shares = [1 - line["rollout/no_signal_groups"] for line in run.metrics[1:]]
-    return [sum(groups), round(sum(count * share for count, share in zip(groups, shares, strict=False)))]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="in place of the defaults")
     parser.add_argument("--source", type=Path, help="Countdown rows (default: download)")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--jobs", type=int, default=1, help="seeds run side by side; above 1, each gets one thread")
     parser.add_argument("--iterations", type=int, help="stop there, with the whole run's learning-rate schedule")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks/learning"))
@@ -61,13 +55,14 @@ def main() -> None:
         [
             seed,
             *(f"{value:.1%}" for value in run.accuracy().values()),
-            *_signal(run),
+            *(groups_with_signal(run.folder, count) for count in SIGNAL_AFTER),
             f"{run.seconds / 60:.1f}",
             f"{run.peak_gb:.1f}",
         ]
         for seed, run in runs.items()
     ]
-    print_table(["Seed", *steps, "Groups", "With signal", "Minutes", "Peak GB"], rows)
+    signal = [f"Groups with signal, to {count or 'the end'}" for count in SIGNAL_AFTER]
+    print_table(["Seed", *steps, *signal, "Minutes", "Peak GB"], rows)
     print(f"Best fixed pattern: {pattern}, {share:.1%}")
     plot(runs, share, output / "learning.png")
 

@@ -15,7 +15,7 @@ from agent_r1.config.load import quoted
 from agent_r1.files import write_text
 from agent_r1.runs.folder import RunFolder
 from agent_r1.runs.results import read_scores
-from benchmarks.common import print_table, run_script
+from benchmarks.common import groups_with_signal, print_table, run_script
 
 RECIPES = {
     "webshop": [],
@@ -80,10 +80,6 @@ class Stages:
         self.run(f"{name}-test", "algorithm=grpo", "trainer.val_only=true", "trainer.warm_start=false", *overrides)
         return self.output / f"{name}-test"
 
-    def signal(self, name: str, iterations: int | None = None) -> str:
-        lines = RunFolder(self.output / name).metrics()[1:][:iterations]
-        return f"{1 - fmean(line['rollout/no_signal_groups'] for line in lines):.0%}"
-
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -108,9 +104,10 @@ def main(argv: list[str] | None = None) -> None:
     rows = []
     for name, overrides in further.items():
         cost = stages.train(name, stages.start("warm"), *overrides)
-        signal = "" if name == "distill" else stages.signal(name)
+        signal = "" if name == "distill" else groups_with_signal(output / name)
         rows.append([f"then {name}", *cells(stages.test(name, stages.start(name)), warm), signal, *cost])
-    warm_row = ["warm start", *cells(warm, untrained), stages.signal(args.algorithm, FIRST_ITERATIONS), *warm_cost]
+    first_signal = groups_with_signal(output / args.algorithm, FIRST_ITERATIONS)
+    warm_row = ["warm start", *cells(warm, untrained), first_signal, *warm_cost]
     print_table(HEADER, [["untrained", *cells(untrained), "", "", ""], warm_row, *rows])
     print(
         "± is one standard error. The warm start's signal is that "

@@ -22,7 +22,8 @@ RUNS = {
 
 def row(pairs: list[list[Path]]) -> list[object]:
     before, after = zip(*(compare(*pair).rows for pair in pairs), strict=True)
-    means = [f"{fmean(each.values[0] for each in own):.1%}" for own in (before, after)]
+    figure = "{:.1%}" if before[0].measure.startswith("accuracy") else "reward {:.2f}"
+    means = [figure.format(fmean(each.values[0] for each in own)) for own in (before, after)]
     return [before[0].count.rpartition("of ")[2], *means, "; ".join(str(each.difference) for each in after)]
 
 
