@@ -11,7 +11,8 @@ ACTOR = "actor_rollout_ref.actor"
 
 CHOSEN_TASKS = "rollout/repeated_tasks"
 """The metric of a run that chooses its tasks, whose training accuracy then depends on that choice."""
-FLAT_ITERATIONS = 60
+FLAT_SHARE, FEWEST_FLAT, MOST_FLAT = 0.75, 90, 600
+"""The share of a run that must be flat, and its bounds in iterations. Healthy runs pause, and slow down as they go."""
 NO_SIGNAL_SHARE = 0.9
 MOST = 0.5
 MANY_UNFINISHED = 0.25
@@ -42,7 +43,7 @@ class Diagnosis:
 
     def __init__(self, history: Iterable[Metrics] = ()) -> None:
         self._latest: deque[Metrics] = deque(maxlen=2 * WINDOW)
-        self._rewards: deque[float] = deque(maxlen=FLAT_ITERATIONS)
+        self._rewards: deque[float] = deque(maxlen=MOST_FLAT)
         self._count = 0
         self._first_entropy = self._lowest_entropy = math.inf
         self.extend(history)
@@ -68,7 +69,8 @@ class Diagnosis:
         if self._count >= 2 * WINDOW:
             start, lowest = self._first_entropy, self._lowest_entropy
             found[1:1] = _entropy_collapsed(latest, start), _entropy_ran_away(latest, start, lowest)
-        return list(filter(None, [*found, _flat(self._rewards, latest)]))
+        judged = list(self._rewards)[-max(FEWEST_FLAT, int(FLAT_SHARE * self._count)) :]
+        return list(filter(None, [*found, _flat(judged, latest)]))
 
 
 def diagnose(history: Iterable[Metrics]) -> list[Finding]:
@@ -119,12 +121,12 @@ def _entropy(iterations: Sequence[Metrics]) -> float:
     return fmean(line.get("actor/entropy", 0) for line in iterations)
 
 
-def _flat(history: Sequence[float], iterations: Sequence[Metrics]) -> Finding | None:
-    """No rise of even one standard error, from the first third of the last iterations to the last third."""
+def _flat(rewards: Sequence[float], iterations: Sequence[Metrics]) -> Finding | None:
+    """No rise of even one standard error, from the first third of the rewards to the last third."""
     is_solved = fmean(line.get("reward/acc", 0) for line in iterations) >= SOLVED_ACCURACY
-    if len(history) < FLAT_ITERATIONS or is_solved or CHOSEN_TASKS in iterations[-1] or "teacher/kl" in iterations[-1]:
+    if len(rewards) < FEWEST_FLAT or is_solved or CHOSEN_TASKS in iterations[-1] or "teacher/kl" in iterations[-1]:
         return None
-    third, rewards = FLAT_ITERATIONS // 3, list(history)
+    third = len(rewards) // 3
     early, late = rewards[:third], rewards[-third:]
     if not all(map(math.isfinite, rewards)) or fmean(late) - fmean(early) > math.sqrt(
         (variance(early) + variance(late)) / third
@@ -132,7 +134,8 @@ def _flat(history: Sequence[float], iterations: Sequence[Metrics]) -> Finding | 
         return None
     return Finding(
         "flat",
-        f"The reward has not risen in {FLAT_ITERATIONS} iterations: from {fmean(early):.3g} to {fmean(late):.3g}.",
+        f"The reward has not risen beyond its noise in {len(rewards)} iterations: "
+        f"from {fmean(early):.3g} to {fmean(late):.3g}.",
         f"If validation is flat too, stop the run, or change {ACTOR}.optim.lr, rollout.n or the tasks.",
     )
 

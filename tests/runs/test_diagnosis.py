@@ -16,6 +16,10 @@ def history(entropies, **latest):
     return [{"step": 0}, *lines[:-1], lines[-1] | latest]
 
 
+def rewards(values):
+    return [{"reward/mean": each, "reward/acc": 0.4, "actor/entropy": 0.2} for each in values]
+
+
 @pytest.mark.parametrize(
     ("lines", "name", "says"),
     [
@@ -29,7 +33,9 @@ def history(entropies, **latest):
         (history([0.2], **{"termination/response_too_long": 0.6}), "cut_off", "60% of the episodes"),
         (history([0.2], **{"episode/tool_calls": 4, "episode/malformed_tool_calls": 3}), "malformed_calls", "75%"),
         (history([0.2], **{"termination/prompt_too_long": 0.6}), "outgrown", "data.max_prompt_length"),
-        ([line | {"reward/mean": 0.4} for line in history([0.2] * 60)[1:]], "flat", "not risen in 60 iterations"),
+        (rewards([0.4] * 90), "flat", "in 90 iterations: from 0.4 to 0.4"),
+        (rewards([0.1] * 50 + [0.4] * 150), "flat", "in 150 iterations"),
+        (rewards([at / 5000 for at in range(3000)] + [0.6] * 600), "flat", "in 600 iterations"),
         (history([0.2], **{"actor/pg_clipfrac": 0.37}), "clipped", "cuts 37% of the tokens"),
         (history([0.2], **{"rollout/logprob_gap": 0.2}), "logprob_gap", "rollout_is=token"),
         (history([0.2], **{"episode/unused_calls": 1}), "unused_calls", "did not return"),
@@ -48,8 +54,10 @@ def test_healthy_runs_get_no_finding():
     some_slips = history([0.2], **{"episode/tool_calls": 4, "episode/malformed_tool_calls": 2})
     one_flat_batch = history([0.2] * 4, **{"rollout/no_signal_groups": 1.0})
     some_clipping = history([0.2], **{"actor/pg_clipfrac": 0.15})
-    solved = [line | {"reward/mean": 1.0, "reward/acc": 1.0} for line in history([0.2] * 70)[1:]]
-    for lines in (solved, noisy, one_flat_batch, recovered, some_slips, some_clipping):
+    solved = [line | {"reward/mean": 1.0, "reward/acc": 1.0} for line in history([0.2] * 100)[1:]]
+    late_start = rewards([0.3] * 70 + [0.3 + at / 200 for at in range(40)])
+    long_pause = rewards([0.2 + at / 300 for at in range(80)] + [0.47] * 100)
+    for lines in (solved, late_start, long_pause, noisy, one_flat_batch, recovered, some_slips, some_clipping):
         assert not any(diagnose(lines[:end]) for end in range(len(lines) + 1))
 
 
