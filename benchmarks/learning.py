@@ -24,7 +24,7 @@ def plot(runs: dict[int, Run], fixed_pattern: float, path: Path) -> None:
     axes.axhline(100 * fixed_pattern, color="gray", linestyle="--", label="best fixed pattern")
     axes.set(xlabel="iteration", ylabel="accuracy (%)", ylim=(0, 60))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False, fontsize=8)
+    axes.legend(loc="lower right", frameon=False, fontsize=8, ncols=2)
     figure.savefig(path, dpi=110)
 
 
