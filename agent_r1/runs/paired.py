@@ -25,6 +25,8 @@ class Difference:
     """The two-sided p: exact with one attempt at each task, and otherwise from resampling the tasks."""
     interval: tuple[float, float] | None
     """The mean's 95% interval, where tasks were resampled."""
+    in_reward: bool = False
+    """Whether it compares rewards in place of accuracies, since neither result has a correct attempt."""
 
     @property
     def is_within_noise(self) -> bool:
@@ -34,19 +36,21 @@ class Difference:
         p = "p < 0.001" if self.p < 0.0005 else f"p = {self.p:.3f}"
         spread = f", by {self.mean:+.3f} ({self.interval[0]:+.3f} to {self.interval[1]:+.3f})" if self.interval else ""
         verdict = "within noise" if self.is_within_noise else f"a real {'gain' if self.mean > 0 else 'loss'}"
-        return f"{self.gained} gained and {self.lost} lost{spread}, {p}: {verdict}"
+        return "in reward, " * self.in_reward + f"{self.gained} gained and {self.lost} lost{spread}, {p}: {verdict}"
 
 
 def difference(first: Scores, second: Scores) -> Difference | None:
     """None unless both have the same tasks and the same kind of score."""
     if first.has_accuracy != second.has_accuracy or (pairs := _pairs(first, second)) is None:
         return None
-    before, after = first.values(), second.values()
-    gaps = np.array([after[b] - before[a] for a, b in pairs if a in before and b in after])
-    if not len(gaps):
+    if not len(gaps := _gaps(first.values(), second.values(), pairs)):
         return None
+    # Two accuracies of 0 would call any change in partial credit noise.
+    reward_gaps = _gaps(first.mean_rewards(), second.mean_rewards(), pairs)
+    in_reward = first.has_accuracy and first.mean == second.mean == 0 and bool(np.any(np.abs(reward_gaps) > ROUNDING))
+    gaps = reward_gaps if in_reward else gaps
     gained, lost = int((gaps > ROUNDING).sum()), int((gaps < -ROUNDING).sum())
-    if first.is_binary and second.is_binary:
+    if first.is_binary and second.is_binary and not in_reward:
         return Difference(float(gaps.mean()), gained, lost, exact_p(gained, lost), None)
     rng = np.random.default_rng(0)
     means = np.concatenate([gaps[rng.integers(len(gaps), size=shape)].mean(1) for shape in _shapes(len(gaps))])
@@ -54,7 +58,11 @@ def difference(first: Scores, second: Scores) -> Difference | None:
     flipped = np.concatenate([(gaps * rng.choice([-1, 1], shape)).mean(1) for shape in _shapes(len(gaps))])
     p = (1 + int((np.abs(flipped) >= abs(gaps.mean()) - ROUNDING).sum())) / (1 + RESAMPLES)
     low, high = np.quantile(means, [LEVEL / 2, 1 - LEVEL / 2])
-    return Difference(float(gaps.mean()), gained, lost, p, (float(low), float(high)))
+    return Difference(float(gaps.mean()), gained, lost, p, (float(low), float(high)), in_reward)
+
+
+def _gaps(before: dict[str, float], after: dict[str, float], pairs: list[tuple[str, str]]) -> np.ndarray:
+    return np.array([after[b] - before[a] for a, b in pairs if a in before and b in after])
 
 
 def exact_p(gained: int, lost: int) -> float:

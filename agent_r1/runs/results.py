@@ -45,6 +45,9 @@ class Scores:
         """Each task's share of correct attempts or, without verdicts, its mean reward if it has any."""
         if self.has_accuracy:
             return {name: fmean(map(bool, each.verdicts)) for name, each in self.tasks.items()}
+        return self.mean_rewards()
+
+    def mean_rewards(self) -> dict[str, float]:
         return {name: fmean(each.rewards) for name, each in self.tasks.items() if each.rewards}
 
     @property

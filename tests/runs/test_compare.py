@@ -73,6 +73,20 @@ def test_several_attempts_count_by_their_tasks(measured):
     assert row.difference.p == pytest.approx(2 / 8, abs=0.02) and row.difference.interval == pytest.approx((0, 0.6))
 
 
+def test_without_a_correct_attempt_the_rewards_are_compared(tmp_path):
+    def write(name, marks, correct=()):
+        own = [replace(each, is_correct=at in correct) for at, each in enumerate(episodes(marks))]
+        return write_run(tmp_path / name, metrics=[{"step": 0, ACCURACY: 0}], val_0=own)
+
+    first = write("a", "1 1 1 1 1 1 5 5")
+    change = compare(first, write("b", "3 3 3 3 3 3 5 5")).rows[1].difference
+    assert change.mean == pytest.approx(1.5) and change.p == pytest.approx(2 / 2**6, abs=0.01)
+    assert str(change).startswith("in reward, 6 gained and 0 lost, by +1.500") and not change.is_within_noise
+    same, solved = write("c", "1 1 1 1 1 1 5 5"), write("d", "3 3 3 3 3 3 5 5", correct=[0])
+    assert str(compare(first, same).rows[1].difference) == "0 gained and 0 lost, p = 1.000: within noise"
+    assert str(compare(first, solved).rows[1].difference) == "1 gained and 0 lost, p = 1.000: within noise"
+
+
 def test_a_failed_episode_is_a_task_that_was_not_solved(measured):
     first, second = measured("a", "1 1 1"), measured("b", "1 1")
     failed = Episode(id="tasks:2:0", task=make_task("q2", name="tasks:2"), error="KeyError", traceback="")
