@@ -38,7 +38,9 @@ def sampled_accuracy(overrides, folder):
 
 @pytest.mark.parametrize("algorithm", WITH_VARIANTS)
 def test_learns_from_chance_to_over_ninety_percent(doors, algorithm, tmp_path):
-    before, after = sampled_accuracy([*doors, f"algorithm={algorithm}"], tmp_path)
+    # CISPO takes four updates on a batch and drops no token's gradient, so at the others' rate it can overshoot.
+    rate = ["actor.optim.lr=1e-3"] if algorithm == "cispo" else []
+    before, after = sampled_accuracy([*doors, f"algorithm={algorithm}", *rate], tmp_path)
     assert before < 0.1 and after > 0.9
 
 
