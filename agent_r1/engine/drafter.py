@@ -1,7 +1,10 @@
 """Speculative decoding's drafts: n-gram guesses at the next tokens, from the context and from earlier replies."""
 
+import copy
+import json
 from collections import defaultdict
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 from agent_r1.engine.request import Request
@@ -20,6 +23,7 @@ TRIAL_EVERY = 8
 EVIDENCE = 256
 IMAGE = chr(0x10FFFF)
 """The character that stands for any image token. It is never guessed."""
+FILE = "drafter.json"
 
 
 class Guess(NamedTuple):
@@ -88,6 +92,34 @@ class Drafter:
         self._followers = {context: counts for context, counts in faded if counts}
         for counts in (self._hits, self._tries):
             counts.update({kind: count * FADE for kind, count in counts.items()})
+
+    def snapshot(self) -> "Drafter":
+        own = copy.copy(self)
+        own._followers = {context: counts.copy() for context, counts in self._followers.items()}
+        own._hits, own._tries = self._hits.copy(), self._tries.copy()
+        return own
+
+    def save(self, checkpoint: Path) -> None:
+        # As numbers, since JSON would join two neighbouring surrogates into one character.
+        followers = [
+            [list(map(ord, context)), list(map(ord, counts)), list(counts.values())]
+            for context, counts in self._followers.items()
+        ]
+        kinds = [[kind, self._hits[kind], tries] for kind, tries in self._tries.items()]
+        stored = {"format_version": 1, "followers": followers, "kinds": kinds, "fruitless": self._fruitless}
+        (checkpoint / FILE).write_text(json.dumps(stored), encoding="utf-8")
+
+    def load(self, checkpoint: Path) -> None:
+        if not (checkpoint / FILE).is_file():
+            return
+        stored = json.loads((checkpoint / FILE).read_bytes())
+        self._followers = {
+            _as_text(context): dict(zip(_as_text(tokens), counts, strict=True))
+            for context, tokens, counts in stored["followers"]
+        }
+        for kind, hits, tries in stored["kinds"]:
+            self._hits[tuple(kind)], self._tries[tuple(kind)] = hits, tries
+        self._fruitless = stored["fruitless"]
 
     def _chance(self, guess: Guess) -> float:
         return self._hits[guess.kind] / (self._tries[guess.kind] + 1)

@@ -109,6 +109,8 @@ def _run(
         resuming.require_consent(changes, config, home, False)
     if step:
         backend.learners.load(home.checkpoint(step))
+        if backend.sampler_state:
+            backend.sampler_state.load(home.checkpoint(step))
     if only_validates:
         folder = _begin_evaluation(inputs, manifest, changes, step, terminal)
     else:

@@ -33,6 +33,7 @@ class Trainer:
         self._diagnosis = Diagnosis(run.folder.metrics())
         self._progress = self._progress_now()
         self._saved_at = time.monotonic()
+        self._keep_sampler_state()
 
     def run_iteration(self) -> Metrics:
         step, source, scheduler, updater = self.step + 1, self.source, self.scheduler, self.updater
@@ -54,7 +55,7 @@ class Trainer:
         metrics = self._log(batch, metrics, started)
         try:
             if validates := self._is_due(self.settings.test_freq):
-                metrics |= self.validator.validate(step)
+                metrics |= self._validate()
         finally:
             self.run.folder.append("metrics.jsonl", [{"step": step, **metrics}])
         if self._is_time_to_save(validates):
@@ -86,13 +87,24 @@ class Trainer:
         """Run the validation that is due before the first iteration: the initial one, or one that a stop cut short."""
         run = self.run
         if self.step == 0:
-            metrics = self.validator.validate(0) if self.settings.val_before_train else {}
+            metrics = self._validate() if self.settings.val_before_train else {}
             run.folder.append("metrics.jsonl", [{"step": 0, **metrics}])
         elif self._is_due(self.settings.test_freq) and not run.folder.ends_in_validation(self.step):
-            run.folder.amend_metrics(self.step, self.validator.validate(self.step))
+            run.folder.amend_metrics(self.step, self._validate())
+
+    def _validate(self) -> Metrics:
+        metrics = self.validator.validate(self.step)
+        self._keep_sampler_state()
+        return metrics
+
+    def _keep_sampler_state(self) -> None:
+        """For the next checkpoint, which must not hold what the sampler learns from a batch that a stop cuts short."""
+        state = self.run.backend.sampler_state
+        self._sampler_state = state.snapshot() if state else None
 
     def _count_as_trained(self, batch: Batch, step: int) -> Metrics:
         self.step, self._progress = step, self._progress_now()
+        self._keep_sampler_state()
         self.run.trained.update(map(task_key, {each.task.id: each.task for each in batch.trained}.values()))
         if not (order := self.run.order).chooser:
             return {}
@@ -132,6 +144,8 @@ class Trainer:
 
     def _write(self, checkpoint: Path) -> None:
         self.run.backend.learners.save(checkpoint)
+        if self._sampler_state:
+            self._sampler_state.save(checkpoint)
         write_trained(checkpoint, self.run.trained)
         if self.run.order.chooser:
             write_outcomes(checkpoint, self.run.order.outcomes)

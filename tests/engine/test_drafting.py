@@ -92,3 +92,26 @@ def test_a_draw_is_the_inverse_of_the_cumulative_distribution(vocabulary):
         (quantile,) = islice(iter(random.Random(seed).random, None), seed % 3, seed % 3 + 1)
         assert token == np.searchsorted(probs[seed % 4].cumsum(), quantile, "right")
         assert logprob == pytest.approx(np.log(probs[seed % 4, token]), abs=1e-5)
+
+
+def test_a_saved_drafter_guesses_as_it_did_at_its_snapshot(tmp_path):
+    def play(own, reply):
+        request, context, drafts = Request([1], SamplingParams(max_tokens=9), (), str), drafter.Context(), []
+        for at, token in enumerate(reply, 1):
+            drafts.append(own.draft(request, context, 0.3, 8))
+            request.tokens.append(token)
+            request.logprobs.append(0.0)
+            request.finish_reason = "length" if at == len(reply) else None
+            own.learn(request, context)
+        return drafts
+
+    # As characters, the first two ids are a pair of surrogates.
+    reply, first, resumed = [0xD800, 0xDC00, 7, 8], drafter.Drafter("cpu"), drafter.Drafter("cpu")
+    for _ in range(5):
+        play(first, reply)
+    snapshot, expected = first.snapshot(), play(first, reply)
+    for _ in range(20):
+        play(first, [2, 3, 4, 5])
+    snapshot.save(tmp_path)
+    resumed.load(tmp_path)
+    assert expected[0][:2] == reply[:2] and play(resumed, reply) == expected

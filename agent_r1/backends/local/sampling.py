@@ -53,6 +53,8 @@ class SharedWeights:
         self.sampler = LocalSampler(
             engine, chat.eos_ids, partial(chat.decode, keep_special=True), executor, chat.never_sampled
         )
+        # A sampler that runs during updates never rests for a snapshot, and its run is not exactly reproducible.
+        self.state = engine.drafter if isinstance(engine, TreeEngine) and not config.trainer.max_staleness else None
 
     @torch.no_grad()
     def push(self, version: int | None = None) -> None:

@@ -44,7 +44,7 @@ def opened(config: Config, chat: ChatFormat, with_critic: bool, folder: Path, no
     else:
         with unopened as learners:
             sync = SharedWeights(learners, config, chat)
-            yield Backend(sync.sampler, learners, sync)
+            yield Backend(sync.sampler, learners, sync, sync.state)
 
 
 @contextmanager

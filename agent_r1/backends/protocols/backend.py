@@ -1,6 +1,7 @@
 """The parts of a back end: a sampler, learners, and the weight sync between them."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from agent_r1.backends.protocols.learner import Learners
@@ -20,11 +21,24 @@ class WeightSync(Protocol):
         """Counts of the sampler's work since the last call."""
 
 
+class SamplerState(Protocol):
+    """What a sampler carries from batch to batch. It shapes the passes, and so the rounding of a resumed run."""
+
+    def snapshot(self) -> "SamplerState":
+        """A copy that further sampling does not change."""
+
+    def save(self, checkpoint: Path) -> None: ...
+
+    def load(self, checkpoint: Path) -> None:
+        """Take the checkpoint's state, if it has one."""
+
+
 @dataclass(frozen=True)
 class Backend:
     sampler: Sampler
     learners: Learners
     sync: WeightSync
+    sampler_state: SamplerState | None = None
 
     def take_metrics(self) -> dict[str, float]:
         """Counts of the work done since the last call."""
