@@ -45,10 +45,12 @@ def difference(first: Scores, second: Scores) -> Difference | None:
         return None
     if not len(gaps := _gaps(first.values(), second.values(), pairs)):
         return None
+    in_reward = False
     # Two accuracies of 0 would call any change in partial credit noise.
-    reward_gaps = _gaps(first.mean_rewards(), second.mean_rewards(), pairs)
-    in_reward = first.has_accuracy and first.mean == second.mean == 0 and bool(np.any(np.abs(reward_gaps) > ROUNDING))
-    gaps = reward_gaps if in_reward else gaps
+    if first.has_accuracy and first.mean == second.mean == 0:
+        reward_gaps = _gaps(first.mean_rewards(), second.mean_rewards(), pairs)
+        if np.any(np.abs(reward_gaps) > ROUNDING):
+            gaps, in_reward = reward_gaps, True
     gained, lost = int((gaps > ROUNDING).sum()), int((gaps < -ROUNDING).sum())
     if first.is_binary and second.is_binary and not in_reward:
         return Difference(float(gaps.mean()), gained, lost, exact_p(gained, lost), None)
