@@ -72,9 +72,11 @@ def test_a_resumed_run_ends_with_the_same_weights(tiny_run, tmp_path, settings):
     with (broken / "metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "rew')
     assert_same_run(unbroken, train(configure(*common)), 5)
-    # Whether other drafts round differently depends on the CPU, but they always show in the tokens computed.
+    # Whether other drafts round differently depends on the CPU. A blocking environment's timing can change them too.
     computed = [[line.get("tokens/sampler") for line in read_metrics(run)] for run in (unbroken, broken)]
-    assert computed[0] == computed[1] or CHATTER[0] in settings
+    counts = [(run / "checkpoints/step_5/drafter.json").read_text() for run in (unbroken, broken)]
+    if CHATTER[0] not in settings:
+        assert computed[0] == computed[1] and counts[0] == counts[1]
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
